@@ -1,0 +1,33 @@
+"""The peer in every comparison: sb3-contrib's TRPO behind VecNormalize."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import torch
+from sb3_contrib import TRPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+
+ENVIRONMENTS = 8
+
+
+def build(env: str, seed: int, *, processes: bool = False, threads: int = 1, **trpo: Any) -> TRPO:
+    torch.set_num_threads(threads)
+    kind = SubprocVecEnv if processes else DummyVecEnv
+    vector = make_vec_env(lambda: gym.make(env), ENVIRONMENTS, seed=seed, vec_env_cls=kind)
+    return TRPO("MlpPolicy", VecNormalize(vector), seed=seed, device="cpu", **trpo)
+
+
+def returns(model: TRPO, env: str, seeds: Sequence[int]) -> list[float]:
+    """The return of one episode per seed, with deterministic actions."""
+    normaliser, task, totals = model.get_vec_normalize_env(), gym.make(env), []
+    for seed in seeds:
+        observation, _ = task.reset(seed=seed)
+        total, over = 0.0, False
+        while not over:
+            action, _ = model.predict(normaliser.normalize_obs(observation), deterministic=True)
+            observation, reward, terminated, truncated, _ = task.step(action)
+            total, over = total + float(reward), terminated or truncated
+        totals.append(total)
+    return totals

@@ -1,0 +1,68 @@
+"""FedNPG, the paper's baseline: each agent sends H_i and g_i, and y = (ΣH_i)⁻¹ Σg_i."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fednpg.algorithms.base import (
+    Algorithm,
+    Ask,
+    Layout,
+    Nothing,
+    Proposal,
+    Reply,
+    Shared,
+    Vector,
+    pooled,
+)
+from fednpg.arrays import Array
+from fednpg.config import Learning
+from fednpg.curvature.conjugate_gradients import solve
+from fednpg.errors import InputError
+from fednpg.policy.network import PolicyNetwork
+
+if TYPE_CHECKING:
+    from fednpg.curvature.problem import LocalProblem
+
+MAX_SIZE = 8192
+MAX_ITERATION_BYTES = 4 * 10**9
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    triangle: Array  # the lower triangle of H_i, row by row
+    gradient: Array
+
+
+class Dense(Algorithm):
+    def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
+        super().__init__(learning, network)
+        total = 4 * learning.agents * sum(self.uplink(1).lengths)
+        if network.size > MAX_SIZE or total > MAX_ITERATION_BYTES:
+            raise InputError(
+                f"fednpg would send {total / 1e9:,.1f} GB of matrices an iteration for "
+                f"d = {network.size:,}; its limits are d = {MAX_SIZE:,} and 4 GB. "
+                "Use --algo fednpg-cg, which takes the same steps"
+            )
+
+    def uplink(self, iteration: int) -> Layout:
+        size = self.network.size
+        return Layout(Quadratic, (size * (size + 1) // 2, size))
+
+    def contribute(
+        self, state: Nothing, shared: Shared, problem: "LocalProblem", agent: int
+    ) -> tuple[Nothing, Quadratic]:
+        lower = np.tri(self.network.size, dtype=bool)
+        return state, Quadratic(problem.fisher_matrix()[lower], problem.gradient)
+
+    def combine(
+        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
+    ) -> Proposal:
+        lower = np.tri(self.network.size, dtype=bool)
+        fisher = np.empty(lower.shape)
+        fisher[lower] = fisher.T[lower] = pooled(replies, "triangle")
+        gradient = pooled(replies, "gradient")
+        direction = solve(fisher.dot, gradient, self.learning.damping, self.learning.cg_steps)
+        return Proposal(Vector(direction), float(gradient @ direction))

@@ -1,0 +1,34 @@
+"""FedNPG without its matrices: the server runs conjugate gradients, and agents return H_i v."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fednpg.algorithms.base import Algorithm, Ask, Nothing, Proposal, Reply, Shared, Vector, pooled
+from fednpg.arrays import Array
+from fednpg.curvature.conjugate_gradients import solve
+
+if TYPE_CHECKING:
+    from fednpg.curvature.problem import LocalProblem
+
+
+class DistributedCG(Algorithm):
+    def contribute(
+        self, state: Nothing, shared: Shared, problem: "LocalProblem", agent: int
+    ) -> tuple[Nothing, Vector]:
+        return state, Vector(problem.gradient)
+
+    def answer(self, problem: "LocalProblem", question: Array) -> Array:
+        return problem.fisher(question)
+
+    def combine(
+        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
+    ) -> Proposal:
+        def product(vector: Array) -> Array:
+            answers = ask(vector)
+            return pooled(answers, "values") if answers else np.full_like(vector, np.nan)
+
+        gradient = pooled(replies, "values")
+        direction = solve(product, gradient, self.learning.damping, self.learning.cg_steps)
+        return Proposal(Vector(direction), float(gradient @ direction))

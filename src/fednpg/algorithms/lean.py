@@ -1,0 +1,155 @@
+"""fednpg-lean: natural gradients in a curvature basis that everyone computes and nobody sends.
+
+1. From θ, a shared seed and a shared Gaussian model of the states, everyone computes the same
+   basis, in which each coordinate has a known curvature c.
+2. An agent sends the coordinates with the highest c, divided by √c. That gives each the same
+   sampling noise, which suits the quantiser. No indices travel.
+3. The server sends their mean back, and everyone turns it into the same direction.
+4. Now and then the messages also carry a correction to the model of the states.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fednpg.algorithms.base import Algorithm, Ask, Layout, Nothing, Proposal, Reply, Shared, pooled
+from fednpg.arrays import Array, on_grid
+from fednpg.config import Learning
+from fednpg.curvature.kronecker import Basis, kronecker_basis
+from fednpg.errors import InputError
+from fednpg.policy.network import PolicyNetwork
+from fednpg.streams import Stream
+
+if TYPE_CHECKING:
+    from fednpg.curvature.problem import LocalProblem
+
+MAX_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
+SYNTHETIC_STATES = 512
+FEWEST_COORDINATES = 64
+MODEL_SHARE = 0.1  # numbers spent on the model of the states, per number of the gradient
+EARLY_REFRESHES = (2, 8)  # iteration 1 has no normaliser yet
+
+
+@dataclass(frozen=True)
+class Carried:
+    direction: Array
+    # The mean of the normalised states, then the lower triangle of their covariance's square root.
+    state_model: Array
+
+
+@dataclass(frozen=True)
+class Sketch:
+    gradient: Array
+    correction: Array  # to the model of the states; empty in most iterations
+
+
+@dataclass(frozen=True)
+class SeenStates:
+    """Running first and second moments of an agent's normalised states, with their total weight."""
+
+    weight: Array
+    first: Array
+    second: Array
+
+
+class Lean(Algorithm):
+    def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
+        super().__init__(learning, network)
+        if max(network.widths) > MAX_WIDTH:
+            raise InputError(
+                f"fednpg-lean takes layers up to {MAX_WIDTH:,} wide, not {network.widths}"
+            )
+        self.features = features = network.widths[0]
+        self.lower = np.tri(features, dtype=bool)
+        self.kept = min(
+            network.size, max(FEWEST_COORDINATES, round(learning.coordinates * network.size))
+        )
+        self.model_size = features + features * (features + 1) // 2
+        self.period = math.ceil(self.model_size / (MODEL_SHARE * self.kept))
+        # A worker's agents share one algorithm, so they compute each basis once between them.
+        self.basis = lru_cache(maxsize=8)(self._basis)
+
+    def uplink(self, iteration: int) -> Layout:
+        return Layout(Sketch, (self.kept, self.model_size if self._refreshes(iteration) else 0))
+
+    downlink = uplink
+
+    def initial_carried(self) -> Carried:
+        standard = np.r_[np.zeros(self.features), np.eye(self.features)[self.lower]]
+        return Carried(self.zeros(), standard.astype(np.float32))
+
+    def direction(self, shared: Shared, broadcast: Sketch) -> tuple[Array, Carried]:
+        basis, _ = self.basis(shared)
+        direction = on_grid(basis.vector(self._coordinates(shared, broadcast.gradient)))
+        model = shared.carried.state_model
+        return direction, Carried(
+            direction,
+            on_grid(model + broadcast.correction.astype(float))
+            if len(broadcast.correction)
+            else model,
+        )
+
+    # The agent half.
+
+    def initial_agent_state(self) -> SeenStates:
+        return SeenStates(np.zeros(()), np.zeros(self.features), np.zeros(self.lower.shape))
+
+    def contribute(
+        self, state: SeenStates, shared: Shared, problem: "LocalProblem", agent: int
+    ) -> tuple[SeenStates, Sketch]:
+        basis, kept = self.basis(shared)
+        gradient = basis.coordinates(problem.gradient)[kept] / np.sqrt(
+            basis.curvature[kept] + self.learning.damping
+        )
+        inputs, decay = problem.inputs, 0.0 if shared.iteration <= 2 else 0.8
+        state = SeenStates(
+            decay * state.weight + len(inputs),
+            decay * state.first + inputs.sum(axis=0),
+            decay * state.second + inputs.T @ inputs,
+        )
+        if not self._refreshes(shared.iteration):
+            return state, Sketch(gradient, np.empty(0))
+        mean = state.first / state.weight
+        values, vectors = np.linalg.eigh(state.second / state.weight - np.outer(mean, mean))
+        root = vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T
+        return state, Sketch(gradient, np.r_[mean, root[self.lower]] - shared.carried.state_model)
+
+    # The server half.
+
+    def combine(
+        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
+    ) -> Proposal:
+        mean = Sketch(pooled(replies, "gradient"), pooled(replies, "correction"))
+        basis, _ = self.basis(shared)
+        return Proposal(
+            mean, float(basis.curvature @ self._coordinates(shared, mean.gradient) ** 2)
+        )
+
+    # What everyone computes.
+
+    def _refreshes(self, iteration: int) -> bool:
+        return iteration in EARLY_REFRESHES or (iteration > 1 and iteration % self.period == 0)
+
+    def _basis(self, shared: Shared) -> tuple[Basis, Array]:
+        """The basis, and which of its coordinates travel."""
+        mean, triangle = np.split(shared.carried.state_model, [self.features])
+        root = np.empty(self.lower.shape)
+        root[self.lower] = root.T[self.lower] = triangle
+        random = Stream.SYNTHETIC_STATES.generator(self.learning.seed, shared.iteration)
+        states = mean + random.standard_normal((SYNTHETIC_STATES, self.features)) @ root
+        basis = kronecker_basis(self.network, shared.parameters, states, random)
+        threshold = np.partition(basis.curvature, -self.kept)[-self.kept]
+        above, level = (
+            np.flatnonzero(test(basis.curvature, threshold)) for test in (np.greater, np.equal)
+        )
+        return basis, np.r_[above, level][: self.kept]
+
+    def _coordinates(self, shared: Shared, gradient: Array) -> Array:
+        basis, kept = self.basis(shared)
+        coordinates = self.learning.momentum * basis.coordinates(shared.carried.direction)
+        coordinates[kept] += gradient / np.sqrt(basis.curvature[kept] + self.learning.damping)
+        return coordinates

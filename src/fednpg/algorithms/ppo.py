@@ -1,0 +1,75 @@
+"""FedPPO: each agent runs PPO (Schulman et al., 2017) on its batch, and the changes are averaged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fednpg.algorithms.base import Algorithm, Ask, Nothing, Proposal, Reply, Shared, Vector, pooled
+from fednpg.arrays import Array
+from fednpg.curvature.problem import LocalProblem
+from fednpg.experience.descent import Adam, descend, minibatches
+from fednpg.policy.distributions import distribution
+from fednpg.policy.network import PolicyNetwork
+from fednpg.streams import Stream
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    updates: Array
+    first: Array
+    second: Array
+
+
+class FedPPO(Algorithm):
+    def initial_agent_state(self) -> Optimiser:
+        return Optimiser(*Adam.initial(self.network.size))
+
+    def contribute(
+        self, state: Optimiser, shared: Shared, problem: LocalProblem, agent: int
+    ) -> tuple[Optimiser, Vector]:
+        learning = self.learning
+        random = Stream.LOCAL_UPDATE.generator(learning.seed, agent, shared.iteration)
+        rows = minibatches(len(problem.inputs), learning.ppo_batch, learning.ppo_epochs, random)
+        samples = (problem.inputs, problem.choices, problem.advantages)
+        parameters, adam = _improve(
+            self.network,
+            shared.parameters,
+            Adam(**vars(state)),
+            samples,
+            rows,
+            learning.ppo_lr,
+            learning.ppo_clip,
+        )
+        return Optimiser(*jax.device_get(adam)), Vector(np.asarray(parameters) - shared.parameters)
+
+    def combine(
+        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
+    ) -> Proposal:
+        return Proposal(Vector(pooled(replies, "values")), curvature=None)
+
+
+@partial(jax.jit, static_argnums=0)
+def _improve(
+    network: PolicyNetwork,
+    parameters: Any,
+    adam: Adam,
+    samples: Any,
+    rows: Any,
+    rate: float,
+    clip: float,
+) -> tuple[jax.Array, Adam]:
+    inputs, choices, advantages = samples
+    before = distribution(network, parameters, inputs).log_probability(choices)
+
+    def loss(current: jax.Array, row: jax.Array) -> jax.Array:
+        after = distribution(network, current, inputs[row]).log_probability(choices[row])
+        ratios = jnp.exp(jnp.minimum(after - before[row], 20))
+        clipped = jnp.clip(ratios, 1 - clip, 1 + clip)
+        return -jnp.mean(jnp.minimum(ratios * advantages[row], clipped * advantages[row]))
+
+    return descend(loss, parameters, adam, rows, rate)

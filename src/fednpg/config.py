@@ -1,0 +1,221 @@
+"""Every setting, with its limits. The flags and the reference page are made from these models."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from fednpg.errors import InputError, unknown
+
+ALGORITHMS = {  # each name's class, in the algorithms package
+    "fednpg-admm": "admm:ADMM",
+    "fednpg-lean": "lean:Lean",
+    "fednpg": "dense:Dense",
+    "fednpg-cg": "distributed_cg:DistributedCG",
+    "fedppo": "ppo:FedPPO",
+}
+BITS = (1, 2, 3, 4, 5, 6, 7, 8, 32)
+MAX_AGENTS = 10_000
+MAX_STEPS = 1_000_000
+MAX_FILE_BYTES = 1 << 20
+
+Steps = Annotated[int, Field(ge=2, le=MAX_STEPS)]
+Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Learning(BaseModel):
+    """The settings that agents need. They are plain numbers and choices, safe to send to a site."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    algo: str = "fednpg-admm"
+    """The algorithm: fednpg-admm, fednpg-lean, fednpg, fednpg-cg or fedppo."""
+    agents: int = Field(8, ge=1, le=MAX_AGENTS)
+    """N, the number of agents."""
+    steps: tuple[Steps, ...] = Field((512,), min_length=1)
+    """T, the steps per agent and iteration: one number, or one per agent."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """The seed of every random stream."""
+    hidden: Layers = (64, 64)
+    """The widths of the policy's hidden layers."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """The hidden layers' activation, in the policy and the critics."""
+    squash: bool = False
+    """Put a tanh on the mean of a Gaussian policy."""
+    log_std: float = Field(-0.5, ge=-10, le=3)
+    """A Gaussian policy's initial log standard deviation, with actions scaled to [-1, 1]."""
+    normalise: bool = True
+    """Keep the shared observation normaliser up to date."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """γ, the discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """λ of generalised advantage estimation."""
+    rho: float = Field(0.1, gt=0)
+    """ρ, the penalty of fednpg-admm."""
+    damping: float = Field(0.03, ge=0)
+    """What is added to the diagonal of each Fisher matrix."""
+    cg_steps: int = Field(10, ge=1, le=200)
+    """Conjugate-gradient steps per solve."""
+    bits: int = 32
+    """Bits per number in the vectors that travel: 1 to 8, or 32 for no quantisation."""
+    coordinates: float = Field(0.08, gt=0, le=1)
+    """The share of the d coordinates that fednpg-lean sends."""
+    momentum: float = Field(0.5, ge=0, lt=1)
+    """How much of its last direction fednpg-lean keeps."""
+    critic_hidden: Layers = (64, 64)
+    """The widths of each critic's hidden layers."""
+    critic_lr: float = Field(1e-3, gt=0, le=1)
+    """The critics' Adam learning rate."""
+    critic_epochs: int = Field(5, ge=1, le=100)
+    """A critic's passes over each batch."""
+    critic_batch: int = Field(128, ge=2)
+    """The critics' smallest minibatch."""
+    ppo_lr: float = Field(1e-3, gt=0, le=1)
+    """The Adam learning rate of fedppo."""
+    ppo_epochs: int = Field(10, ge=1, le=100)
+    """The local passes of fedppo over each batch."""
+    ppo_batch: int = Field(64, ge=2)
+    """The smallest minibatch of fedppo."""
+    ppo_clip: float = Field(0.2, gt=0, le=1)
+    """How far fedppo lets a probability ratio leave 1."""
+
+    def steps_of(self, agent: int) -> int:
+        return self.steps[agent % len(self.steps)]
+
+    @field_validator("steps", "hidden", "critic_hidden", mode="before")
+    @classmethod
+    def _as_sequence(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return value.split(",") if value else ()
+        return value if hasattr(value, "__len__") else (value,)
+
+    @field_validator("algo")
+    @classmethod
+    def _known_algorithm(cls, name: str) -> str:
+        if name not in ALGORITHMS:
+            raise unknown("algorithm", name, ALGORITHMS)
+        return name
+
+    @field_validator("bits")
+    @classmethod
+    def _supported_bits(cls, bits: int) -> int:
+        if bits not in BITS:
+            raise ValueError(f"bits must be 1 to 8, or 32, not {bits}")
+        return bits
+
+
+class Settings(Learning):
+    """All the settings of a run."""
+
+    env: str | tuple[str, ...] | None = None
+    """A Gymnasium id or module:Name-v0: one, or one per agent."""
+    env_args: dict[str, Any] = {}
+    """Keyword arguments of every agent's environment."""
+    agent_env_args: tuple[dict[str, Any], ...] = ()
+    """One table per agent, laid over env_args."""
+    iterations: int = Field(250, ge=1, le=10_000_000)
+    """The number of iterations."""
+    participation: float = Field(1.0, gt=0, le=1)
+    """The share of the agents drawn each iteration."""
+    delta: float = Field(0.04, gt=0, le=10)
+    """δ, the KL radius of the first step."""
+    delta_halflife: float = Field(100, ge=0)
+    """The radius after k iterations is δ / (1 + k / this). 0 keeps it at δ."""
+    eta: float = Field(1.0, gt=0, le=10)
+    """η, a factor on the length of each step."""
+    true_curvature: bool = True
+    """Scale each step by its measured KL, so that it meets the radius."""
+    line_search: bool = True
+    """Shorten a step until it gains and its KL is within the radius."""
+    init_policy: str | None = None
+    """A saved policy or run folder to start from. It sets hidden, activation and squash."""
+    target_return: float | None = None
+    """Stop when the mean training return of the last 20 episodes or more reaches this."""
+    byte_budget: int | None = Field(None, ge=1)
+    """Stop after the iteration in which the bytes, up and down together, reach this."""
+    eval_every: int = Field(0, ge=0)
+    """Evaluate every so many iterations, and keep the best policy. 0 never does."""
+    eval_episodes: int = Field(10, ge=1, le=10_000)
+    """Episodes per evaluation during training."""
+    tensorboard: bool = False
+    """Write TensorBoard logs to the run folder."""
+    checkpoint_every: int = Field(20, ge=1)
+    """Iterations between checkpoints."""
+    timeout: float = Field(300, gt=0, le=1_000_000)
+    """Seconds that an agent has for each reply. For sites, this is the deadline."""
+    engine: Literal["local", "ray"] = "local"
+    """Where the agents run."""
+    workers: int | None = Field(None, ge=1, le=MAX_AGENTS)
+    """Worker processes or Ray actors. Unset: one per core, and at most one per agent."""
+    min_agents: int | None = Field(None, ge=1)
+    """The fewest agents that an iteration goes on with. Unset: all sites, or one Ray agent."""
+    ray_address: str | None = None
+    """The Ray cluster to join. Unset: RAY_ADDRESS, or else a new local cluster."""
+    ray_cpus: float = Field(1.0, ge=0)
+    """CPUs that each Ray worker reserves."""
+    ray_gpus: float = Field(0.0, ge=0)
+    """GPUs that each Ray worker reserves."""
+
+    @property
+    def learning(self) -> Learning:
+        return Learning(**{name: getattr(self, name) for name in Learning.model_fields})
+
+    def to_toml(self) -> str:
+        values = self.model_dump(exclude_none=True)
+        if len(self.steps) == 1:
+            values["steps"] = self.steps[0]
+        return tomli_w.dumps(values)
+
+    @field_validator("env_args", "agent_env_args")
+    @classmethod
+    def _storable(cls, value: Any) -> Any:
+        try:
+            tomli_w.dumps({"value": value})
+        except TypeError as error:
+            raise ValueError(
+                f"environment arguments must fit in config.toml ({error}); use a factory instead"
+            ) from error
+        return value
+
+    @model_validator(mode="after")
+    def _one_per_agent(self) -> Self:
+        for name in ("steps", "env", "agent_env_args"):
+            value = getattr(self, name)
+            if isinstance(value, tuple) and len(value) > 1 and len(value) != self.agents:
+                raise ValueError(f"{name} has {len(value)} entries for {self.agents} agents")
+        if (self.min_agents or 1) > self.agents:
+            raise ValueError(f"min_agents is {self.min_agents}, but agents is {self.agents}")
+        return self
+
+
+def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
+    """Build `model`, or name the first thing that is wrong in one line."""
+    for key in values:
+        if key not in model.model_fields:
+            raise unknown("key", key, model.model_fields)
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "value_error":
+            raise InputError(str(first["ctx"]["error"])) from None
+        raise InputError(f"{first['loc'][0]} = {first['input']!r:.60}: {first['msg']}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"there is no file {path}")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of 1 MiB")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error

@@ -1,0 +1,1 @@
+"""The Fisher matrix: products with it, solves against it, and a cheap model of it."""

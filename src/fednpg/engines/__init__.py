@@ -1,0 +1,1 @@
+"""Where agents run: local processes, a Ray cluster, or separate sites."""

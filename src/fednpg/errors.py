@@ -1,0 +1,47 @@
+"""The errors that a user is meant to read. The command prints each as one line."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+
+class FedNPGError(Exception):
+    """Base of every error that fednpg raises on purpose."""
+
+
+class InputError(FedNPGError, ValueError):
+    """A setting, file or environment was refused."""
+
+
+class AgentError(FedNPGError, RuntimeError):
+    """An agent failed during a run."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest that is."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.0)
+    return InputError(f"unknown {kind} {name!r}; the nearest is {by_lower[nearest[0]]!r}")
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error. For a user's own code, it says where the error was raised."""
+    if isinstance(error, FedNPGError):
+        return str(error)
+    where = "".join(
+        f" ({at.filename}, line {at.lineno})"
+        for at in traceback.extract_tb(error.__traceback__)[-1:]
+    )
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that only an extra installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{module} is not installed; in a checkout of fednpg, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""What an agent does alone: step its environment, and judge its actions."""

@@ -1,0 +1,154 @@
+"""Running the policy in one environment. An episode carries on from one batch to the next."""
+
+import logging
+import math
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from fednpg.arrays import Array, Tree
+from fednpg.errors import AgentError
+from fednpg.experience.acting import act
+from fednpg.experience.environments import Env
+from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.normaliser import Normaliser
+from fednpg.policy.spaces import Spaces
+from fednpg.streams import Stream
+
+MAX_REPLAY_STEPS = 100_000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Batch:
+    observations: Array
+    choices: Array
+    rewards: Array
+    ends: Array  # True where the next row does not follow on: an episode's end, or the batch's
+    cuts: Array  # the ends that are not terminal, so that their value goes on
+    cut_observations: Array  # the observation after each cut
+    returns: list[float]  # of the episodes that ended
+
+
+class Sampler:
+    def __init__(self, env: Env, seed: int, agent: int) -> None:
+        self.spaces = Spaces(env.observation_space, env.action_space)
+        if "mujoco" in sys.modules:
+            from fednpg.experience.mujoco_stepper import accelerated
+
+            env = accelerated(env)
+        self._env, self._seed, self._agent = env, seed, agent
+        self._observation: Array | None = None  # None between episodes
+        self._episode_seed, self._return, self._length = 0, 0.0, 0
+        self._history: list[Array] = []  # the episode's actions, for a replay
+
+    def collect(
+        self,
+        network: PolicyNetwork,
+        parameters: Array,
+        normaliser: Normaliser,
+        steps: int,
+        iteration: int,
+    ) -> Batch:
+        episodes = Stream.EPISODES.generator(self._seed, self._agent, iteration)
+        randomness = Stream.ACTIONS.generator(self._seed, self._agent, iteration)
+        mapping = self.spaces.action_map
+        observations = np.empty((steps + 1, self.spaces.features))
+        actions = np.empty((steps, len(mapping.centre)))
+        choices = np.empty(actions.shape, np.float32)
+        policy = (
+            observations,
+            np.array([normaliser.mean, normaliser.scale]),
+            parameters.copy(),  # a read-only array would make Numba compile a second kernel
+            np.array(network.widths),
+            network.activation == "relu",
+            network.squash,
+            np.array(network.groups, int),
+            network.noise(parameters, steps, randomness),
+            np.array([mapping.centre, mapping.scale, mapping.low, mapping.high]),
+            choices,
+            actions,
+        )
+        rewards, ends = np.empty(steps), np.zeros(steps, bool)
+        cuts: dict[int, Array] = {}
+        returns, began = [], 0
+        env_step, flatten, as_action = self._env.step, self.spaces.flatten, self.spaces.as_action
+
+        running = self._observation is not None
+        observations[0] = self._observation
+        for step in range(steps):
+            if not running:
+                observations[step] = self._reset(int(episodes.integers(2**32)))
+                running, began = True, step
+            if not act(step, *policy):
+                raise _not_finite("an observation", step)
+            observation, reward, terminated, truncated, _ = env_step(as_action(actions[step]))
+            observations[step + 1] = flatten(observation)
+            rewards[step] = reward = float(reward)
+            if not math.isfinite(reward):
+                raise _not_finite("a reward", step + 1)
+            self._return += reward
+            if terminated or truncated or step == steps - 1:
+                if not np.isfinite(observations[step + 1]).all():
+                    raise _not_finite("an observation", step + 1)
+                ends[step] = True
+                if not terminated:
+                    cuts[step] = observations[step + 1].copy()
+                if terminated or truncated:
+                    returns.append(self._return)
+                    running = False
+
+        self._observation = observations[steps].copy() if running else None
+        self._length += steps - began
+        self._history.append(actions[began:])
+        if self._length > MAX_REPLAY_STEPS:
+            self._history.clear()
+        after = np.reshape(list(cuts.values()), (-1, self.spaces.features))
+        return Batch(
+            observations[:-1], choices, rewards, ends, np.array(list(cuts), int), after, returns
+        )
+
+    def save(self) -> Tree:
+        """The episode in progress, as its seed and actions: no environment is ever pickled."""
+        if self._observation is None:
+            return {}
+        return {
+            "seed": self._episode_seed,
+            "actions": np.concatenate(self._history) if self._history else np.empty(0),
+            "observation": self._observation,
+            "return": self._return,
+        }
+
+    def restore(self, saved: Tree) -> None:
+        if saved and not self._replay(saved):
+            self._observation = None
+            log.warning(
+                "agent %d starts a new episode, so the resume is not exact: its environment does "
+                "not repeat from a seed and actions, or the episode has over %d steps",
+                self._agent,
+                MAX_REPLAY_STEPS,
+            )
+
+    def _replay(self, saved: Tree) -> bool:
+        self._observation = self._reset(int(saved["seed"]))
+        for numbers in saved["actions"]:
+            observation, reward, terminated, truncated, _ = self._env.step(
+                self.spaces.as_action(numbers)
+            )
+            if terminated or truncated:
+                return False
+            self._observation = self.spaces.flatten(observation)[0].copy()
+            self._return += float(reward)
+        self._history, self._length = [saved["actions"]], len(saved["actions"])
+        same = np.array_equal(self._observation, saved["observation"])
+        return bool(self._length and same and self._return == saved["return"])
+
+    def _reset(self, seed: int) -> Array:
+        self._episode_seed, self._return, self._length, self._history = seed, 0.0, 0, []
+        return self.spaces.flatten(self._env.reset(seed=seed)[0])
+
+
+def _not_finite(what: str, step: int) -> AgentError:
+    return AgentError(f"the environment gave {what} with NaN or infinity at step {step} of a batch")

@@ -1,0 +1,144 @@
+"""An agent: it takes a request as bytes and gives a reply as bytes. Its samples stay here."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fednpg.algorithms.base import Shared, Vector
+from fednpg.arrays import Tree
+from fednpg.curvature.problem import LocalProblem
+from fednpg.errors import InputError
+from fednpg.experience.advantages import advantages, standardised
+from fednpg.experience.critic import Critic
+from fednpg.experience.environments import Env
+from fednpg.experience.rollout import Sampler
+from fednpg.federation import messages, moments
+from fednpg.federation.messages import (
+    Answer,
+    Begin,
+    Measure,
+    Message,
+    OutOfSync,
+    Probe,
+    Question,
+    Report,
+    Resync,
+)
+from fednpg.federation.protocol import Protocol
+from fednpg.policy.normaliser import Moments
+
+_HUGE = 1e30  # the KL that stands for an overflow
+
+
+class Agent:
+    def __init__(self, index: int, env: Env, protocol: Protocol) -> None:
+        self.index, self._protocol, self._algorithm = index, protocol, protocol.algorithm
+        self._sampler = Sampler(env, protocol.learning.seed, index)
+        self._critic = Critic(protocol.spaces.features, protocol.learning, index)
+        self._moments = Moments.empty(protocol.spaces.features)
+        self.shared = protocol.initial
+        self.state = self._algorithm.initial_agent_state()
+        self._held: bytes | None = None  # this iteration's broadcast, until its update arrives
+        self._problem: LocalProblem | None = None
+        self._sent: Any = None
+
+    def handle(self, data: bytes) -> bytes:
+        stamp = data[: messages.STAMP_BYTES]
+        return messages.pack(stamp, self._reply(messages.unpack(data), exchange=stamp[-1]))
+
+    def save(self) -> Tree:
+        return {
+            "sampler": self._sampler.save(),
+            "critic": self._critic.save(),
+            "moments": vars(self._moments),
+            "state": vars(self.state),
+            "iteration": self.shared.iteration,
+            "shared": np.frombuffer(self._protocol.snapshot(self.shared), np.uint8),
+            "held": np.frombuffer(self._held or b"", np.uint8),
+        }
+
+    def restore(self, saved: Tree) -> None:
+        self._sampler.restore(saved.get("sampler", {}))
+        self._critic.restore(saved["critic"])
+        self._moments = Moments(**saved["moments"])
+        self.state = replace(self.state, **saved.get("state", {}))
+        self.shared = self._protocol.from_snapshot(
+            int(saved["iteration"]), saved["shared"].tobytes()
+        )
+        self._held = saved["held"].tobytes() or None
+
+    def _reply(self, request: Message, exchange: int) -> Message:
+        if isinstance(request, Begin):
+            shared = self._caught_up(request)
+            return OutOfSync() if shared is None else self._sample(shared)
+        if isinstance(request, Resync):
+            if request.last is None:
+                self.state = self._algorithm.initial_agent_state()
+            elif request.last != (self.shared.iteration if self._held else 0):
+                return OutOfSync()
+            return self._sample(self._protocol.from_snapshot(request.iteration, request.snapshot))
+        if self._problem is None:
+            return OutOfSync()
+        if isinstance(request, Question):
+            protocol, key = self._protocol, (self.shared.iteration, exchange)
+            question = protocol.decode(request.payload, protocol.vector, *key)
+            answer = Vector(self._algorithm.answer(self._problem, question.values))
+            return Answer(protocol.encode(answer, *key, self.index))
+        if isinstance(request, Probe):
+            return self._measure(self._problem, request)
+        raise InputError(f"an agent takes no {type(request).__name__}")
+
+    def _caught_up(self, request: Begin) -> Shared | None:
+        shared, updates = self.shared, list(request.updates)
+        if (bool(updates) and updates[0].broadcast is None) != (self._held is not None):
+            return None
+        if self._held is not None:
+            updates[0] = updates[0]._replace(broadcast=self._held)
+        for update in updates:
+            shared = self._protocol.advance(shared, update)
+        return shared if shared.digest[: messages.DIGEST_BYTES] == request.digest else None
+
+    def _sample(self, shared: Shared) -> Report:
+        protocol, learning, iteration = self._protocol, self._protocol.learning, shared.iteration
+        self.shared, self._held = shared, None
+        steps = learning.steps_of(self.index)
+        batch = self._sampler.collect(
+            protocol.network, shared.parameters, shared.normaliser, steps, iteration
+        )
+
+        inputs = shared.normaliser(batch.observations)
+        values = self._critic.values(inputs)
+        cut_values = self._critic.values(shared.normaliser(batch.cut_observations))
+        estimates = advantages(batch, values, cut_values, learning.gamma, learning.gae_lambda)
+        self._critic.fit(inputs, values + estimates, iteration)
+
+        self._problem = LocalProblem(
+            protocol.network, shared.parameters, inputs, batch.choices, standardised(estimates)
+        )
+        self.state, message = self._algorithm.contribute(
+            self.state, shared, self._problem, self.index
+        )
+        key = (iteration, 0, self.index)
+        payload = protocol.encode(message, *key)
+        self._sent = protocol.decode(payload, self._algorithm.uplink(iteration), *key)
+
+        seen = self._moments = Moments.pooled([self._moments, Moments.of(batch.observations)])
+        due = protocol.moments_due(iteration)
+        return Report(
+            samples=steps,
+            episodes=len(batch.returns),
+            return_mean=float(np.mean(batch.returns)) if batch.returns else None,
+            moments=moments.encode(seen.mean, seen.std, shared.normaliser) if due else b"",
+            payload=payload,
+        )
+
+    def _measure(self, problem: LocalProblem, request: Probe) -> Message:
+        if request.broadcast is not None and self._held is None:
+            broadcast, _, _ = self._protocol.received(self.shared, request.broadcast)
+            self.state = self._algorithm.settle(self.state, self._sent, broadcast)
+            self._held, self._sent = request.broadcast, None
+        if self._held is None:
+            return OutOfSync()
+        gain, kl = problem.measure(self._protocol.stepped(self.shared, self._held, request.size))
+        return Measure(gain, max(kl, 0.0)) if abs(gain) + kl < _HUGE else Measure(0.0, _HUGE)

@@ -1,0 +1,62 @@
+"""What each agent is known to hold, and the cheapest message that brings it up to date."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import msgpack
+import numpy as np
+
+from fednpg.algorithms.base import Shared
+from fednpg.arrays import Tree
+from fednpg.federation.messages import DIGEST_BYTES, Begin, Resync, Update
+from fednpg.federation.protocol import Protocol
+
+MAX_UPDATES = 64  # replaying more would keep an agent from its deadline
+_NEW, _UNKNOWN = 0, -1
+
+
+class CatchUp:
+    def __init__(self, protocol: Protocol, from_seed: bool) -> None:
+        """`from_seed` is whether agents can compute the first shared state themselves."""
+        self._protocol = protocol
+        # The last iteration that each agent completed. It holds that iteration's broadcast.
+        self._last = np.full(protocol.learning.agents, _NEW if from_seed else _UNKNOWN)
+        self._log: deque[Update] = deque(maxlen=MAX_UPDATES)
+
+    def requests(self, shared: Shared, agents: Sequence[int]) -> dict[int, Begin | Resync]:
+        """Agents that hold the same get the same object, which is then serialised once."""
+        lasts = self._last[list(agents)].tolist()
+        by_last = {last: self._request(shared, last) for last in set(lasts)}
+        return {agent: by_last[last] for agent, last in zip(agents, lasts, strict=True)}
+
+    def forget(self, agents: Iterable[int]) -> None:
+        self._last[list(agents)] = _UNKNOWN
+
+    def record(self, iteration: int, update: Update, completed: Iterable[int]) -> None:
+        self._last[list(completed)] = iteration
+        self._log.append(update)
+        # Keep no more than a snapshot's worth. A returning agent holds the oldest broadcast.
+        while _size(islice(self._log, 1, None)) > self._protocol.snapshot_size():
+            self._log.popleft()
+
+    def save(self) -> Tree:
+        return {"last": self._last, "log": np.frombuffer(msgpack.packb(list(self._log)), np.uint8)}
+
+    def restore(self, saved: Tree) -> None:
+        self._last = np.array(saved["last"])
+        self._log.extend(Update(*fields) for fields in msgpack.unpackb(saved["log"].tobytes()))
+
+    def _request(self, shared: Shared, last: int) -> Begin | Resync:
+        missed = shared.iteration - max(last, 1)
+        if last == _UNKNOWN or missed > len(self._log):
+            known = None if last == _UNKNOWN else last
+            return Resync(shared.iteration, self._protocol.snapshot(shared), known)
+        updates = list(self._log)[len(self._log) - missed :]
+        if last != _NEW:
+            updates[0] = updates[0]._replace(broadcast=None)
+        return Begin(tuple(updates), shared.digest[:DIGEST_BYTES])
+
+
+def _size(updates: Iterable[Update]) -> int:
+    return sum(len(update.broadcast or b"") + len(update.normaliser) for update in updates)

@@ -1,0 +1,228 @@
+"""The server's side of one iteration, for any algorithm and any engine."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fednpg.algorithms.base import Reply, Vector, pooled
+from fednpg.arrays import Array, Tree
+from fednpg.config import Settings
+from fednpg.errors import InputError
+from fednpg.federation import moments, step_size
+from fednpg.federation.catch_up import CatchUp
+from fednpg.federation.exchange import OUT_OF_SYNC, Exchanges, Transport
+from fednpg.federation.messages import Answer, Measure, Probe, Question, Report, Update
+from fednpg.federation.protocol import Protocol
+from fednpg.federation.step_size import Step
+from fednpg.policy.normaliser import Moments
+from fednpg.policy.saved import Policy
+from fednpg.streams import Stream
+
+
+@dataclass(frozen=True)
+class Participant:
+    """An agent whose report was accepted."""
+
+    reply: Reply
+    episodes: int
+    return_mean: float | None
+    moments: tuple[Array, Array] | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    iteration: int
+    participants: dict[int, Participant]
+    step: Step
+    left_out: dict[int, str]
+    repaired: list[int]
+    bytes_up: int
+    bytes_down: int
+
+
+class Server:
+    def __init__(
+        self,
+        settings: Settings,
+        protocol: Protocol,
+        transport: Transport,
+        start: Policy | None = None,
+    ) -> None:
+        self._settings, self._protocol, self._transport = settings, protocol, transport
+        self._algorithm = protocol.algorithm
+        self.shared = protocol.initial
+        self.state = self._algorithm.initial_server_state()
+        self._catch_up = CatchUp(protocol, from_seed=start is None)
+        self._samples = np.zeros(settings.agents)
+        # The latest moments of each agent's observations. The last row is the starting policy's.
+        rows = settings.agents + 1
+        self._counts, self._moments = np.zeros(rows), np.zeros((rows, 2, protocol.spaces.features))
+        if start is not None:
+            self.shared = replace(
+                self.shared, parameters=start.parameters, normaliser=start.normaliser
+            )
+            self._counts[-1], self._moments[-1] = (
+                start.samples,
+                (start.normaliser.mean, start.normaliser.scale),
+            )
+
+    def policy(self) -> Policy:
+        protocol, shared = self._protocol, self.shared
+        return Policy(
+            protocol.spaces,
+            protocol.network,
+            shared.parameters,
+            shared.normaliser,
+            self._counts.sum(),
+        )
+
+    def iterate(self) -> Outcome:
+        iteration = self.shared.iteration
+        exchanges = Exchanges(self._transport, iteration)
+        drawn = self._draw()
+        participants = self._collect(exchanges, drawn)
+        repaired = [agent for agent, why in exchanges.lost.items() if why == OUT_OF_SYNC]
+        if repaired:
+            self._forget(repaired)
+            participants = dict(sorted((participants | self._collect(exchanges, repaired)).items()))
+        self._forget(list(exchanges.lost))
+
+        if len(participants) < min(self._transport.minimum, len(drawn)):
+            broadcast, step = (
+                b"",
+                Step(skipped=f"only {len(participants)} of {len(drawn)} agents replied"),
+            )
+        else:
+            broadcast, step = self._step(exchanges, [one.reply for one in participants.values()])
+        completed = {agent for agent in participants if broadcast and agent not in exchanges.lost}
+        self._forget([agent for agent in participants if agent not in completed])
+
+        update = Update(step.size, self._pool_moments(participants), broadcast)
+        self._catch_up.record(iteration, update, completed)
+        self.shared = self._protocol.advance(self.shared, update)
+        return Outcome(
+            iteration,
+            participants,
+            step,
+            exchanges.lost,
+            repaired,
+            exchanges.bytes_up,
+            exchanges.bytes_down,
+        )
+
+    def save(self) -> Tree:
+        return {
+            "iteration": self.shared.iteration,
+            "shared": np.frombuffer(self._protocol.snapshot(self.shared), np.uint8),
+            "state": vars(self.state),
+            "catch_up": self._catch_up.save(),
+            "samples": self._samples,
+            "counts": self._counts,
+            "moments": self._moments,
+        }
+
+    def restore(self, saved: Tree) -> None:
+        self.shared = self._protocol.from_snapshot(
+            int(saved["iteration"]), saved["shared"].tobytes()
+        )
+        self.state = replace(self.state, **saved.get("state", {}))
+        self._catch_up.restore(saved["catch_up"])
+        self._samples, self._counts, self._moments = (
+            np.array(saved[name]) for name in ("samples", "counts", "moments")
+        )
+
+    def _draw(self) -> list[int]:
+        available, settings = self._transport.available(), self._settings
+        count = min(
+            len(available), max(1, math.floor(settings.participation * settings.agents + 0.5))
+        )
+        random = Stream.SELECTION.generator(settings.seed, self.shared.iteration)
+        return sorted(random.choice(available, count, replace=False).tolist())
+
+    def _forget(self, agents: list[int]) -> None:
+        if agents:
+            self.state = self._algorithm.forget(self.state, agents)
+            self._catch_up.forget(agents)
+
+    def _collect(self, exchanges: Exchanges, agents: list[int]) -> dict[int, Participant]:
+        protocol, shared, iteration = self._protocol, self.shared, self.shared.iteration
+
+        def read(agent: int, report: Report) -> Participant:
+            if report.episodes > report.samples or (report.episodes == 0) != (
+                report.return_mean is None
+            ):
+                raise InputError("a report's episodes do not fit its samples and return")
+            message = protocol.decode(
+                report.payload, self._algorithm.uplink(iteration), iteration, 0, agent
+            )
+            seen = (
+                moments.decode(report.moments, shared.normaliser)
+                if protocol.moments_due(iteration)
+                else None
+            )
+            return Participant(
+                Reply(agent, report.samples, message), report.episodes, report.return_mean, seen
+            )
+
+        return exchanges.run(self._catch_up.requests(shared, agents), Report, read)
+
+    def _step(self, exchanges: Exchanges, replies: list[Reply]) -> tuple[bytes, Step]:
+        """The broadcast, and the step to take along its direction."""
+        protocol, shared = self._protocol, self.shared
+        samples = {reply.agent: reply.samples for reply in replies}
+
+        def present() -> list[int]:
+            return [agent for agent in samples if agent not in exchanges.lost]
+
+        def ask(vector: Array) -> list[Reply]:
+            key = (shared.iteration, exchanges.count)
+
+            def read(agent: int, answer: Answer) -> Reply:
+                return Reply(
+                    agent,
+                    samples[agent],
+                    protocol.decode(answer.payload, protocol.vector, *key, agent),
+                )
+
+            question = Question(protocol.encode(Vector(vector), *key))
+            return list(exchanges.run(dict.fromkeys(present(), question), Answer, read).values())
+
+        proposal = self._algorithm.combine(self.state, shared, replies, ask)
+        payload = protocol.encode(proposal.broadcast, shared.iteration)
+        try:
+            broadcast, _, _ = protocol.received(shared, payload)
+        except InputError:
+            return b"", Step(skipped="the direction is too large or not finite")
+        self.state = self._algorithm.record(self.state, replies, broadcast)
+        first = exchanges.count
+
+        def probe(size: float) -> Step:
+            request = Probe(size, payload if exchanges.count == first else None)
+            measures = exchanges.run(
+                dict.fromkeys(present(), request),
+                Measure,
+                lambda agent, it: Reply(agent, samples[agent], it),
+            )
+            if not measures:
+                return Step(skipped="no agent measured the step")
+            gain, kl = (float(pooled(list(measures.values()), name)) for name in ("gain", "kl"))
+            return Step(size, gain, kl)
+
+        return payload, step_size.choose(
+            self._settings, shared.iteration, proposal.curvature, probe
+        )
+
+    def _pool_moments(self, participants: dict[int, Participant]) -> bytes:
+        """The move of the normaliser, if one is due. Absent agents count as they last reported."""
+        reported = {agent: one for agent, one in participants.items() if one.moments is not None}
+        for agent, one in participants.items():
+            self._samples[agent] += one.reply.samples
+        for agent, one in reported.items():
+            self._counts[agent], self._moments[agent] = self._samples[agent], one.moments
+        if not reported:
+            return b""
+        whole = Moments.pooled(
+            [Moments(count, *row) for count, row in zip(self._counts, self._moments, strict=True)]
+        )
+        return moments.encode(whole.mean, whole.std, self.shared.normaliser)

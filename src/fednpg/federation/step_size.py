@@ -1,0 +1,61 @@
+"""How far to go along a direction: line 13, the true curvature, and the line search."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fednpg.config import Settings
+
+SHRINK, TRIES = 0.8, 10
+MARGIN = 0.95  # aim this far inside the radius, so that the line search's first try can pass
+
+
+@dataclass(frozen=True)
+class Step:
+    size: float = 0.0
+    gain: float = 0.0
+    kl: float = 0.0
+    skipped: str | None = None
+
+
+def radius(settings: Settings, iteration: int) -> float:
+    """The KL that a step aims at. It ignores `iterations`, so extending a run changes nothing."""
+    halflife = settings.delta_halflife or math.inf
+    return settings.eta**2 * settings.delta / (1 + (iteration - 1) / halflife)
+
+
+def choose(
+    settings: Settings, iteration: int, curvature: float | None, probe: Callable[[float], Step]
+) -> Step:
+    """`probe` measures a step on the agents' data. It is always called, as it carries the broadcast."""
+
+    def attempt(size: float) -> Step:
+        return probe(float(np.float32(min(size, 1e30))))  # a size travels as a float32
+
+    if curvature is None:
+        return attempt(settings.eta)
+    if not curvature > 0:
+        probe(0.0)
+        return Step(
+            skipped="the direction goes against the gradient"
+            if curvature
+            else "the gradient or its curvature is zero"
+        )
+
+    limit = radius(settings, iteration)
+    # Line 13 has sqrt(2Nδ / (Σg_i)ᵀy). The curvature here is a mean over agents, so N cancels.
+    step = attempt(math.sqrt(2 * limit / curvature))
+    if settings.true_curvature:
+        aim = limit * MARGIN if settings.line_search else limit
+        for tolerance in (1.05, 2.0, 2.0):  # KL is quadratic in the size, but only nearby
+            if step.kl == 0 or 1 / tolerance < step.kl / aim < tolerance:
+                break
+            step = attempt(step.size * max(math.sqrt(aim / step.kl), 1e-3))
+    tries = 1
+    while settings.line_search and not step.skipped and not (step.gain > 0 and step.kl <= limit):
+        if tries == TRIES:
+            return Step(skipped="no step passed the line search")
+        step, tries = attempt(step.size * SHRINK), tries + 1
+    return step

@@ -1,0 +1,1 @@
+"""The policy: its spaces, network, normaliser and file."""

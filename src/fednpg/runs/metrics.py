@@ -1,0 +1,93 @@
+"""What is logged for each iteration."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from fednpg.errors import InputError
+from fednpg.federation.server import Outcome
+
+RECENT_EPISODES = 20
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One line of metrics.jsonl. `env_steps`, the bytes and `seconds` are running totals."""
+
+    iteration: int
+    return_mean: float | None  # of the episodes that ended in this iteration
+    episodes: int
+    kl: float  # measured on the agents' samples
+    agents: tuple[int, ...]  # those who took part
+    env_steps: int
+    bytes_up: int
+    bytes_down: int
+    seconds: float
+    skipped: str | None = None  # why no step was taken
+    gain: float = 0.0  # of the surrogate, in standard deviations of the advantage
+    step_size: float = 0.0
+    agent_returns: tuple[float | None, ...] = ()  # in the order of `agents`
+    left_out: tuple[tuple[int, str], ...] = ()  # the agents that were lost or refused, and why
+    repaired: tuple[int, ...] = ()  # the agents that were out of sync, and were sent θ whole
+    eval_return: float | None = None
+
+    @classmethod
+    def after(cls, previous: "Metrics | None", outcome: Outcome, seconds: float) -> "Metrics":
+        totals = previous or cls(0, None, 0, 0.0, (), 0, 0, 0, 0.0)
+        participants = outcome.participants.values()
+        episodes = sum(one.episodes for one in participants)
+        returns = sum(one.episodes * (one.return_mean or 0) for one in participants)
+        return cls(
+            iteration=outcome.iteration,
+            return_mean=returns / episodes if episodes else None,
+            episodes=episodes,
+            kl=outcome.step.kl,
+            agents=tuple(outcome.participants),
+            env_steps=totals.env_steps + sum(one.reply.samples for one in participants),
+            bytes_up=totals.bytes_up + outcome.bytes_up,
+            bytes_down=totals.bytes_down + outcome.bytes_down,
+            seconds=round(totals.seconds + seconds, 4),
+            skipped=outcome.step.skipped,
+            gain=outcome.step.gain,
+            step_size=outcome.step.size,
+            agent_returns=tuple(one.return_mean for one in participants),
+            left_out=tuple(sorted(outcome.left_out.items())),
+            repaired=tuple(outcome.repaired),
+        )
+
+    @property
+    def bytes_total(self) -> int:
+        return self.bytes_up + self.bytes_down
+
+    def line(self) -> str:
+        return json.dumps(vars(self)) + "\n"
+
+
+_READER = TypeAdapter(Metrics)
+
+
+def read_metrics(path: Path) -> list[Metrics]:
+    """Every whole line. A last line that is still being written, or was cut short, is left out."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    history = []
+    for number, line in enumerate(lines, 1):
+        try:
+            history.append(_READER.validate_json(line))
+        except ValidationError:
+            if line.strip() and number < len(lines):
+                raise InputError(f"line {number} of {path} is not a line of metrics") from None
+    return history
+
+
+def recent_return(history: Sequence[Metrics], at_least: int = 1) -> float | None:
+    """The mean over the fewest latest iterations that hold 20 episodes, or over all there are."""
+    episodes, total = 0, 0.0
+    for metrics in reversed(history):
+        episodes += metrics.episodes
+        total += metrics.episodes * (metrics.return_mean or 0)
+        if episodes >= RECENT_EPISODES:
+            break
+    return total / episodes if episodes >= at_least else None

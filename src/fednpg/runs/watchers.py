@@ -1,0 +1,103 @@
+"""Showing a run as it goes: a progress bar, plain log lines, and TensorBoard."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from fednpg.config import Settings
+from fednpg.errors import require
+from fednpg.runs.folder import RunFolder
+from fednpg.runs.metrics import Metrics, recent_return
+
+Watcher = Callable[[Metrics], None]
+
+LOG_SECONDS = 5.0
+_SCALARS = ("return_mean", "eval_return", "kl", "gain", "step_size", "bytes_up", "bytes_down")
+
+
+@contextmanager
+def watchers(
+    folder: RunFolder, settings: Settings, history: Sequence[Metrics], progress: bool
+) -> Iterator[Watcher]:
+    """`history` is the live list, whose last entry is what a watcher is called with."""
+    with ExitStack() as stack:
+        active = []
+        if progress:
+            active.append(stack.enter_context(status_line(settings.iterations, len(history))))
+        if settings.tensorboard:
+            board = stack.enter_context(_tensorboard(folder, history))
+
+        def show(metrics: Metrics) -> None:
+            for status in active:
+                status(metrics.iteration, _status(history, settings.iterations))
+            if settings.tensorboard:
+                board(metrics)
+
+        yield show
+
+
+@contextmanager
+def status_line(total: int, done: int) -> Iterator[Callable[[int, str], None]]:
+    """A bar on a terminal. Elsewhere, a plain line every few seconds, with the first and the last."""
+    if sys.stderr.isatty():
+        text = TextColumn(
+            "{task.completed}/{task.total} {task.description}",
+            markup=False,
+            table_column=Column(no_wrap=True),
+        )
+        with Progress(
+            BarColumn(bar_width=None), text, console=Console(stderr=True), refresh_per_second=4
+        ) as bar:
+            task = bar.add_task("", total=total, completed=done)
+            yield lambda count, status: bar.update(task, completed=count, description=status)
+        return
+    logged = -LOG_SECONDS
+
+    def log(count: int, status: str) -> None:
+        nonlocal logged
+        if count == total or time.monotonic() - logged >= LOG_SECONDS:
+            logged = time.monotonic()
+            print(f"{count}/{total} {status}", file=sys.stderr, flush=True)
+
+    yield log
+
+
+def _status(history: Sequence[Metrics], iterations: int) -> str:
+    now, recent = history[-1], recent_return(history[-100:])
+    steps, seconds, span = now.env_steps, now.seconds, min(len(history) - 1, 20)
+    if span:
+        steps, seconds = steps - history[-1 - span].env_steps, seconds - history[-1 - span].seconds
+    left = timedelta(seconds=round(seconds / max(span, 1) * (iterations - now.iteration)))
+    return (
+        f"return {'-' if recent is None else format(recent, '.5g')}  KL {now.kl:.4f}  "
+        f"{steps / max(seconds, 1e-4):,.0f} steps/s  {decimal(now.bytes_total)}  {left} left"
+    )
+
+
+@contextmanager
+def _tensorboard(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Watcher]:
+    # purge_step hides what an earlier process logged after its last checkpoint.
+    writer = require("tensorboardX", "tensorboard").SummaryWriter(
+        str(folder.path / "tensorboard"),
+        purge_step=history[-1].env_steps + 1 if history else 0,
+        flush_secs=5,
+    )
+
+    def log(metrics: Metrics) -> None:
+        scalars = {name: getattr(metrics, name) for name in _SCALARS}
+        returns = zip(metrics.agents, metrics.agent_returns, strict=True)
+        for name, value in (
+            scalars | {f"agent_return/{agent}": it for agent, it in returns}
+        ).items():
+            if value is not None:
+                writer.add_scalar(name, value, metrics.env_steps)
+
+    with closing(writer):
+        yield log

@@ -1,0 +1,24 @@
+"""Random streams. Each is a pure function of the seed, a purpose and a few indices.
+
+No generator outlives its iteration, so a checkpoint holds no random state, and no result depends
+on which process runs an agent.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    POLICY = 0
+    CRITIC = 1
+    SELECTION = 2
+    EPISODES = 3
+    ACTIONS = 4
+    MINIBATCHES = 5
+    LOCAL_UPDATE = 6
+    CODEC = 7
+    SYNTHETIC_STATES = 8
+
+    def generator(self, seed: int, *indices: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self, *indices)))
