@@ -45,7 +45,7 @@ class Learning(BaseModel):
     hidden: Layers = (64, 64)
     """The widths of the policy's hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"
-    """The hidden layers' activation, in the policy and the critics."""
+    """The activation of the policy's hidden layers. Critics use ReLU."""
     squash: bool = False
     """Put a tanh on the mean of a Gaussian policy."""
     log_std: float = Field(-0.5, ge=-10, le=3)
@@ -72,10 +72,12 @@ class Learning(BaseModel):
     """The widths of each critic's hidden layers."""
     critic_lr: float = Field(1e-3, gt=0, le=1)
     """The critics' Adam learning rate."""
-    critic_epochs: int = Field(5, ge=1, le=100)
+    critic_epochs: int = Field(10, ge=1, le=100)
     """A critic's passes over each batch."""
-    critic_batch: int = Field(128, ge=2)
+    critic_batch: int = Field(64, ge=2)
     """The critics' smallest minibatch."""
+    critic_memory: int = Field(4096, ge=0, le=MAX_STEPS)
+    """How many recent steps a critic learns from, in whole batches and at least one."""
     ppo_lr: float = Field(1e-3, gt=0, le=1)
     """The Adam learning rate of fedppo."""
     ppo_epochs: int = Field(10, ge=1, le=100)

@@ -43,5 +43,6 @@ def require(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{module} is not installed; in a checkout of fednpg, run: pip install '.[{extra}]'"
+            f"{error.name or module} is not installed; "
+            f"in a checkout of fednpg, run: pip install '.[{extra}]'"
         ) from error

@@ -102,9 +102,7 @@ class Lean(Algorithm):
         self, state: SeenStates, shared: Shared, problem: "LocalProblem", agent: int
     ) -> tuple[SeenStates, Sketch]:
         basis, kept = self.basis(shared)
-        gradient = basis.coordinates(problem.gradient)[kept] / np.sqrt(
-            basis.curvature[kept] + self.learning.damping
-        )
+        gradient = basis.coordinates(problem.gradient)[kept] / self._root(basis, kept)
         inputs, decay = problem.inputs, 0.0 if shared.iteration <= 2 else 0.8
         state = SeenStates(
             decay * state.weight + len(inputs),
@@ -148,8 +146,11 @@ class Lean(Algorithm):
         )
         return basis, np.r_[above, level][: self.kept]
 
+    def _root(self, basis: Basis, kept: Array) -> Array:
+        return np.asarray(np.sqrt(np.maximum(basis.curvature[kept] + self.learning.damping, 1e-12)))
+
     def _coordinates(self, shared: Shared, gradient: Array) -> Array:
         basis, kept = self.basis(shared)
         coordinates = self.learning.momentum * basis.coordinates(shared.carried.direction)
-        coordinates[kept] += gradient / np.sqrt(basis.curvature[kept] + self.learning.damping)
+        coordinates[kept] += gradient / self._root(basis, kept)
         return coordinates

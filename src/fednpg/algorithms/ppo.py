@@ -1,4 +1,4 @@
-"""FedPPO: each agent runs PPO (Schulman et al., 2017) on its batch, and the changes are averaged."""
+"""FedPPO: each agent runs PPO (Schulman et al., 2017) on its batch; the changes are averaged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -19,8 +19,11 @@ class Engine(Transport):
         self.close(finished=kind is None)
 
     @abstractmethod
-    def open(self) -> Spaces:
-        """Make or meet the environments, and return the spaces that they share."""
+    def open(self, expected: Spaces | None) -> Spaces:
+        """Make or meet the environments, and return the spaces that they share.
+
+        `expected` is those of a saved policy, for an engine that can turn an agent away.
+        """
 
     @abstractmethod
     def start(self, protocol: Protocol, saved: Tree) -> None:

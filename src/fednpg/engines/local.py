@@ -41,9 +41,6 @@ class _Worker:
         self.queue: deque[int] = deque()  # the agents whose results are due, in order
         self.since = 0.0
 
-    def fileno(self) -> int:
-        return self.connection.fileno()
-
     def death(self) -> AgentError:
         code = self.process.wait()
         how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
@@ -77,12 +74,12 @@ class LocalEngine(Pool):
         results = {}
         while busy := [worker for worker in busy if worker.queue]:
             slowest = min(busy, key=lambda worker: worker.since)
-            ready = wait(busy, slowest.since + seconds - time.monotonic())  # type: ignore[type-var]
+            ready = wait([it.connection for it in busy], slowest.since + seconds - time.monotonic())
             if not ready:
                 raise AgentError(
                     f"agent {slowest.queue[0]}: no reply within the timeout of {seconds:g} s"
                 )
-            for worker in filter(ready.__contains__, busy):
+            for worker in (it for it in busy if it.connection in ready):
                 try:
                     result = worker.connection.recv()
                 except (EOFError, ConnectionError):

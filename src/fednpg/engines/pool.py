@@ -49,7 +49,7 @@ class Pool(Engine):
     @abstractmethod
     def stop_workers(self) -> None: ...
 
-    def open(self) -> Spaces:
+    def open(self, expected: Spaces | None) -> Spaces:
         described = self.call("open", self.sources, self.settings.timeout + START_SECONDS)
         return common_spaces(
             {agent: Spaces.from_description(one) for agent, one in described.items()}

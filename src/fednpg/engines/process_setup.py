@@ -2,6 +2,8 @@
 
 import os
 
+from threadpoolctl import threadpool_limits
+
 
 def agent_environment() -> dict[str, str]:
     """One thread per process: agents are the parallelism, and thread counts change the rounding."""
@@ -24,3 +26,9 @@ def agent_environment() -> dict[str, str]:
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def prepare_this_process() -> None:
+    """For a process that we did not start. Call it before JAX is imported."""
+    os.environ.update(agent_environment())
+    threadpool_limits(1)  # NumPy has read the variables already

@@ -9,11 +9,14 @@ import numpy as np
 
 from fednpg.arrays import Array, Tree
 from fednpg.config import Learning
+from fednpg.experience.advantages import advantages
 from fednpg.experience.descent import Adam, descend, minibatches
+from fednpg.experience.rollout import Batch
 from fednpg.policy.network import Network
 from fednpg.streams import Stream
 
 _TRACKING = 0.1  # the weight of each batch in the running mean and variance of the targets
+_MEMORY_NUMBERS = 4_000_000  # steps × features; wide observations get a shorter memory
 
 
 class Critic:
@@ -24,27 +27,36 @@ class Critic:
 
     def __init__(self, features: int, learning: Learning, agent: int) -> None:
         self._learning, self._agent = learning, agent
-        self._network = Network((features, *learning.critic_hidden, 1), learning.activation)
+        self._network = Network((features, *learning.critic_hidden, 1), "relu")
         self._parameters = self._network.initial(Stream.CRITIC.generator(learning.seed, agent), 0.0)
         self._adam = Adam.initial(self._network.size)
         self._offset, self._scale = 0.0, 0.0
+        self._memory: list[Batch] = []
+
+    def learn(self, batch: Batch, iteration: int) -> Array:
+        """A normalised batch's advantages, judged before the critic has seen it.
+
+        One agent's batch is a few correlated episodes, and a critic fitted to it alone forgets
+        the rest. So it draws from recent batches too, whose targets it computes afresh.
+        """
+        learning, (steps, features) = self._learning, batch.observations.shape
+        room = max(1, min(learning.critic_memory, _MEMORY_NUMBERS // features) // steps)
+        batches = [*self._memory, batch]
+        # The first batch was seen before there was a normaliser.
+        self._memory = batches[len(batches) == room :] if iteration > 1 else []
+        # Full length from the start, so that the fit is compiled once.
+        inputs, targets = np.zeros((room, steps, features), np.float32), []
+        for block, one in zip(inputs, batches, strict=False):
+            values, cut_values = self.values(one.observations), self.values(one.cut_observations)
+            estimates = advantages(one, values, cut_values, learning.gamma, learning.gae_lambda)
+            block[:] = one.observations
+            targets.append(values + estimates)
+        self._fit(inputs, np.array(targets), iteration)
+        return estimates
 
     def values(self, inputs: Array) -> Array:
         outputs = self._network.outputs(self._parameters, inputs)[:, 0]
         return np.asarray(self._offset + self._scale * outputs.astype(float))
-
-    def fit(self, inputs: Array, targets: Array, iteration: int) -> None:
-        self._rescale(targets)
-        if self._scale == 0:
-            return
-        learning = self._learning
-        random = Stream.MINIBATCHES.generator(learning.seed, self._agent, iteration)
-        rows = minibatches(len(inputs), learning.critic_batch, learning.critic_epochs, random)
-        scaled = ((targets - self._offset) / self._scale).astype(np.float32)
-        parameters, self._adam = _fit(
-            self._network, self._parameters, self._adam, inputs, scaled, rows, learning.critic_lr
-        )
-        self._parameters = np.array(parameters)
 
     def save(self) -> Tree:
         return {
@@ -52,11 +64,31 @@ class Critic:
             "adam": jax.device_get(self._adam._asdict()),
             "offset": self._offset,
             "scale": self._scale,
+            "memory": {str(at): vars(batch) for at, batch in enumerate(self._memory)},
         }
 
     def restore(self, saved: Tree) -> None:
         self._parameters, self._adam = np.array(saved["parameters"]), Adam(**saved["adam"])
         self._offset, self._scale = float(saved["offset"]), float(saved["scale"])
+        memory = saved.get("memory", {})
+        self._memory = [Batch(**memory[str(at)]) for at in range(len(memory))]
+
+    def _fit(self, inputs: Array, targets: Array, iteration: int) -> None:
+        """Both have a row per batch. An epoch has as many samples as one batch."""
+        self._rescale(targets)
+        if self._scale == 0:
+            return
+        learning, (batches, steps) = self._learning, targets.shape
+        random = Stream.MINIBATCHES.generator(learning.seed, self._agent, iteration)
+        rows = minibatches(steps, learning.critic_batch, learning.critic_epochs, random)
+        rows += steps * random.integers(batches, size=rows.shape, dtype=np.int32)
+        scaled = np.zeros(inputs.shape[:2], np.float32)
+        scaled[:batches] = (targets - self._offset) / self._scale
+        samples = inputs.reshape(scaled.size, -1), scaled.ravel()
+        parameters, self._adam = _regress(
+            self._network, self._parameters, self._adam, *samples, rows, learning.critic_lr
+        )
+        self._parameters = np.array(parameters)
 
     def _rescale(self, targets: Array) -> None:
         weight = _TRACKING if self._scale else 1.0
@@ -71,7 +103,7 @@ class Critic:
 
 
 @partial(jax.jit, static_argnums=0)
-def _fit(
+def _regress(
     network: Network, parameters: Any, adam: Adam, inputs: Any, targets: Any, rows: Any, rate: float
 ) -> tuple[jax.Array, Adam]:
     def loss(current: jax.Array, row: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,14 @@ class Batch:
     ends: Array  # True where the next row does not follow on: an episode's end, or the batch's
     cuts: Array  # the ends that are not terminal, so that their value goes on
     cut_observations: Array  # the observation after each cut
-    returns: list[float]  # of the episodes that ended
+    returns: Array  # of the episodes that ended
+
+    def normalised(self, normaliser: Normaliser) -> "Batch":
+        return replace(
+            self,
+            observations=normaliser(self.observations),
+            cut_observations=normaliser(self.cut_observations),
+        )
 
 
 class Sampler:
@@ -107,7 +114,13 @@ class Sampler:
             self._history.clear()
         after = np.reshape(list(cuts.values()), (-1, self.spaces.features))
         return Batch(
-            observations[:-1], choices, rewards, ends, np.array(list(cuts), int), after, returns
+            observations[:-1],
+            choices,
+            rewards,
+            ends,
+            np.array(list(cuts), int),
+            after,
+            np.array(returns),
         )
 
     def save(self) -> Tree:

@@ -9,7 +9,7 @@ from fednpg.algorithms.base import Shared, Vector
 from fednpg.arrays import Tree
 from fednpg.curvature.problem import LocalProblem
 from fednpg.errors import InputError
-from fednpg.experience.advantages import advantages, standardised
+from fednpg.experience.advantages import standardised
 from fednpg.experience.critic import Critic
 from fednpg.experience.environments import Env
 from fednpg.experience.rollout import Sampler
@@ -33,14 +33,14 @@ _HUGE = 1e30  # the KL that stands for an overflow
 
 class Agent:
     def __init__(self, index: int, env: Env, protocol: Protocol) -> None:
-        self.index, self._protocol, self._algorithm = index, protocol, protocol.algorithm
+        self.index, self.protocol, self._algorithm = index, protocol, protocol.algorithm
         self._sampler = Sampler(env, protocol.learning.seed, index)
         self._critic = Critic(protocol.spaces.features, protocol.learning, index)
         self._moments = Moments.empty(protocol.spaces.features)
         self.shared = protocol.initial
         self.state = self._algorithm.initial_agent_state()
         self._held: bytes | None = None  # this iteration's broadcast, until its update arrives
-        self._problem: LocalProblem | None = None
+        self.problem: LocalProblem | None = None
         self._sent: Any = None
 
     def handle(self, data: bytes) -> bytes:
@@ -54,7 +54,7 @@ class Agent:
             "moments": vars(self._moments),
             "state": vars(self.state),
             "iteration": self.shared.iteration,
-            "shared": np.frombuffer(self._protocol.snapshot(self.shared), np.uint8),
+            "shared": np.frombuffer(self.protocol.snapshot(self.shared), np.uint8),
             "held": np.frombuffer(self._held or b"", np.uint8),
         }
 
@@ -63,7 +63,7 @@ class Agent:
         self._critic.restore(saved["critic"])
         self._moments = Moments(**saved["moments"])
         self.state = replace(self.state, **saved.get("state", {}))
-        self.shared = self._protocol.from_snapshot(
+        self.shared = self.protocol.from_snapshot(
             int(saved["iteration"]), saved["shared"].tobytes()
         )
         self._held = saved["held"].tobytes() or None
@@ -77,16 +77,16 @@ class Agent:
                 self.state = self._algorithm.initial_agent_state()
             elif request.last != (self.shared.iteration if self._held else 0):
                 return OutOfSync()
-            return self._sample(self._protocol.from_snapshot(request.iteration, request.snapshot))
-        if self._problem is None:
+            return self._sample(self.protocol.from_snapshot(request.iteration, request.snapshot))
+        if self.problem is None:
             return OutOfSync()
         if isinstance(request, Question):
-            protocol, key = self._protocol, (self.shared.iteration, exchange)
+            protocol, key = self.protocol, (self.shared.iteration, exchange)
             question = protocol.decode(request.payload, protocol.vector, *key)
-            answer = Vector(self._algorithm.answer(self._problem, question.values))
+            answer = Vector(self._algorithm.answer(self.problem, question.values))
             return Answer(protocol.encode(answer, *key, self.index))
         if isinstance(request, Probe):
-            return self._measure(self._problem, request)
+            return self._measure(self.problem, request)
         raise InputError(f"an agent takes no {type(request).__name__}")
 
     def _caught_up(self, request: Begin) -> Shared | None:
@@ -96,28 +96,24 @@ class Agent:
         if self._held is not None:
             updates[0] = updates[0]._replace(broadcast=self._held)
         for update in updates:
-            shared = self._protocol.advance(shared, update)
+            shared = self.protocol.advance(shared, update)
         return shared if shared.digest[: messages.DIGEST_BYTES] == request.digest else None
 
     def _sample(self, shared: Shared) -> Report:
-        protocol, learning, iteration = self._protocol, self._protocol.learning, shared.iteration
+        protocol, learning, iteration = self.protocol, self.protocol.learning, shared.iteration
         self.shared, self._held = shared, None
         steps = learning.steps_of(self.index)
         batch = self._sampler.collect(
             protocol.network, shared.parameters, shared.normaliser, steps, iteration
         )
 
-        inputs = shared.normaliser(batch.observations)
-        values = self._critic.values(inputs)
-        cut_values = self._critic.values(shared.normaliser(batch.cut_observations))
-        estimates = advantages(batch, values, cut_values, learning.gamma, learning.gae_lambda)
-        self._critic.fit(inputs, values + estimates, iteration)
-
-        self._problem = LocalProblem(
-            protocol.network, shared.parameters, inputs, batch.choices, standardised(estimates)
+        inputs = batch.normalised(shared.normaliser)
+        estimates = standardised(self._critic.learn(inputs, iteration))
+        self.problem = LocalProblem(
+            protocol.network, shared.parameters, inputs.observations, batch.choices, estimates
         )
         self.state, message = self._algorithm.contribute(
-            self.state, shared, self._problem, self.index
+            self.state, shared, self.problem, self.index
         )
         key = (iteration, 0, self.index)
         payload = protocol.encode(message, *key)
@@ -128,17 +124,17 @@ class Agent:
         return Report(
             samples=steps,
             episodes=len(batch.returns),
-            return_mean=float(np.mean(batch.returns)) if batch.returns else None,
+            return_mean=float(np.mean(batch.returns)) if len(batch.returns) else None,
             moments=moments.encode(seen.mean, seen.std, shared.normaliser) if due else b"",
             payload=payload,
         )
 
     def _measure(self, problem: LocalProblem, request: Probe) -> Message:
         if request.broadcast is not None and self._held is None:
-            broadcast, _, _ = self._protocol.received(self.shared, request.broadcast)
+            broadcast, _, _ = self.protocol.received(self.shared, request.broadcast)
             self.state = self._algorithm.settle(self.state, self._sent, broadcast)
             self._held, self._sent = request.broadcast, None
         if self._held is None:
             return OutOfSync()
-        gain, kl = problem.measure(self._protocol.stepped(self.shared, self._held, request.size))
+        gain, kl = problem.measure(self.protocol.stepped(self.shared, self._held, request.size))
         return Measure(gain, max(kl, 0.0)) if abs(gain) + kl < _HUGE else Measure(0.0, _HUGE)

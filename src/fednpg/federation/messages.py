@@ -72,7 +72,7 @@ class Answer:
 
 @dataclass(frozen=True, config=_CHECKED)
 class Probe:
-    """Try a step of this size. The first of an iteration has the broadcast. The reply is a `Measure`."""
+    """Try this step size. An iteration's first has the broadcast. The reply is a `Measure`."""
 
     size: Number
     broadcast: Bytes | None

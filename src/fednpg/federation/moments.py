@@ -8,7 +8,7 @@ from fednpg.policy.normaliser import Normaliser
 
 
 def due(iteration: int) -> bool:
-    """Whenever the data have grown by a tenth: each of the first iterations, then ever more rarely."""
+    """Whenever the data have grown by a tenth: at first each iteration, then ever more rarely."""
     mark = 1
     while mark < iteration:
         mark += 1 + mark // 10
@@ -21,7 +21,7 @@ def encode(mean: Array, std: Array, current: Normaliser) -> bytes:
     with np.errstate(over="ignore"):
         short = relative.astype("<f2")
     close = (np.abs(short - relative) <= 0.01 * relative[1] + 1e-10).all()
-    return short.tobytes() if close else relative.astype("<f8").tobytes()
+    return bytes(short if close else relative.astype("<f8"))
 
 
 def decode(payload: bytes, current: Normaliser) -> tuple[Array, Array]:

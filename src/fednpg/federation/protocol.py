@@ -31,8 +31,8 @@ class Protocol:
         self.network = PolicyNetwork.build(spaces, learning)
         if max(learning.steps) * sum(self.network.widths) > MAX_SAMPLE_NUMBERS:
             raise InputError(
-                f"{max(learning.steps):,} steps through layers {self.network.widths} pass the limit "
-                f"of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
+                f"{max(learning.steps):,} steps through layers {self.network.widths} pass the "
+                f"limit of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
             )
         self.algorithm = algorithms.build(learning, self.network)
         self.vector = Layout(Vector, (self.network.size,))
@@ -73,6 +73,10 @@ class Protocol:
         """An upper bound, in bytes. Iteration 2 has every algorithm's largest uplink."""
         payload = max(self.payload_size(self.algorithm.uplink(2)), self.payload_size(self.vector))
         return payload + 16 * self.spaces.features + _ENVELOPE_BYTES
+
+    def largest_request(self) -> int:
+        """An upper bound, in bytes. A catch-up's updates are within a snapshot's size."""
+        return 2 * self.snapshot_size() + self.largest_reply() + _ENVELOPE_BYTES
 
     def moments_due(self, iteration: int) -> bool:
         return self.learning.normalise and moments.due(iteration)

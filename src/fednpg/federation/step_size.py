@@ -29,7 +29,7 @@ def radius(settings: Settings, iteration: int) -> float:
 def choose(
     settings: Settings, iteration: int, curvature: float | None, probe: Callable[[float], Step]
 ) -> Step:
-    """`probe` measures a step on the agents' data. It is always called, as it carries the broadcast."""
+    """`probe` measures a step on the agents' data. It always runs: it carries the broadcast."""
 
     def attempt(size: float) -> Step:
         return probe(float(np.float32(min(size, 1e30))))  # a size travels as a float32

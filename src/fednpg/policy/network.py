@@ -25,7 +25,8 @@ class Network:
     def __post_init__(self) -> None:
         if self.size > MAX_PARAMETERS:
             raise InputError(
-                f"layers {self.widths} make {self.size:,} parameters; the limit is {MAX_PARAMETERS:,}"
+                f"layers {self.widths} make {self.size:,} parameters; "
+                f"the limit is {MAX_PARAMETERS:,}"
             )
 
     @cached_property

@@ -101,7 +101,7 @@ class Spaces:
         shape = np.shape(observations)
         if space.shape not in (shape, shape[1:]):
             raise InputError(f"expected an observation of shape {space.shape}, or a batch: {shape}")
-        return shape != space.shape
+        return bool(shape != space.shape)
 
     def as_action(self, numbers: Array) -> Any:
         """Numbers from the action map in the space's own shape and dtype. Rows make a batch."""
@@ -115,7 +115,7 @@ def _unsupported(role: str, space: Space[Any], supported: str) -> InputError:
     return InputError(f"the {role} space {space} is not supported; use {supported}")
 
 
-def _parts(space: Dict | Tuple) -> list[tuple[Any, Space[Any]]]:
+def _parts(space: "Dict | Tuple[Any]") -> list[tuple[Any, Space[Any]]]:
     return list(space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces))
 
 

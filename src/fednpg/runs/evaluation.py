@@ -34,6 +34,7 @@ class Evaluation:
             "return_min": min(self.returns),
             "return_max": max(self.returns),
             "length_mean": float(np.mean(self.lengths)),
+            "length_std": float(np.std(self.lengths)),
             "length_min": min(self.lengths),
             "length_max": max(self.lengths),
             "capped": self.capped,
@@ -48,7 +49,7 @@ def run_episodes(
     deterministic: bool = True,
     seed: int = FIRST_SEED,
     max_steps: int = MAX_EPISODE_STEPS,
-    watch: Callable[[Env], None] = lambda env: None,
+    watch: Callable[[Env], None] | None = None,
 ) -> Evaluation:
     """Episode k has the seed `seed + k`, and the agents' environments take turns."""
     policy = replace(policy, random=np.random.default_rng(seed))
@@ -69,7 +70,8 @@ def run_episodes(
                 observation, _ = env.reset(seed=seed + episode)
                 total, length, over = 0.0, 0, False
                 while not over and length < max_steps:
-                    watch(env)
+                    if watch:
+                        watch(env)
                     action, _ = policy.predict(observation, deterministic=deterministic)
                     observation, reward, terminated, truncated, _ = env.step(action)
                     total, length, over = total + float(reward), length + 1, terminated or truncated

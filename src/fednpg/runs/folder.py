@@ -32,6 +32,7 @@ class RunFolder:
         self.best = self.path / "best.safetensors"
         self.start = self.path / "start.safetensors"
         self.curve = self.path / "curve.png"
+        self.sites = self.path / "sites.json"
 
     @classmethod
     def for_new_run(cls, out: str | Path | None, settings: Settings) -> "RunFolder":

@@ -35,6 +35,17 @@ class Run:
         return f"Run({str(self.path)!r}, {len(self.metrics)} iterations)"
 
 
+def reason_to_stop(settings: Settings, history: Sequence[Metrics]) -> str:
+    """The setting that ends a run with this history, or an empty string."""
+    if settings.target_return is not None:
+        recent = recent_return(history, at_least=RECENT_EPISODES)
+        if recent is not None and recent >= settings.target_return:
+            return "target_return"
+    if history and settings.byte_budget and history[-1].bytes_total >= settings.byte_budget:
+        return "byte_budget"
+    return "iterations" if len(history) >= settings.iterations else ""
+
+
 @dataclass
 class Loop:
     folder: RunFolder
@@ -46,11 +57,12 @@ class Loop:
 
     def run(self, callback: Callback | None, progress: bool) -> Run:
         folder, server = self.folder, self.server
+        folder.curve.unlink(missing_ok=True)  # a sweep takes a run with a curve as ended
         folder.rewrite_metrics(self.history)
         server.policy().save(folder.policy)
         # One thread, as in the workers: the shared state must come out the same everywhere.
         with threadpool_limits(1), watchers(folder, self.settings, self.history, progress) as show:
-            stopped_by, clock = self._reason_to_stop(), time.perf_counter()
+            stopped_by, clock = reason_to_stop(self.settings, self.history), time.perf_counter()
             try:
                 while not stopped_by:
                     outcome = server.iterate()
@@ -64,24 +76,16 @@ class Loop:
                     stopped_by = (
                         "callback"
                         if callback and callback(metrics) is False
-                        else self._reason_to_stop()
+                        else reason_to_stop(self.settings, self.history)
                     )
-                    if stopped_by or metrics.iteration % self.settings.checkpoint_every == 0:
+                    due = metrics.iteration % self.settings.checkpoint_every == 0
+                    # After an iteration with too few agents, a long wait for them may follow.
+                    if stopped_by or due or (metrics.skipped and metrics.left_out):
                         self._checkpoint()
             except KeyboardInterrupt:
                 server.policy().save(folder.policy)
                 raise
         return Run(folder.path, self.settings, server.policy(), tuple(self.history), stopped_by)
-
-    def _reason_to_stop(self) -> str:
-        settings, history = self.settings, self.history
-        if settings.target_return is not None:
-            recent = recent_return(history, at_least=RECENT_EPISODES)
-            if recent is not None and recent >= settings.target_return:
-                return "target_return"
-        if history and settings.byte_budget and history[-1].bytes_total >= settings.byte_budget:
-            return "byte_budget"
-        return "iterations" if len(history) >= settings.iterations else ""
 
     def _evaluated(self, metrics: Metrics) -> Metrics:
         if not self.settings.eval_every or metrics.iteration % self.settings.eval_every:

@@ -1,6 +1,7 @@
 """Starting and resuming runs. All input is checked before a file is written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,19 @@ from fednpg.runs.loop import Callback, Loop, Run
 from fednpg.runs.metrics import Metrics, read_metrics
 
 Envs = EnvLike | Sequence[EnvLike]
-EngineMaker = Callable[[Settings], Engine]
 
 MAX_TOTAL_PARAMETERS = 2 * 10**9  # agents × d
+
+
+@dataclass(frozen=True)
+class Port:
+    """Where a server meets its sites, and its folder of certificates. It is kept in run.json."""
+
+    listen: str
+    certs: str
+
+
+Agents = Sequence[Source] | Port  # the owner's own environments, or other owners' sites
 
 
 def train(
@@ -55,14 +66,7 @@ def train(
     resolved = resolve(settings, config, preset)
     environments = sources(resolved, env)
     folder = RunFolder.for_new_run(out, resolved)
-    return begin(
-        folder,
-        resolved,
-        lambda final: _own_engine(final, environments),
-        environments,
-        callback,
-        progress,
-    )
+    return begin(folder, resolved, environments, callback, progress)
 
 
 def resume(
@@ -87,89 +91,80 @@ def resume(
     settings = folder.read_settings(
         **{name: value for name, value in changes.items() if value is not None}
     )
+    if served := folder.read_record().get("serve"):
+        return carry_on(folder, settings, Port(**served), callback, progress)
     if settings.env is None and env is None:
         raise InputError(
             f"{path} was started with a factory: call fednpg.resume(path, env=factory)"
         )
-    environments = sources(settings, env)
-    return carry_on(
-        folder,
-        settings,
-        lambda final: _own_engine(final, environments),
-        environments,
-        callback,
-        progress,
-    )
+    return carry_on(folder, settings, sources(settings, env), callback, progress)
 
 
 def begin(
     folder: RunFolder,
     settings: Settings,
-    make_engine: EngineMaker,
-    environments: Sequence[Source] = (),
+    agents: Agents,
     callback: Callback | None = None,
     progress: bool = True,
-    **notes: Any,
 ) -> Run:
-    """A new run on any engine. `notes` go into run.json."""
+    """A new run on any engine."""
     start = None
     if settings.init_policy is not None:
         start = load(settings.init_policy)
         settings = validated(Settings, settings.model_dump() | start.architecture)
     if settings.tensorboard:
         require("tensorboardX", "tensorboard")
-    with make_engine(settings) as engine:
-        protocol = _protocol(settings, engine.open(), start.spaces if start else None)
+    with _engine(folder, settings, agents) as engine:
+        protocol = _protocol(settings, engine, start.spaces if start else None)
         engine.start(protocol, {})
         with folder.locked():
             folder.check_unused()
             if start is not None:
                 start.save(folder.start)
+            notes = {"serve": vars(agents)} if isinstance(agents, Port) else {}
             folder.create(settings, protocol.network.size, **notes)
             server = Server(settings, protocol, engine, start)
-            return _drawn(
-                Loop(folder, settings, engine, server, environments, []).run(callback, progress)
-            )
+            run = Loop(folder, settings, engine, server, _own(agents), []).run(callback, progress)
+    return _drawn(run)
 
 
 def carry_on(
-    folder: RunFolder,
-    settings: Settings,
-    make_engine: EngineMaker,
-    environments: Sequence[Source] = (),
-    callback: Callback | None = None,
-    progress: bool = True,
+    folder: RunFolder, settings: Settings, agents: Agents, callback: Callback | None, progress: bool
 ) -> Run:
     """An existing run on any engine. With no checkpoint yet, it starts over."""
     with folder.locked():
         start = load(folder.start) if settings.init_policy is not None else None
         saved, spaces, history = _read_checkpoint(folder, settings)
-        with make_engine(settings) as engine:
-            protocol = _protocol(
-                settings, engine.open(), spaces or (start.spaces if start else None)
-            )
+        with _engine(folder, settings, agents) as engine:
+            protocol = _protocol(settings, engine, spaces or (start.spaces if start else None))
             engine.start(protocol, saved.pop("engine", {}))
             server = Server(settings, protocol, engine, start)
             if saved:
                 server.restore(saved.pop("server"))
             folder.write_settings(settings)
-            return _drawn(
-                Loop(folder, settings, engine, server, environments, history).run(
-                    callback, progress
-                )
-            )
+            loop = Loop(folder, settings, engine, server, _own(agents), history)
+            run = loop.run(callback, progress)
+    return _drawn(run)
 
 
-def _own_engine(settings: Settings, environments: Sequence[Source]) -> Engine:
-    if settings.engine == "ray":
-        require("ray", "ray")
-        from fednpg.engines.ray_cluster import RayEngine
-
-        return RayEngine(settings, environments)
-    return LocalEngine(settings, environments)
+def _own(agents: Agents) -> Sequence[Source]:
+    return () if isinstance(agents, Port) else agents
 
 
-def _protocol(settings: Settings, spaces: Spaces, expected: Spaces | None) -> Protocol:
+def _engine(folder: RunFolder, settings: Settings, agents: Agents) -> Engine:
+    engine: Engine
+    if isinstance(agents, Port):
+        sites = require("fednpg.engines.sites.engine", "sites")
+        engine = sites.SitesEngine(settings, agents.listen, Path(agents.certs), folder.sites)
+    elif settings.engine == "ray":
+        engine = require("fednpg.engines.ray_cluster", "ray").RayEngine(settings, agents)
+    else:
+        engine = LocalEngine(settings, agents)
+    return engine
+
+
+def _protocol(settings: Settings, engine: Engine, expected: Spaces | None) -> Protocol:
+    spaces = engine.open(expected)
     if expected is not None and spaces != expected:
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
     protocol = Protocol(settings.learning, spaces)

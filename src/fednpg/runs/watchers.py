@@ -45,7 +45,7 @@ def watchers(
 
 @contextmanager
 def status_line(total: int, done: int) -> Iterator[Callable[[int, str], None]]:
-    """A bar on a terminal. Elsewhere, a plain line every few seconds, with the first and the last."""
+    """A bar on a terminal. Elsewhere, plain lines: the first, the last, and one every 5 s."""
     if sys.stderr.isatty():
         text = TextColumn(
             "{task.completed}/{task.total} {task.description}",

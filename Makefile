@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-slow lint pins
+
+run: .venv/.run
+	$(BIN)/fednpg train Hopper-v5 --iterations 500
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+# Real sites, a real Ray cluster and fresh installs. Ray needs Linux, unshare and iproute2.
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -n 2 -m "slow and not ray"
+	tests/loopback-only $(BIN)/pytest -q -m ray
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Write the versions in .venv to constraints.txt.
+pins: .venv/.dev
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.run

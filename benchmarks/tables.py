@@ -1,0 +1,17 @@
+"""The small tables that the benchmarks leave in benchmarks/results."""
+
+import csv
+import sys
+from pathlib import Path
+
+FOLDER = Path(__file__).with_name("results")
+
+
+def write_table(name, rows):
+    """Replace a table, and print it."""
+    FOLDER.mkdir(exist_ok=True)
+    with (FOLDER / f"{name}.csv").open("w", newline="") as file:
+        for target in (file, sys.stdout):
+            writer = csv.DictWriter(target, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)

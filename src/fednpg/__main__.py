@@ -1,0 +1,3 @@
+from fednpg.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""A flag for every setting, made from the settings' model."""
+
+import inspect
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fednpg.config import Settings
+from fednpg.errors import InputError
+
+Command = Callable[..., None]
+
+RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. Unset: a new one under runs/.")
+]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE.toml", help="Settings, which flags override.")
+]
+Preset = Annotated[
+    str | None, typer.Option(metavar="paper|tuned", help="Settings, which the config overrides.")
+]
+EnvArgs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env-arg", metavar="KEY=VALUE", help="An argument of the environment. May be repeated."
+    ),
+]
+
+WITHOUT_FLAG = ("env", "env_args", "agent_env_args")
+
+
+def setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
+    """Give a command that takes `**flags` one option per setting. The model parses their text."""
+
+    def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        added = []
+        for name, field in Settings.model_fields.items():
+            if name not in (*WITHOUT_FLAG, *without):
+                text = f"{field.description} {default_text(field.default)}".strip()
+                option = typer.Option(None, help=text, metavar="VALUE", show_default=False)
+                kind = bool | None if field.annotation is bool else str | None
+                added.append(
+                    inspect.Parameter(
+                        name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind
+                    )
+                )
+        command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        command.__annotations__ = {
+            parameter.name: parameter.annotation for parameter in own + added
+        }
+        return command
+
+    return decorate
+
+
+def default_text(default: Any) -> str:
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+    return "" if default is None else f"Default: {shown}."
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def parse_env_args(pairs: list[str] | None) -> dict[str, Any]:
+    """A value is read as TOML, or as True or False, or else kept as text."""
+    arguments = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--env-arg takes KEY=VALUE, not {pair!r}")
+        try:
+            value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
+                "value"
+            ]
+        except tomllib.TOMLDecodeError:
+            value = text
+        arguments[key.strip()] = value
+    return arguments

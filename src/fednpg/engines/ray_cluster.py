@@ -1,0 +1,190 @@
+"""Agents in Ray actors, on a cluster with one owner.
+
+Ray restarts a dead actor with no state, and says nothing. A worker that has lost its agents leaves
+the federation until they are created again. They then start afresh, which the server treats like
+any agent that was lost.
+"""
+
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from fednpg.arrays import Tree
+from fednpg.config import Settings
+from fednpg.engines.pool import START_SECONDS, Failure, Pool
+from fednpg.engines.process_setup import cores, prepare_this_process
+from fednpg.errors import AgentError, InputError
+from fednpg.experience.environments import Source
+from fednpg.federation.protocol import Protocol
+
+MAX_DEATHS = 3  # of one worker, with no checkpoint of its agents in between
+_INLINE_BYTES = 4096  # a shorter request rides in the call, which is faster than the object store
+
+log = logging.getLogger(__name__)
+
+
+class _Actor:
+    def __init__(self, paths: list[str]) -> None:
+        prepare_this_process()
+        sys.path.extend(path for path in paths if path not in sys.path)
+        from fednpg.engines.host import Host
+
+        self._host, self._opened = Host(), False
+
+    def run(self, method: str, slots: dict[int, int], *arguments: Any) -> dict[int, Any] | None:
+        """`slots` gives each agent's place among the arguments. None means we were restarted."""
+        self._opened |= method == "open"
+        if not self._opened:
+            return None
+        return {agent: self._host.call(method, agent, arguments[at]) for agent, at in slots.items()}
+
+
+@dataclass
+class _Worker:
+    actor: Any
+    agents: list[int]
+    revival: list[Any] | None = None  # while it is down, the calls that create its agents again
+    deaths: int = 0
+
+    def submit(self, method: str, arguments: Mapping[int, Any]) -> Any:
+        mine = {agent: arguments[agent] for agent in self.agents if agent in arguments}
+        distinct = {id(argument): argument for argument in mine.values()}
+        places = {key: place for place, key in enumerate(distinct)}
+        slots = {agent: places[id(argument)] for agent, argument in mine.items()}
+        return self.actor.run.remote(method, slots, *distinct.values())
+
+
+class RayEngine(Pool):
+    def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
+        super().__init__(settings, sources)
+        self.minimum = settings.min_agents or 1
+        self._protocol: Protocol | None = None
+        self._ours = not ray.is_initialized()
+        if self._ours:
+            _connect(settings)
+        cpus = ray.cluster_resources().get("CPU", 1)
+        count = min(
+            settings.agents, settings.workers or max(1, int(cpus / (settings.ray_cpus or 1)))
+        )
+        actor = ray.remote(num_cpus=settings.ray_cpus, num_gpus=settings.ray_gpus, max_restarts=-1)(
+            _Actor
+        )
+        paths = [os.path.abspath(path) for path in sys.path]
+        self._workers = [
+            _Worker(actor.remote(paths), self.agents[at::count]) for at in range(count)
+        ]
+
+    def start(self, protocol: Protocol, saved: Tree) -> None:
+        super().start(protocol, saved)
+        self._protocol = protocol
+
+    def available(self) -> list[int]:
+        said = False
+        while True:
+            for worker in self._workers:
+                self._check_revival(worker)
+            agents = sorted(agent for it in self._workers if not it.revival for agent in it.agents)
+            if len(agents) >= self.minimum:
+                return agents
+            if not said:
+                log.warning(
+                    "waiting for Ray: %d agents are up, and %d are needed",
+                    len(agents),
+                    self.minimum,
+                )
+            said = True
+            time.sleep(0.2)
+
+    def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:
+        distinct = {id(request): request for request in requests.values()}
+        stored = {
+            key: ray.put(it) if len(it) > _INLINE_BYTES else it for key, it in distinct.items()
+        }
+        shared = {agent: stored[id(request)] for agent, request in requests.items()}
+        return self.call("handle", shared, self.settings.timeout)
+
+    def call(self, method: str, arguments: Mapping[int, Any], seconds: float) -> dict[int, Any]:
+        began = time.monotonic()
+        results: dict[int, Any] = {}
+        asked = [it for it in self._workers if not it.revival and arguments.keys() & it.agents]
+        for worker, call in [(worker, worker.submit(method, arguments)) for worker in asked]:
+            turns = 1 if method == "open" else len(worker.agents)
+            try:
+                replies = _fetch(call, max(0.0, began + seconds * turns - time.monotonic()))
+            except TimeoutError:
+                cause = "Ray found no room for it" if method == "open" else "an environment hangs"
+                raise AgentError(
+                    f"the worker of agents {worker.agents} gave no reply within the timeout of "
+                    f"{seconds:g} s; perhaps {cause}"
+                ) from None
+            if replies is None:
+                self._revive(worker)
+                continue
+            results |= replies
+            if method == "save":
+                worker.deaths = 0
+        return results
+
+    def stop_workers(self) -> None:
+        for worker in self._workers:
+            ray.kill(worker.actor)
+        if self._ours:
+            ray.shutdown()
+
+    def _revive(self, worker: _Worker) -> None:
+        worker.deaths += 1
+        if self._protocol is None or worker.deaths > MAX_DEATHS:
+            raise AgentError(f"the worker of agents {worker.agents} keeps dying")
+        log.warning(
+            "the worker of agents %s died; they start afresh once Ray restarts it", worker.agents
+        )
+        self._create_agents(worker)
+
+    def _create_agents(self, worker: _Worker) -> None:
+        assert self._protocol
+        afresh: dict[int, Any] = dict.fromkeys(worker.agents, (self._protocol.learning, {}))
+        worker.revival = [worker.submit("open", self.sources), worker.submit("start", afresh)]
+
+    def _check_revival(self, worker: _Worker) -> None:
+        if not worker.revival or ray.wait(worker.revival, num_returns=2, timeout=0)[1]:
+            return
+        if all(_fetch(call, START_SECONDS) is not None for call in worker.revival):
+            worker.revival = None
+        else:  # a call fails at once while the actor waits for its restart
+            self._create_agents(worker)
+
+
+def _fetch(call: Any, seconds: float) -> dict[int, Any] | None:
+    """A worker's results, or None if it is dead or was restarted."""
+    try:
+        results: dict[int, Any] | None = ray.get(call, timeout=seconds)
+    except RayActorError:
+        return None
+    for agent, result in (results or {}).items():
+        if isinstance(result, Failure):
+            raise result.error(agent)
+    return results
+
+
+def _connect(settings: Settings) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    address = settings.ray_address or os.environ.get("RAY_ADDRESS") or "local"
+    options: dict[str, Any] = {}
+    if address == "local":
+        wanted = (settings.workers or 1) * settings.ray_cpus
+        options = {"include_dashboard": False, "num_cpus": max(cores(), -int(-wanted // 1))}
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if port.isdigit():  # Ray itself would retry for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, **options)
+    except (OSError, OverflowError, ValueError) as error:
+        raise InputError(f"cannot join a Ray cluster at {address}: {error}") from error

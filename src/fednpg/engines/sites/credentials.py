@@ -1,0 +1,86 @@
+"""A folder of certificates, as the server or a site reads it."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from fednpg.errors import InputError
+
+AUTHORITY, CERTIFICATE, KEY, REVOKED = "ca.pem", "cert.pem", "key.pem", "crl.pem"
+
+Serial = tuple[x509.Name, int]  # a certificate's issuer and serial number
+
+
+@dataclass(frozen=True)
+class Credentials:
+    folder: Path
+    authority: bytes
+    chain: bytes
+    key: bytes
+
+    @classmethod
+    def read(cls, folder: Path) -> "Credentials":
+        authority, chain, key = (_read(folder / name) for name in (AUTHORITY, CERTIFICATE, KEY))
+        try:
+            name = AUTHORITY
+            x509.load_pem_x509_certificates(authority)
+            name = CERTIFICATE
+            certificate = x509.load_pem_x509_certificate(chain)
+            name = KEY
+            public = load_pem_private_key(key, password=None).public_key()
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{folder / name} is not a PEM file without a password") from error
+        if public != certificate.public_key():
+            raise InputError(f"{folder / KEY} is not the key of {folder / CERTIFICATE}")
+        if fault := out_of_date(certificate):
+            raise InputError(f"{folder / CERTIFICATE} {fault}")
+        return cls(folder, authority, chain, key)
+
+
+class Revocations:
+    """The server's revocation list, if it has one. It is read again whenever it changes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._content = folder / REVOKED, b""
+        self._serials: set[Serial] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        content = _read(self._path) if self._path.exists() else b""
+        if content and content != self._content:
+            try:
+                revoked = x509.load_pem_x509_crl(content)
+            except ValueError as error:
+                raise InputError(f"{self._path} is not a PEM revocation list") from error
+            self._serials = {(revoked.issuer, entry.serial_number) for entry in revoked}
+            self._content = content
+
+    def fault(self, certificate: x509.Certificate) -> str | None:
+        if (certificate.issuer, certificate.serial_number) in self._serials:
+            return "was revoked"
+        return out_of_date(certificate)
+
+
+def out_of_date(certificate: x509.Certificate) -> str | None:
+    now = datetime.now(UTC)
+    if now > certificate.not_valid_after_utc:
+        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d}"
+    if now < certificate.not_valid_before_utc:
+        return f"is not valid until {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+    return None
+
+
+def name_of(certificate: x509.Certificate) -> str:
+    names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    if len(names) != 1 or not str(names[0].value).isprintable():
+        raise InputError("a site's certificate needs one printable common name")
+    return str(names[0].value)
+
+
+def _read(path: Path) -> bytes:
+    if not path.is_file():
+        raise InputError(f"there is no {path}; fednpg certs writes one folder for each party")
+    return path.read_bytes()

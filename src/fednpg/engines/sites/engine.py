@@ -1,0 +1,168 @@
+"""The server's engine for sites: places, the minimum, and deadlines."""
+
+import asyncio
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Coroutine, Mapping
+from pathlib import Path
+from threading import Thread
+from typing import Any, TypeVar
+
+from fednpg.arrays import Tree, write_atomically
+from fednpg.config import Settings
+from fednpg.engines.base import Engine
+from fednpg.engines.sites import wire
+from fednpg.engines.sites.credentials import Credentials
+from fednpg.engines.sites.hub import Hub
+from fednpg.engines.sites.link import Link
+from fednpg.errors import InputError
+from fednpg.federation.protocol import Protocol
+from fednpg.policy.spaces import Spaces
+
+Result = TypeVar("Result")
+
+GATHER_SECONDS = 5.0  # how long the start waits for the rest, once the minimum has joined
+FIRST_REPLY_SECONDS = 30.0  # added to a deadline while a new site compiles
+MAX_REFUSALS = 3  # iterations in a row in which a site sends a bad message
+
+log = logging.getLogger(__name__)
+
+
+class SitesEngine(Engine):
+    def __init__(self, settings: Settings, address: str, certs: Path, roster: Path) -> None:
+        """`roster` is the file that lists the sites' names, in the order of their agents."""
+        self._settings, self._address, self._roster_file = settings, address, roster
+        self.minimum = settings.min_agents or settings.agents
+        self._hub = Hub(Credentials.read(certs), settings.agents)
+        self._roster = _read_roster(roster)[: settings.agents]
+        self._reply_limit = 0
+        self._asked: dict[int, Link] = {}  # the links of this iteration
+        self._answers: Counter[int] = Counter()  # per agent, since it was welcomed
+        self._refused: set[int] = set()
+        self._refusals: Counter[int] = Counter()
+        self._loop = asyncio.new_event_loop()
+        self._thread = Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def open(self, expected: Spaces | None) -> Spaces:
+        return self._run(self._gather(expected))
+
+    def start(self, protocol: Protocol, saved: Tree) -> None:
+        self._reply_limit = protocol.largest_reply()
+
+    def available(self) -> list[int]:
+        self._refusals = Counter({agent: self._refusals[agent] for agent in self._refused})
+        self._refused = set()
+        self._asked = self._run(self._wait_for_minimum())
+        return sorted(self._asked)
+
+    def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:
+        return self._run(self._exchange(requests))
+
+    def refuse(self, agent: int, reason: str) -> None:
+        link = self._asked[agent]
+        log.warning(
+            "site %r (agent %d) is left out of this iteration: %s", link.name, agent, reason
+        )
+        self._refused.add(agent)
+        self._refusals[agent] += 1
+        if self._refusals[agent] >= MAX_REFUSALS:
+            self._loop.call_soon_threadsafe(link.end, f"it keeps sending bad messages: {reason}")
+
+    def save(self) -> Tree:
+        return {}  # an agent's state stays at its site
+
+    def close(self, finished: bool) -> None:
+        self._run(self._hub.stop(finished))
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # on Ctrl-C
+
+    async def _gather(self, expected: Spaces | None) -> Spaces:
+        hub, agents = self._hub, self._settings.agents
+        hub.spaces, hub.spaces_fixed = expected, expected is not None
+        await hub.listen(self._address)
+        log.info("listening on %s; waiting for %d of %d sites", self._address, self.minimum, agents)
+        short = time.monotonic()
+        while len(hub.links) < agents:
+            if len(hub.links) < self.minimum:
+                short = time.monotonic()
+            elif time.monotonic() - short > GATHER_SECONDS:
+                break
+            await asyncio.sleep(0.02)
+        hub.spaces_fixed = True
+        assert hub.spaces
+        return hub.spaces
+
+    async def _wait_for_minimum(self) -> dict[int, Link]:
+        said = None
+        while True:
+            self._hub.check_certificates()
+            links = [link for link in self._hub.links.values() if not link.ended.done()]
+            self._welcome(links)
+            ready = {link.agent: link for link in links if link.agent is not None and not link.busy}
+            if len(ready) >= self.minimum:
+                return ready
+            if said != len(ready):
+                log.warning(
+                    "waiting: %d sites are ready, and the minimum is %d", len(ready), self.minimum
+                )
+            said = len(ready)
+            await asyncio.sleep(0.05)
+
+    def _welcome(self, links: list[Link]) -> None:
+        """A known name gets its old place. A new one gets a free place, or an absent site's."""
+        new = sorted((link for link in links if link.agent is None), key=lambda link: link.name)
+        if not new:
+            return
+        places = {name: agent for agent, name in enumerate(self._roster)}
+        absent = [agent for name, agent in places.items() if name not in self._hub.links]
+        learning = self._settings.learning
+        for link in new:
+            if link.name in places:
+                link.agent = places[link.name]
+            elif len(self._roster) < self._settings.agents:
+                link.agent = len(self._roster)
+                self._roster.append(link.name)
+            else:
+                link.agent = absent.pop()
+                self._roster[link.agent] = link.name
+            link.assembler.limit, self._answers[link.agent] = self._reply_limit, 0
+            link.send(wire.Welcome(agent=link.agent, learning=learning).pack())
+        write_atomically(self._roster_file, json.dumps(self._roster, indent=2).encode() + b"\n")
+
+    async def _exchange(self, requests: Mapping[int, bytes]) -> dict[int, bytes]:
+        links = {agent: self._asked[agent] for agent in requests}
+        owed = {
+            agent: link.ask(requests[agent])
+            for agent, link in links.items()
+            if not link.ended.done()
+        }
+        if owed:
+            await asyncio.wait(owed.values(), timeout=self._settings.timeout)
+        # A site's first replies are at most: out of sync, its first report, its first measure.
+        if new := [reply for agent, reply in owed.items() if self._answers[agent] < 3]:
+            await asyncio.wait(new, timeout=FIRST_REPLY_SECONDS)
+        replies = {}
+        for agent, reply in owed.items():
+            if not reply.done():
+                log.warning("site %r (agent %d) missed the deadline", links[agent].name, agent)
+            elif (message := reply.result()) is not None:
+                replies[agent] = message
+                self._answers[agent] += 1
+        return replies
+
+
+def _read_roster(path: Path) -> list[str]:
+    try:
+        return [str(name) for name in json.loads(path.read_bytes())] if path.exists() else []
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a list of sites") from error

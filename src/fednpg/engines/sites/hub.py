@@ -1,0 +1,119 @@
+"""The open port: who is let in, and the links to those who are. It lives on one event loop."""
+
+import asyncio
+import logging
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from fednpg.engines.sites import wire
+from fednpg.engines.sites.credentials import Credentials, Revocations, name_of
+from fednpg.engines.sites.link import Link
+from fednpg.errors import InputError
+from fednpg.policy.spaces import Spaces
+
+HELLO_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Hub:
+    def __init__(self, credentials: Credentials, places: int) -> None:
+        self._credentials, self._places = credentials, places
+        self._revocations = Revocations(credentials.folder)
+        self.links: dict[str, Link] = {}
+        self.spaces: Spaces | None = None
+        self.spaces_fixed = False  # until they are, the sites that are connected decide
+        self._finished = False
+        self._server: Any = None
+
+    async def listen(self, address: str) -> None:
+        wire.split_address(address)
+        credentials = self._credentials
+        handler = {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._join)}
+        self._server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, handler)],
+            options=[*wire.OPTIONS, ("grpc.so_reuseport", 0), ("grpc.max_concurrent_streams", 1)],
+        )
+        tls = grpc.ssl_server_credentials(
+            [(credentials.key, credentials.chain)], credentials.authority, require_client_auth=True
+        )
+        try:
+            self._server.add_secure_port(address, tls)
+        except RuntimeError:
+            raise InputError(
+                f"cannot listen on {address}: it is in use, or not this machine's"
+            ) from None
+        await self._server.start()
+
+    async def stop(self, finished: bool) -> None:
+        """Sites exit when the run has finished. Otherwise they keep dialling."""
+        self._finished = finished
+        for link in list(self.links.values()):
+            link.end()
+        if self._server is not None:
+            await self._server.stop(grace=2)
+
+    def check_certificates(self) -> None:
+        self._revocations.refresh()
+        for link in self.links.values():
+            if fault := self._revocations.fault(link.certificate):
+                link.end(f"its certificate {fault}")
+
+    async def _join(self, _: Any, context: Any) -> None:
+        certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
+        name, refusal = certificate.subject.rfc4514_string(), None
+        try:
+            name = name_of(certificate)
+            link = Link(name, certificate, context)
+            await self._admit(link)
+            refusal = await self._serve(link)
+        except InputError as error:
+            refusal = str(error)
+        if refusal:
+            refusal = "".join(filter(str.isprintable, refusal[:2000]))
+            log.warning("site %r is refused: %s", name, refusal)
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
+        if not self._finished:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server let the connection go")
+
+    async def _admit(self, link: Link) -> None:
+        self._revocations.refresh()
+        if fault := self._revocations.fault(link.certificate):
+            raise InputError(f"its certificate {fault}")
+        try:
+            async with asyncio.timeout(HELLO_SECONDS):
+                hello = wire.Hello.unpack(await link.receive() or b"")
+        except TimeoutError:
+            raise InputError(f"it said nothing for {HELLO_SECONDS:g} s") from None
+        spaces, link.process = Spaces.from_description(hello.spaces), hello.process
+        if (self.spaces_fixed or self.links) and spaces != self.spaces:
+            raise InputError(f"it has {spaces!s:.900}, but the federation has {self.spaces!s:.900}")
+        if (earlier := self.links.get(link.name)) is not None:
+            if earlier.process != link.process:
+                raise InputError("a site with this name is already connected")
+            earlier.end()
+        elif len(self.links) >= self._places:
+            raise InputError(f"all {self._places} places in the federation are taken")
+        self.spaces, self.links[link.name] = spaces, link
+        log.info("site %r joined: %d of %d are connected", link.name, len(self.links), self._places)
+
+    async def _serve(self, link: Link) -> str | None:
+        tasks = [asyncio.create_task(work) for work in (link.read_replies(), link.write_requests())]
+        try:
+            return await asyncio.shield(link.ended)
+        finally:  # also when gRPC cancels us, because the site hung up
+            link.end()
+            if self.links.get(link.name) is link:
+                del self.links[link.name]
+                if not self._finished and not link.ended.result():
+                    log.warning(
+                        "site %r left: %d of %d are connected",
+                        link.name,
+                        len(self.links),
+                        self._places,
+                    )
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)

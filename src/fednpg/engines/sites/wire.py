@@ -1,0 +1,93 @@
+"""What a site's stream carries: a `Hello` up, a `Welcome` down, then requests and replies.
+
+Every message is cut into frames. gRPC's own limit then holds for a frame, and ours, which depends
+on the policy and so is not known when the port opens, for the whole message.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fednpg.config import Learning, validated
+from fednpg.errors import InputError
+from fednpg.federation.messages import PROTOCOL_VERSION
+
+SERVICE, METHOD = "fednpg.Federation", "Join"
+FRAME_BYTES = 1 << 20
+MAX_GREETING_BYTES = 8 << 20
+
+OPTIONS = (
+    ("grpc.max_receive_message_length", FRAME_BYTES + 1),
+    # Notice within a minute a peer that vanished with no word.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 40_000),
+    ("grpc.http2.ping_timeout_ms", 40_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+class Greeting(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def pack(self) -> bytes:
+        return json.dumps({"version": PROTOCOL_VERSION} | self.model_dump()).encode()
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        try:
+            fields = dict(json.loads(data))
+        except (ValueError, TypeError, RecursionError):
+            raise InputError(f"the first message is not a {cls.__name__}") from None
+        if (version := fields.pop("version", None)) != PROTOCOL_VERSION:
+            raise InputError(
+                f"protocol versions differ: {version!r:.20} was sent, and {PROTOCOL_VERSION} is "
+                "expected; install the same release of fednpg on both sides"
+            )
+        return validated(cls, fields)
+
+
+class Hello(Greeting):
+    spaces: dict[str, Any]
+    # Random, and the same each time that one process dials. It lets that process replace its own
+    # broken connection, while a second process with the same certificate is refused.
+    process: str = Field(max_length=64)
+
+
+class Welcome(Greeting):
+    agent: int = Field(ge=0)
+    learning: Learning
+
+
+def frames(message: bytes) -> Iterator[bytes]:
+    """Each frame starts with a byte that says whether more follow."""
+    for start in range(0, len(message) or 1, FRAME_BYTES):
+        end = start + FRAME_BYTES
+        yield bytes([end < len(message)]) + message[start:end]
+
+
+class Assembler:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._parts: list[bytes] = []
+
+    def add(self, frame: bytes) -> bytes | None:
+        """The message that this frame ends, if it ends one."""
+        if not frame or (frame[0] and len(frame) != FRAME_BYTES + 1):
+            raise InputError("a frame is malformed")
+        if len(self._parts) * FRAME_BYTES + len(frame) - 1 > self.limit:
+            raise InputError(f"a message is larger than the limit of {self.limit:,} bytes")
+        self._parts.append(frame[1:])
+        if frame[0]:
+            return None
+        message, self._parts = b"".join(self._parts), []
+        return message
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16 or "/" in host:
+        raise InputError(f"an address is HOST:PORT, with a port from 1 to 65535, not {address!r}")
+    return host.strip("[]"), int(port)

@@ -1,0 +1,71 @@
+"""The report on any set of runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fednpg.report.figures import Panel, draw_returns
+from fednpg.report.groups import Group, Record, grouped
+from fednpg.report.page import Row, Section, write_page
+from fednpg.report.statistics import AXES, WINDOW, Curves, final_return, interval, mean
+from fednpg.runs.loop import reason_to_stop
+
+CURVES = (
+    f"Means over seeds of the last {WINDOW} iterations' episodes, with 95% bootstrap intervals. "
+    "A line is dotted where only some of its seeds have run."
+)
+TABLE = (
+    "The final return is the mean training return of a run's last tenth, at most 100 iterations, "
+    "with a 95% bootstrap interval over seeds. The last columns are the cost at which the mean "
+    "curve first reaches the target, and are empty if it never does."
+)
+
+
+def write_report(records: Sequence[Record], out: Path, target: float | None) -> Path:
+    groups = grouped(records)
+    tasks = dict.fromkeys(group.task for group in groups)
+    lines = {
+        task: {it.label: Curves.of(it.records) for it in groups if it.task == task}
+        for task in tasks
+    }
+    sections = [Section("table", "Results", TABLE, rows=summary_rows(groups, target))]
+    for name, axis in AXES.items():
+        png = draw_returns([Panel(task, name, lines[task]) for task in tasks])
+        sections.append(Section(name, f"Return against {axis.title.lower()}", CURVES, png))
+    return write_page(out, "fednpg report", sections)
+
+
+def summary_rows(groups: Sequence[Group], target: float | None = None) -> list[Row]:
+    targets = {
+        task: usual_target([it for it in groups if it.task == task]) if target is None else target
+        for task in {group.task for group in groups}
+    }
+    rows: list[Row] = []
+    for group in groups:
+        records = group.records
+        finals = np.array([[final_return(it.history)] for it in records])
+        low, high = interval(finals)[:, 0].tolist() if len(records) > 1 else (None, None)
+        costs = Curves.of(records).cost_to_reach(targets[group.task]) or {}
+        rows.append(
+            {
+                "task": group.task,
+                **group.differing,
+                "seeds": " ".join(map(str, sorted(it.settings.seed for it in records))),
+                "unfinished": sum(not reason_to_stop(it.settings, it.history) for it in records),
+                "shortest_run": min(len(it.history) for it in records),
+                "final_return": float(mean(finals)[0]),
+                "low": low,
+                "high": high,
+                "target": targets[group.task],
+                **{f"{name}_to_target": costs.get(name) for name in AXES},
+            }
+        )
+    return rows
+
+
+def usual_target(groups: Sequence[Group], share: float = 0.9) -> float:
+    """A share of the way from the lowest point of any mean curve to the highest."""
+    values = np.concatenate([mean(Curves.of(group.records).returns) for group in groups])
+    values = values[np.isfinite(values)]
+    return float(values.min() + share * np.ptp(values)) if len(values) else float("nan")

@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from federations import Federation
+from toys import error_on_target
+
+LEAN = {"algo": "fednpg-lean", "hidden": (64, 64), "agents": 4, "gamma": 0}
+
+
+def test_it_moves_under_one_bit_per_parameter():
+    federation = Federation(**LEAN)
+    moved = sum(it.bytes_up + it.bytes_down for it in federation.iterate(20))
+    assert 8 * moved / (20 * 4) < federation.protocol.network.size
+
+
+@pytest.mark.parametrize("algo", ["fednpg-lean", "fednpg-admm"])
+def test_a_mismatch_is_noticed_and_repaired(algo):
+    federation = Federation(algo=algo)
+    federation.iterate(3)
+    agent = federation.agents[1]
+    agent.shared = replace(agent.shared, parameters=np.nextafter(agent.shared.parameters, 9))
+    expected = federation.parameters
+    (repair,) = federation.iterate(1)
+    assert (repair.repaired, list(repair.participants)) == ([1], [0, 1])
+    assert agent.shared.parameters.tobytes() == expected.tobytes()
+    assert not any(it.repaired for it in federation.iterate(3))
+
+
+def test_an_agent_whose_arithmetic_differs_in_the_last_bits_costs_few_bytes(monkeypatch):
+    """Its matrices are off by a few units in the last place, going into and out of each eigh."""
+    random, eigh, calls = np.random.default_rng(0), np.linalg.eigh, []
+
+    def jitter(values):
+        return values * (1 + 2.0**-52 * random.integers(-4, 5, values.shape))
+
+    def other_eigh(matrix):
+        calls.append(1)
+        values, vectors = eigh(jitter(matrix))
+        return jitter(values), jitter(vectors) * random.choice([-1, 1], len(values))
+
+    same, mixed = Federation(**LEAN), Federation(**LEAN)
+    handle = mixed.agents[1].handle
+
+    def on_another_cpu(request):
+        with monkeypatch.context() as patch:
+            patch.setattr(np.linalg, "eigh", other_eigh)
+            return handle(request)
+
+    mixed.agents[1].handle = on_another_cpu
+    plain, odd = same.iterate(50), mixed.iterate(50)
+    assert calls
+    assert all(len(it.participants) == 4 for it in odd)
+    assert error_on_target(mixed.server.policy()) < 0.06
+    assert sum(it.bytes_down for it in odd) < 1.1 * sum(it.bytes_down for it in plain)

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from federations import Federation
+
+PLAIN = {"line_search": False, "true_curvature": False}
+
+
+def natural_step(problem, damping, delta):
+    fisher = problem.fisher_matrix().astype(float)
+    direction = np.linalg.solve(fisher + damping * np.eye(len(fisher)), problem.gradient)
+    return np.sqrt(2 * delta / (problem.gradient @ direction)) * direction
+
+
+def test_the_dense_method_and_conjugate_gradients_give_the_same_policy():
+    dense, matrix_free = (Federation(algo=algo, cg_steps=30) for algo in ("fednpg", "fednpg-cg"))
+    start = dense.parameters
+    dense.iterate(5)
+    matrix_free.iterate(5)
+    assert np.abs(dense.parameters - start).max() > 0.1
+    np.testing.assert_allclose(dense.parameters, matrix_free.parameters, atol=1e-3)
+
+
+@pytest.mark.parametrize("algo", ["fednpg", "fednpg-cg", "fednpg-admm"])
+def test_one_agent_takes_the_natural_gradient_step(algo):
+    settings = {"damping": 0, "rho": 0.1} if algo == "fednpg-admm" else {"damping": 0.1}
+    federation = Federation(algo=algo, agents=1, cg_steps=60, delta=0.01, **PLAIN, **settings)
+    before = federation.parameters
+    federation.iterate(1)
+    expected = natural_step(federation.pooled_problem(), 0.1, 0.01)
+    np.testing.assert_allclose(federation.parameters - before, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("algo", ["fednpg", "fednpg-cg"])
+def test_agents_with_different_batches_take_the_pooled_step(algo):
+    federation = Federation(algo=algo, steps=(64, 256), cg_steps=60, delta=0.01, **PLAIN)
+    before = federation.parameters
+    federation.iterate(1)
+    expected = natural_step(federation.pooled_problem(), federation.settings.damping, 0.01)
+    np.testing.assert_allclose(federation.parameters - before, expected, atol=1e-4)
+
+
+def test_the_measured_kl_of_a_small_undamped_step_is_delta():
+    federation = Federation(algo="fednpg-cg", agents=1, damping=0, cg_steps=3, delta=1e-5, **PLAIN)
+    assert federation.iterate(1)[0].step.kl == pytest.approx(1e-5, rel=0.02)
+
+
+def test_the_true_curvature_meets_the_radius_in_spite_of_damping():
+    federation = Federation(damping=10, delta=0.01, delta_halflife=0, line_search=False)
+    kls = [it.step.kl for it in federation.iterate(5) if not it.step.skipped]
+    assert kls == pytest.approx([0.01] * max(3, len(kls)), rel=0.25)
+
+
+def test_admm_sends_two_vectors_up_and_little_else():
+    federation = Federation(hidden=(64, 64))
+    vectors = 2 * 4 * federation.protocol.network.size
+    assert all(0 < it.bytes_up / 2 - vectors < 2000 for it in federation.iterate(3))
+
+
+def test_the_dense_method_sends_its_matrix():
+    federation = Federation(algo="fednpg")
+    size = federation.protocol.network.size
+    assert federation.iterate(1)[0].bytes_up / 2 > 4 * (size * (size + 1) / 2 + size)

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from checks import outcome
+from federations import Federation
+from toys import Counter, Target, error_on_target
+
+from fednpg.config import Learning
+from fednpg.experience.advantages import advantages
+from fednpg.experience.critic import Critic
+from fednpg.experience.descent import minibatches
+from fednpg.experience.rollout import Sampler
+from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.normaliser import Normaliser
+
+NETWORK = PolicyNetwork((2, 8, 1), "tanh", (), False)
+IDENTITY = Normaliser.identity(2)
+
+
+def collect(sampler, steps, iteration=1):
+    parameters = np.zeros(NETWORK.size, np.float32)
+    return sampler.collect(NETWORK, parameters, IDENTITY, steps, iteration).normalised(IDENTITY)
+
+
+def test_under_a_time_limit_the_critic_learns_the_value_of_going_on():
+    sampler = Sampler(Counter(length=8, truncates=True, blind=True), 0, 0)
+    critic = Critic(2, Learning(gamma=0.9, critic_hidden=(8,)), 0)
+    for iteration in range(1, 100):
+        batch = collect(sampler, 64, iteration)
+        critic.learn(batch, iteration)
+    np.testing.assert_allclose(critic.values(batch.observations), 10, rtol=0.02)
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+def test_no_transition_spans_a_reset(truncates):
+    batch = collect(Sampler(Counter(truncates=truncates), 0, 0), 7)
+    assert batch.observations[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
+    # With V(s) = 10 s and γ = λ = 1, an advantage is the rest of the episode, less the value.
+    values, cut_values = 10 * batch.observations[:, 0], 10 * batch.cut_observations[:, 0]
+    episode = np.array([3, 2 - 10, 1 - 20]) + (30 if truncates else 0)
+    assert advantages(batch, values, cut_values, 1, 1).tolist() == [*episode, *episode, 1 + 10]
+
+
+def test_an_episode_longer_than_a_batch_reports_its_whole_return(train):
+    run = train(lambda: Counter(length=150), iterations=5)
+    assert [metrics.return_mean for metrics in run.metrics] == [None, None, 150, None, 150]
+
+
+def test_an_environment_that_never_ends_trains(train):
+    run = train(env_args={"length": -1}, iterations=50, gamma=0)
+    assert not any(metrics.episodes for metrics in run.metrics)
+    assert error_on_target(run.policy) < 0.06
+
+
+def test_an_array_that_changes_in_place_gives_the_same_run(train):
+    assert outcome(train(env_args={"in_place": True}).path) == outcome(train().path)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_it_learns_at_any_scale_of_reward_beside_a_constant_feature(train, scale):
+    assert error_on_target(train(env_args={"scale": scale}, iterations=80).policy) < 0.06
+
+
+def test_65_samples_make_no_minibatch_of_one(train):
+    assert minibatches(65, 64, 2, np.random.default_rng(0)).shape == (2, 65)
+    run = train(algo="fedppo", steps=65, critic_batch=64, ppo_batch=64)
+    assert np.isfinite(run.policy.parameters).all()
+
+
+def test_no_stream_is_shared_between_agents_or_seeds():
+    states, noise = [], []
+    for seed in (0, 1):
+        federation = Federation(Target, agents=4, seed=seed, normalise=False)
+        for _ in range(2):
+            federation.iterate(1)
+            for problem in (agent.problem for agent in federation.agents):
+                states.append(problem.inputs[:, 0])
+                means = problem.network.outputs(problem.parameters, problem.inputs)
+                noise.append((problem.choices - means)[:, 0])
+    assert len(np.unique(states)) == np.size(states)
+    assert np.abs(np.corrcoef(noise) - np.eye(len(noise))).max() < 0.6
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        PolicyNetwork((2, 16, 16, 1), "tanh", (), False),
+        PolicyNetwork((2, 16, 1), "relu", (), True),
+    ],
+)
+def test_the_compiled_actor_is_the_network(network):
+    parameters = np.random.default_rng(0).normal(size=network.size).astype(np.float32)
+    network.log_std(parameters)[:] = -40
+    normaliser = Normaliser(np.array([0.1, 6]), np.array([0.05, 2]))
+    batch = Sampler(Target(), 0, 0).collect(network, parameters, normaliser, 200, 1)
+    expected = network.outputs(parameters, normaliser(batch.observations))
+    np.testing.assert_allclose(batch.choices, expected, atol=3e-5)

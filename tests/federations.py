@@ -1,0 +1,53 @@
+"""A server and its agents with nothing between them but bytes, which a test can see and change."""
+
+import numpy as np
+from toys import SMALL, Target
+
+from fednpg.federation.agent import Agent
+from fednpg.federation.exchange import Transport
+from fednpg.federation.protocol import Protocol
+from fednpg.federation.server import Server
+from fednpg.policy.spaces import Spaces
+from fednpg.presets import resolve
+
+
+class Federation(Transport):
+    def __init__(self, env=Target, **settings):
+        self.settings = resolve(SMALL | settings)
+        spaces = Spaces(env().observation_space, env().action_space)
+        self.protocol = Protocol(self.settings.learning, spaces)
+        # A protocol each, so that no agent borrows a result from another's cache.
+        self.agents = [
+            Agent(index, env(), Protocol(self.settings.learning, spaces))
+            for index in range(self.settings.agents)
+        ]
+        self.server = Server(self.settings, self.protocol, self)
+        self.tamper = lambda replies: replies
+        self.traffic, self.refused = [], []
+
+    def available(self):
+        return list(range(len(self.agents)))
+
+    def exchange(self, requests):
+        replies = {agent: self.agents[agent].handle(it) for agent, it in requests.items()}
+        self.traffic.append((dict(requests), dict(replies)))
+        return self.tamper(replies)
+
+    def refuse(self, agent, reason):
+        self.refused.append((agent, reason))
+
+    def iterate(self, count):
+        return [self.server.iterate() for _ in range(count)]
+
+    @property
+    def parameters(self):
+        return self.server.shared.parameters
+
+    def pooled_problem(self):
+        """The last iteration's samples, as if one agent had drawn them all."""
+        problems = [agent.problem for agent in self.agents]
+        samples = [
+            np.concatenate([getattr(problem, name) for problem in problems])
+            for name in ("inputs", "choices", "advantages")
+        ]
+        return type(problems[0])(self.protocol.network, problems[0].parameters, *samples)

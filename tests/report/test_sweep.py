@@ -1,0 +1,85 @@
+import re
+import signal
+
+import pytest
+from checks import logged, outcome, wait_until
+
+from fednpg.presets import resolve
+from fednpg.report import tiers
+from fednpg.report.grid import by_folder, folder_name
+
+SETTINGS = """
+env = "toys:Faulty-v0"
+agents = 2
+steps = 64
+hidden = [8]
+critic_hidden = [8]
+iterations = 200
+"""
+
+
+def test_a_sweep_survives_a_failed_run_and_an_interruption(spawn, train, tmp_path):
+    grids = '[[grid]]\nenv_args = [{fault = "raise"}]\n[[grid]]\nseed = [1, 2]'
+    (tmp_path / "sweep.toml").write_text(SETTINGS + grids)
+    arguments = ("sweep", "sweep.toml", "--out=out", "--jobs=1")
+    first = spawn(*arguments)
+    (finished,), (cut,) = (
+        wait_until(lambda seed=seed: list(tmp_path.glob(f"out/*seed{seed}*"))) for seed in (1, 2)
+    )
+    wait_until(lambda: len(logged(cut)) > 25)
+    first.send_signal(signal.SIGINT)
+    assert first.wait(30) == 130
+    assert len(logged(cut)) < 200
+    written = (finished / "metrics.jsonl").stat().st_mtime_ns
+
+    second = spawn(*arguments)
+    assert second.wait(120) == 1
+    assert "1 finished, 1 done before, 1 failed" in second.log.read_text()
+    assert "the motor burnt out" in second.log.read_text()
+    assert (finished / "metrics.jsonl").stat().st_mtime_ns == written
+    assert outcome(cut) == outcome(train(seed=2, iterations=200).path)
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("", "empty grid"),
+        ("[grid]", "empty grid"),
+        ("[grid]\nseed = []", "one or more values"),
+        ("[grid]\nseed = 1", "one or more values"),
+        ("[grid]\nsed = [1]", "the nearest is 'seed'"),
+        ("[gird]\nseed = [1]", "the nearest is 'grid'"),
+        ("[grid]\nhidden = [64, 64]", r"\[\[64, 64\]\]"),
+        ("[grid]\ngamma = [0.9, 2]", "gamma = 2"),
+        ('[grid]\nenv = ["CartPole-v1", "Cartpol-v1"]', "unknown environment"),
+        (f"[grid]\nseed = {list(range(101))}\nagents = {list(range(1, 101))}", "limit is 10,000"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_sweep_is_refused_before_any_work(command, tmp_path, rest, message):
+    (tmp_path / "sweep.toml").write_text(SETTINGS + rest)
+    code, _, err = command("sweep", "sweep.toml", "--out=out")
+    assert code == 2
+    assert re.search(message, err)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_runs_folder_depends_on_its_settings_but_not_its_length():
+    short, long, other = (resolve(it) for it in ({"iterations": 5}, {"iterations": 9}, {"rho": 7}))
+    assert by_folder([long, short, other]) == {folder_name(short): long, folder_name(other): other}
+
+
+def test_the_full_tier_has_the_papers_lengths_and_ten_seeds():
+    runs = tiers.plan("full")["agents"]
+    assert len(runs) == 2 * 2 * 4 * 10
+    assert {(run.env, run.iterations) for run in runs} == {
+        ("Swimmer-v4", 1000),
+        ("Hopper-v4", 2000),
+    }
+
+
+@pytest.mark.parametrize("tier", ["quick", "standard", "full"])
+def test_each_tier_prints_its_cost(command, tmp_path, tier):
+    _, out, _ = command("reproduce", "--tier", tier, "--out=out", "--estimate")
+    assert re.match(rf"{tier}: \d+ runs, [\d,]+ steps, about .*\d:\d\d:\d\d on", out)
+    assert not (tmp_path / "out").exists()
