@@ -14,8 +14,10 @@ ENVIRONMENTS = 8
 
 def build(env: str, seed: int, *, processes: bool = False, threads: int = 1, **trpo: Any) -> TRPO:
     torch.set_num_threads(threads)
-    kind = SubprocVecEnv if processes else DummyVecEnv
-    vector = make_vec_env(lambda: gym.make(env), ENVIRONMENTS, seed=seed, vec_env_cls=kind)
+    kind, options = (SubprocVecEnv, {"start_method": "fork"}) if processes else (DummyVecEnv, {})
+    vector = make_vec_env(
+        lambda: gym.make(env), ENVIRONMENTS, seed=seed, vec_env_cls=kind, vec_env_kwargs=options
+    )
     return TRPO("MlpPolicy", VecNormalize(vector), seed=seed, device="cpu", **trpo)
 
 

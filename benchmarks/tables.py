@@ -15,3 +15,8 @@ def write_table(name, rows):
             writer = csv.DictWriter(target, list(rows[0]), lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
+
+
+def listed(values):
+    """Every seed's or round's figure, in one cell."""
+    return " ".join(f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}" for value in values)

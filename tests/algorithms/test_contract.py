@@ -1,5 +1,6 @@
 """What every algorithm must do."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from checks import outcome
@@ -71,7 +72,7 @@ def test_constant_rewards_keep_everything_finite(train, algo):
 
 
 def test_every_gaussian_parameter_can_move(algo):
-    federation = Federation(algo=algo, normalise=False)
+    federation = Federation(lambda: gym.make("Pendulum-v1"), algo=algo)
     before = federation.parameters
     federation.iterate(2)
     assert (federation.parameters != before).all()

@@ -5,7 +5,8 @@ import signal
 import psutil
 import pytest
 from checks import logged, outcome, wait_until
-from toys import SMALL, SMALL_FLAGS, Target
+from in_process import InProcess
+from toys import SMALL, SMALL_FLAGS
 
 import fednpg
 
@@ -34,14 +35,15 @@ def test_another_seed_gives_another_policy(train):
     ],
 )
 def test_a_failing_environment_is_named_and_the_checkpoint_stays_good(
-    train_on_workers, tmp_path, fault, cause
+    train_on_workers, tmp_path, monkeypatch, fault, cause
 ):
     arguments, path = [{}, {"fault": fault, "at": 2 * 64 + 7}], tmp_path / "run"
     settings = {"timeout": 5 if fault == "hang" else 60, "checkpoint_every": 2, "workers": 1}
     with pytest.raises(fednpg.AgentError, match=f"agent 1: .*{cause}"):
         train_on_workers("toys:Faulty-v0", agent_env_args=arguments, out=path, **settings)
     assert not psutil.Process().children()
-    assert len(fednpg.resume(path, iterations=2, env=Target, progress=False).metrics) == 2
+    monkeypatch.setattr("fednpg.runs.training.LocalEngine", InProcess)
+    assert len(fednpg.resume(path, iterations=2, progress=False).metrics) == 2
 
 
 SCRIPT = f"""
@@ -61,7 +63,8 @@ parent = os.getpid()
 print("the script starts")
 gym.register("Mine-v0", Mine)
 gym.register("Named-v0", "__main__:Mine")
-run = fednpg.train(["Mine-v0", "Named-v0", lambda: Mine(slope=0.1)], workers=2, **{SMALL | {"agents": 3}})
+envs = ["Mine-v0", "Named-v0", lambda: Mine(slope=0.1)]
+run = fednpg.train(envs, workers=2, **{SMALL | {"agents": 3}})
 print(run.metrics[-1].agents)
 """
 

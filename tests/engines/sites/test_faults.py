@@ -1,0 +1,91 @@
+"""Sites and a server as real processes, and what happens when one of them fails."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+from checks import logged, outcome, wait_until
+from deployments import Deployment, says
+from toys import error_on_target
+
+import fednpg
+from fednpg.arrays import load_tree
+
+pytestmark = pytest.mark.slow
+both = pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
+ENDLESS = ["--iterations=1000000", "--gamma=0"]
+SLOWLY = "--env-arg=pause=0.0003"
+
+
+@pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean", "fednpg", "fednpg-cg", "fedppo"])
+def test_sites_give_the_local_engines_run_and_list_what_they_sent(spawn, train, tmp_path, algo):
+    deployment = Deployment(tmp_path, spawn)
+    server = deployment.serve(f"--algo={algo}", "--iterations=6", "--participation=0.5")
+    sites = [deployment.join(name, f"--log={name}.jsonl") for name in "ba"]
+    assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
+    assert outcome(deployment.run) == outcome(
+        train(algo=algo, iterations=6, participation=0.5).path
+    )
+
+    lines = [
+        line for name in "ab" for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()
+    ]
+    sent = sum(it["bytes"] for it in map(json.loads, lines) if it["kind"] != "Hello")
+    assert sent == logged(deployment.run)[-1].bytes_up
+    assert "Report" in sites[0].log.read_text()
+
+
+@both
+def test_sites_may_join_late_freeze_die_and_return(spawn, tmp_path, algo):
+    deployment = Deployment(tmp_path, spawn)
+    flags = ["--agents=3", "--min-agents=2", "--timeout=3", "--checkpoint-every=5"]
+    server = deployment.serve(f"--algo={algo}", *flags, *ENDLESS)
+    _, second = (deployment.join(name, SLOWLY) for name in "ab")
+
+    def goes_on_with(*agents):
+        return deployment.next_iteration(lambda it: it.agents == agents and not it.skipped)
+
+    goes_on_with(0, 1)
+    third = deployment.join("c", SLOWLY)
+    wait_until(lambda: sum(len(it.agents) == 3 for it in logged(deployment.run)) > 3)
+
+    third.send_signal(signal.SIGSTOP)
+    goes_on_with(0, 1)
+    says(server, r"site 'c' \(agent 2\) missed the deadline")
+    third.send_signal(signal.SIGCONT)
+    goes_on_with(0, 1, 2)
+
+    second.kill()
+    goes_on_with(0, 2)
+    third.kill()
+    says(server, "waiting: 1 sites are ready, and the minimum is 2")
+    load_tree(deployment.run / "checkpoint.safetensors", "checkpoint")
+
+    deployment.join("b", SLOWLY)
+    back = goes_on_with(0, 1).iteration
+    deployment.next_iteration(lambda it: it.iteration > max(back + 10, 150))
+    server.terminate()
+    assert server.wait(30) == 130
+    assert error_on_target(fednpg.load(deployment.run)) < 0.1
+    if algo == "fednpg-admm":
+        ledger = load_tree(deployment.run / "checkpoint.safetensors", "checkpoint")[0]
+        duals = ledger["server"]["state"]["duals"]
+        assert np.abs(duals.sum(axis=0)).max() < 1e-4 * np.abs(duals).max()
+
+
+@both
+def test_a_killed_server_resumes_and_the_sites_find_it_again(spawn, tmp_path, algo):
+    deployment = Deployment(tmp_path, spawn)
+    server = deployment.serve(f"--algo={algo}", "--checkpoint-every=5", *ENDLESS)
+    sites = [deployment.join(name, SLOWLY) for name in "ab"]
+    deployment.next_iteration(lambda it: it.iteration > 12)
+    server.kill()
+    server.wait()
+    total = len(logged(deployment.run)) + 80
+    server = spawn("resume", deployment.run, f"--iterations={total}")
+    assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
+    history = logged(deployment.run)
+    assert [it.iteration for it in history] == list(range(1, total + 1))
+    assert all(it.agents == (0, 1) for it in history)
+    assert error_on_target(fednpg.load(deployment.run)) < 0.1

@@ -1,0 +1,71 @@
+"""A real Ray cluster of two nodes on this machine."""
+
+import socket
+
+import numpy as np
+import pytest
+from checks import outcome
+from toys import error_on_target
+
+from fednpg import InputError
+from fednpg.arrays import load_tree
+from fednpg.config import ALGORITHMS
+
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _only_loopback():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("Ray probes other hosts when it starts; run this under tests/loopback-only")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100e6)
+    cluster.second = cluster.add_node(num_cpus=1, object_store_memory=100e6)
+    yield cluster
+    cluster.shutdown()
+
+
+def test_with_no_address_it_starts_a_cluster_of_its_own(train):
+    assert outcome(train(engine="ray", workers=2).path) == outcome(train().path)
+
+
+def test_a_cluster_that_is_down_is_named(train):
+    with pytest.raises(InputError, match=r"cannot join a Ray cluster at 127\.0\.0\.1:9"):
+        train(engine="ray", ray_address="127.0.0.1:9")
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_it_gives_the_local_engines_run(train, cluster, algo):
+    # Wide enough that a broadcast goes through the object store.
+    settings = {"algo": algo, "agents": 4, "participation": 0.75, "hidden": (32, 32)}
+    remote = train(engine="ray", ray_address=cluster.address, **settings)
+    assert outcome(remote.path) == outcome(train(**settings).path)
+
+
+@pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
+def test_it_outlives_a_node_and_takes_its_agents_back(train, cluster, algo, caplog):
+    counts = []
+
+    def meddle(metrics):
+        counts.append(len(metrics.agents))
+        if metrics.iteration == 5:
+            cluster.remove_node(cluster.second, allow_graceful=False)
+        if metrics.iteration == 15:
+            cluster.second = cluster.add_node(num_cpus=1, object_store_memory=100e6)
+        return len(counts) < 80 or set(counts[-10:]) != {4}
+
+    settings = {"algo": algo, "agents": 4, "gamma": 0, "iterations": 5000}
+    run = train(engine="ray", ray_address=cluster.address, callback=meddle, **settings)
+    assert (run.stopped_by, counts[:5], counts[6:15]) == ("callback", [4] * 5, [2] * 9)
+    assert "died; they start afresh" in caplog.text
+    assert error_on_target(run.policy) < 0.1
+    if algo == "fednpg-admm":
+        saved, _ = load_tree(run.path / "checkpoint.safetensors", "checkpoint")
+        duals = np.array([agent["state"]["dual"] for agent in saved["engine"].values()])
+        assert np.abs(duals.sum(axis=0)).max() < 1e-4 * np.abs(duals).max()
