@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint pins
+.PHONY: run test test-slow lint pins settings
 
 run: .venv/.run
 	$(BIN)/fednpg train Hopper-v5 --iterations 500
@@ -22,6 +22,9 @@ lint: .venv/.dev
 # Write the versions in .venv to constraints.txt.
 pins: .venv/.dev
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
+settings: .venv/.run
+	$(BIN)/python docs/settings.py > docs/settings.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,7 @@
     tests/loopback-only python benchmarks/engines.py
 
 Run it on an idle machine. For the server's load the sites are threads of this process, each with
-its own connection and certificate, because 64 processes would measure the machine and not the server.
+its own connection and certificate. As 64 processes they would fill a small machine's memory.
 """
 
 import time

@@ -2,10 +2,10 @@
 
     python benchmarks/offline.py HalfCheetah-v5 Walker2d-v5
 
-A run of fednpg-admm is recorded for a few windows of iterations. Each candidate then gets the same
-batches through the real codec. Its direction y is scored on the *next* iteration's batch, which it
-has not seen, by gᵀy / sqrt(yᵀHy). The recorded θ follows fednpg-admm and not the candidate, which
-flatters momentum, so that setting is judged by training alone.
+A run of fednpg-admm with 16 agents is recorded for a few windows of iterations. Each candidate gets
+the batches of the first 8, through the real codec. Its direction y is scored by gᵀy / sqrt(yᵀHy) on
+the batches of the other 8. The recorded θ does not follow the candidate, so a direction is never
+used up. That flatters momentum, which is therefore judged by training alone.
 """
 
 import sys
@@ -21,11 +21,11 @@ from fednpg.federation.agent import Agent
 from fednpg.federation.exchange import Transport
 from fednpg.federation.protocol import Protocol
 from fednpg.federation.server import Server
-from fednpg.policy.distributions import distribution
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve
 
-WINDOWS = [range(start, start + 15) for start in (45, 105, 165)]
+AGENTS = 8
+WINDOWS = [range(start, start + 15) for start in (20, 50, 80)]
 WARM_UP = 5  # iterations of a window that only fill a candidate's state
 LEAN = {"algo": "fednpg-lean", "momentum": 0}
 CANDIDATES = {
@@ -53,7 +53,7 @@ class Direct(Transport):
 
 def record(env, spaces):
     """Each recorded iteration's shared state and problems."""
-    settings = resolve({"seed": 100})
+    settings = resolve({"seed": 100, "agents": 2 * AGENTS})
     protocol = Protocol(settings.learning, spaces)
     agents = [Agent(index, gym.make(env), protocol) for index in range(settings.agents)]
     server, recorded = Server(settings, protocol, Direct(agents)), {}
@@ -65,18 +65,12 @@ def record(env, spaces):
     return recorded
 
 
-def held_out(parameters, later):
-    """The problem at `parameters`, from a later policy's samples, weighted by importance."""
-    network, sampled_at = later[0].network, later[0].parameters
-    inputs, choices, advantages = (
-        np.concatenate([getattr(problem, name) for problem in later])
+def held_out(shared, problems):
+    samples = (
+        np.concatenate([getattr(problem, name) for problem in problems[AGENTS:]])
         for name in ("inputs", "choices", "advantages")
     )
-    now, then = (
-        distribution(network, at, inputs).log_probability(choices)
-        for at in (parameters, sampled_at)
-    )
-    return LocalProblem(network, parameters, inputs, choices, advantages * np.exp(now - then))
+    return LocalProblem(problems[0].network, shared.parameters, *samples)
 
 
 def directions(protocol, recorded, window):
@@ -84,16 +78,16 @@ def directions(protocol, recorded, window):
     algorithm, carried = protocol.algorithm, protocol.initial.carried
     states = [algorithm.initial_agent_state()] * protocol.learning.agents
     ledger = algorithm.initial_server_state()
-    for number, iteration in enumerate(window[:-1], 1):
+    for number, iteration in enumerate(window, 1):
         shared, problems = recorded[iteration]
         shared, replies, moved = replace(shared, iteration=number, carried=carried), [], []
-        for agent, problem in enumerate(problems):
+        for agent, problem in enumerate(problems[:AGENTS]):
             states[agent], message = algorithm.contribute(states[agent], shared, problem, agent)
             payload = protocol.encode(message, number, 0, agent)
             message = protocol.decode(payload, algorithm.uplink(number), number, 0, agent)
             replies.append(Reply(agent, len(problem.inputs), message))
 
-        def ask(vector, problems=problems, moved=moved):
+        def ask(vector, problems=problems[:AGENTS], moved=moved):
             moved.append(2 * protocol.payload_size(protocol.vector))
             products = [protocol.vector.kind(algorithm.answer(it, vector)) for it in problems]
             return [Reply(agent, 1, product) for agent, product in enumerate(products)]
@@ -107,11 +101,7 @@ def directions(protocol, recorded, window):
 
 
 def compare(recorded, spaces, candidates):
-    tests = {
-        iteration: held_out(shared.parameters, recorded[iteration + 1][1])
-        for iteration, (shared, _) in recorded.items()
-        if iteration + 1 in recorded
-    }
+    tests = {iteration: held_out(*it) for iteration, it in recorded.items()}
     for name, settings in candidates.items():
         protocol, gains, sizes = Protocol(resolve(settings).learning, spaces), [], []
         for window in WINDOWS:

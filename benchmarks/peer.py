@@ -7,6 +7,7 @@ import gymnasium as gym
 import torch
 from sb3_contrib import TRPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 ENVIRONMENTS = 8
@@ -33,3 +34,8 @@ def returns(model: TRPO, env: str, seeds: Sequence[int]) -> list[float]:
             total, over = total + float(reward), terminated or truncated
         totals.append(total)
     return totals
+
+
+def evaluated(policy, env, episodes):
+    """The mean return of one of our policies, by Stable-Baselines3's own evaluation."""
+    return float(evaluate_policy(policy, make_vec_env(env, 2, seed=0), episodes)[0])

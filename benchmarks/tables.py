@@ -9,10 +9,11 @@ FOLDER = Path(__file__).with_name("results")
 
 def write_table(name, rows):
     """Replace a table, and print it."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
     FOLDER.mkdir(exist_ok=True)
     with (FOLDER / f"{name}.csv").open("w", newline="") as file:
         for target in (file, sys.stdout):
-            writer = csv.DictWriter(target, list(rows[0]), lineterminator="\n")
+            writer = csv.DictWriter(target, columns, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
 

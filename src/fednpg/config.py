@@ -45,16 +45,18 @@ class Learning(BaseModel):
     hidden: Layers = (64, 64)
     """The widths of the policy's hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"
-    """The activation of the policy's hidden layers. Critics use ReLU."""
+    """The activation of the hidden layers, in the policy and the critics."""
     squash: bool = False
     """Put a tanh on the mean of a Gaussian policy."""
     log_std: float = Field(-0.5, ge=-10, le=3)
     """A Gaussian policy's initial log standard deviation, with actions scaled to [-1, 1]."""
+    std_rate: float = Field(0.3, ge=0, le=1)
+    """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
     gamma: float = Field(0.99, ge=0, le=1)
     """γ, the discount."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(0.9, ge=0, le=1)
     """λ of generalised advantage estimation."""
     rho: float = Field(0.1, gt=0)
     """ρ, the penalty of fednpg-admm."""
@@ -70,13 +72,13 @@ class Learning(BaseModel):
     """How much of its last direction fednpg-lean keeps."""
     critic_hidden: Layers = (64, 64)
     """The widths of each critic's hidden layers."""
-    critic_lr: float = Field(1e-3, gt=0, le=1)
+    critic_lr: float = Field(2e-3, gt=0, le=1)
     """The critics' Adam learning rate."""
     critic_epochs: int = Field(10, ge=1, le=100)
     """A critic's passes over each batch."""
     critic_batch: int = Field(64, ge=2)
     """The critics' smallest minibatch."""
-    critic_memory: int = Field(4096, ge=0, le=MAX_STEPS)
+    critic_memory: int = Field(2048, ge=0, le=MAX_STEPS)
     """How many recent steps a critic learns from, in whole batches and at least one."""
     ppo_lr: float = Field(1e-3, gt=0, le=1)
     """The Adam learning rate of fedppo."""

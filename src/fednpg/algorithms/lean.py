@@ -28,10 +28,9 @@ if TYPE_CHECKING:
     from fednpg.curvature.problem import LocalProblem
 
 MAX_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
-SYNTHETIC_STATES = 512
 FEWEST_COORDINATES = 64
 MODEL_SHARE = 0.1  # numbers spent on the model of the states, per number of the gradient
-EARLY_REFRESHES = (2, 8)  # iteration 1 has no normaliser yet
+EARLY_REFRESHES = (2, 8, 32, 128)  # the states change fastest early; iteration 1 has no normaliser
 
 
 @dataclass(frozen=True)
@@ -138,8 +137,7 @@ class Lean(Algorithm):
         root = np.empty(self.lower.shape)
         root[self.lower] = root.T[self.lower] = triangle
         random = Stream.SYNTHETIC_STATES.generator(self.learning.seed, shared.iteration)
-        states = mean + random.standard_normal((SYNTHETIC_STATES, self.features)) @ root
-        basis = kronecker_basis(self.network, shared.parameters, states, random)
+        basis = kronecker_basis(self.network, shared.parameters, mean, root, random)
         threshold = np.partition(basis.curvature, -self.kept)[-self.kept]
         above, level = (
             np.flatnonzero(test(basis.curvature, threshold)) for test in (np.greater, np.equal)

@@ -41,7 +41,8 @@ def setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
         added = []
         for name, field in Settings.model_fields.items():
             if name not in (*WITHOUT_FLAG, *without):
-                text = f"{field.description} {default_text(field.default)}".strip()
+                default = default_text(field.default)
+                text = f"{field.description} Default: {default}." if default else field.description
                 option = typer.Option(None, help=text, metavar="VALUE", show_default=False)
                 kind = bool | None if field.annotation is bool else str | None
                 added.append(
@@ -60,7 +61,7 @@ def setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
 
 def default_text(default: Any) -> str:
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
-    return "" if default is None else f"Default: {shown}."
+    return "" if default is None else shown
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

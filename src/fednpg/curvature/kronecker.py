@@ -15,6 +15,8 @@ import numpy as np
 from fednpg.arrays import Array
 from fednpg.policy.network import PolicyNetwork
 
+SYNTHETIC_STATES = 512
+
 
 @dataclass(frozen=True)
 class Basis:
@@ -36,17 +38,23 @@ class Basis:
 
 
 def kronecker_basis(
-    network: PolicyNetwork, parameters: Array, states: Array, random: np.random.Generator
+    network: PolicyNetwork, parameters: Array, mean: Array, root: Array, random: np.random.Generator
 ) -> Basis:
+    """The states are Gaussian, with this mean and this square root of their covariance."""
     parameters = parameters.astype(float)
+    states = mean + random.standard_normal((SYNTHETIC_STATES, len(mean))) @ root
     *inputs, outputs = network.activations(parameters, states)
     scores = _output_scores(network, parameters, outputs, random)
     curvature = np.full(network.size, 2.0)  # the log standard deviations keep this value
     factors = []
     layers = zip(network.layers(parameters), inputs, network.layers(curvature), strict=True)
     for layer, values, block in reversed(list(layers)):
-        inner_values, inner = _eigen(np.column_stack([values, np.ones(len(values))]))
-        outer_values, outer = _eigen(scores)
+        if values is states:  # A is known exactly, and a sample of a wide one is poor
+            rows = np.block([[root, np.zeros((len(mean), 1))], [mean, 1.0]])
+        else:
+            rows = np.column_stack([values, np.ones(len(values))]) / np.sqrt(len(values))
+        inner_values, inner = _eigen(rows.T @ rows)
+        outer_values, outer = _eigen(scores.T @ scores / len(scores))
         block[:] = np.outer(inner_values, outer_values)
         factors.append((inner, outer))
         if values is not states:
@@ -71,9 +79,7 @@ def _output_scores(
     return scores
 
 
-def _eigen(rows: Array) -> tuple[Array, Array]:
-    """The eigenvalues and eigenvectors of the rows' second moment."""
-    moment = rows.T @ rows / len(rows)
+def _eigen(moment: Array) -> tuple[Array, Array]:
     ramp = np.sqrt(np.arange(2, len(moment) + 2) / len(moment))
     values, vectors = np.linalg.eigh(moment + np.diag(1e-4 * moment.diagonal().mean() * ramp))
     return values, vectors * np.where(ramp @ vectors < 0, -1.0, 1.0)

@@ -25,11 +25,13 @@ class LocalProblem:
         inputs: Array,
         choices: Array,
         advantages: Array,
+        std_rate: float = 1.0,
     ) -> None:
         self.network, self.parameters = network, parameters
         self.inputs, self.choices, self.advantages = inputs, choices, advantages
         gradient, self.policy = _gradient(network, parameters, inputs, choices, advantages)
-        self.gradient: Array = np.asarray(gradient)
+        self.gradient: Array = np.array(gradient)
+        self.gradient[network.weights :] *= std_rate
 
     def linearised(self) -> Product:
         """v ↦ Hv. It holds the layers' activations, so drop it after use."""

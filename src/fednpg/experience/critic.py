@@ -27,7 +27,7 @@ class Critic:
 
     def __init__(self, features: int, learning: Learning, agent: int) -> None:
         self._learning, self._agent = learning, agent
-        self._network = Network((features, *learning.critic_hidden, 1), "relu")
+        self._network = Network((features, *learning.critic_hidden, 1), learning.activation)
         self._parameters = self._network.initial(Stream.CRITIC.generator(learning.seed, agent), 0.0)
         self._adam = Adam.initial(self._network.size)
         self._offset, self._scale = 0.0, 0.0

@@ -110,7 +110,12 @@ class Agent:
         inputs = batch.normalised(shared.normaliser)
         estimates = standardised(self._critic.learn(inputs, iteration))
         self.problem = LocalProblem(
-            protocol.network, shared.parameters, inputs.observations, batch.choices, estimates
+            protocol.network,
+            shared.parameters,
+            inputs.observations,
+            batch.choices,
+            estimates,
+            learning.std_rate,
         )
         self.state, message = self._algorithm.contribute(
             self.state, shared, self.problem, self.index

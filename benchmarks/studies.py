@@ -1,0 +1,33 @@
+"""What the learning benchmarks share: three seeds of a setting, run as a sweep that resumes."""
+
+from pathlib import Path
+
+from fednpg.presets import resolve
+from fednpg.report.grid import folder_name
+from fednpg.report.groups import Record
+from fednpg.report.sweep import run_sweep
+
+RUNS = Path("runs/benchmarks")
+SEEDS = (0, 1, 2)  # settings are tuned on seeds from 100 up
+
+
+def seeded(env, preset=None, **settings):
+    return [resolve({"env": env, "seed": seed} | settings, preset=preset) for seed in SEEDS]
+
+
+def folder(run):
+    return RUNS / folder_name(run)
+
+
+def carry_out(plan):
+    """From lists of settings to lists of records, under the same keys."""
+    tally = run_sweep([run for runs in plan.values() for run in runs], RUNS)
+    if tally.failed:
+        raise SystemExit(f"{len(tally.failed)} runs failed")
+    return {key: [_record(run) for run in runs] for key, runs in plan.items()}
+
+
+def _record(run):
+    """Benchmarks share runs, so each is cut to the length that was asked for."""
+    record = Record.read(folder(run))
+    return Record(run, record.parameters, record.history[: run.iterations])

@@ -1,0 +1,37 @@
+"""Print the reference of the settings. `make settings` writes it to docs/settings.md."""
+
+from fednpg.cli.options import WITHOUT_FLAG, default_text
+from fednpg.config import ALGORITHMS, Settings
+from fednpg.presets import resolve
+
+SIGNS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+
+
+def row(name, field):
+    bounds = [
+        f"{sign} {getattr(rule, key):,}"
+        for rule in field.metadata
+        for key, sign in SIGNS.items()
+        if hasattr(rule, key)
+    ]
+    defaults = ["" if name in WITHOUT_FLAG else default_text(field.default)]
+    for algo in ALGORITHMS:
+        value = getattr(resolve({"algo": algo}), name)
+        if name != "algo" and value != field.default:
+            defaults.append(f"{default_text(value)} with `{algo}`")
+    return f"| `{name}` | {'; '.join(defaults)} | {', '.join(bounds)} | {field.description} |"
+
+
+print("""\
+# Settings
+
+Each is a key of a config file and an argument of `fednpg.train`. As a flag it has hyphens:
+`--gae-lambda 0.9`, `--hidden 64,64`, `--no-line-search`. On the command line `env` is the first
+argument, `env_args` is `--env-arg KEY=VALUE`, and `agent_env_args` needs a config file.
+
+`make settings` writes this page from [`config.py`](../src/fednpg/config.py).
+
+| Setting | Default | Range | Meaning |
+| --- | --- | --- | --- |""")
+for name, field in Settings.model_fields.items():
+    print(row(name, field))

@@ -1,0 +1,72 @@
+"""The manual's examples run as they are written, and its generated page and links are current."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from deployments import free_port
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def run(language, code, folder):
+    """A block that starts with a file's name in a comment is that file."""
+    if named := re.match(r"# (\S+\.\w+)\n", code):
+        (folder / named[1]).write_text(code)
+        return ""
+    program = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}[language]
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        [*program, code], cwd=folder, env=variables, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "product"),
+    [("docs/guide.md", "runs/carts/policy.safetensors"), ("docs/studies.md", "report/index.html")],
+)
+def test_a_page_runs_from_top_to_bottom(page, product, tmp_path):
+    for language, code in blocks(page):
+        run(language, code, tmp_path)
+    assert (tmp_path / product).exists()
+
+
+@pytest.mark.slow
+def test_the_deployment_guide_runs_on_three_terminals(tmp_path):
+    certify, terminals, revoke = (
+        code for kind, code in blocks("docs/deployment.md") if kind == "sh"
+    )
+    lines = terminals.replace("7070", str(free_port())).splitlines()
+    together = "".join(f"timeout 200 {line} & ids+=($!)\n" for line in lines)
+    together += 'for id in "${ids[@]}"; do wait "$id"; done\n'
+    assert run("sh", certify + together + revoke, tmp_path).count("Report") == 2
+    assert len((tmp_path / "runs/sites/metrics.jsonl").read_text().splitlines()) == 10
+
+
+@pytest.mark.slow
+def test_the_example_improves_under_every_gravity(tmp_path):
+    output = run("python", (ROOT / "examples/differing_dynamics.py").read_text(), tmp_path)
+    pairs = re.findall(r"(-?\d+) at first, and +(-?\d+) at last", output)
+    assert [int(after) > int(before) + 300 for before, after in pairs] == [True] * 4
+
+
+def test_the_settings_page_is_what_the_model_generates(tmp_path):
+    generated = run("python", (ROOT / "docs/settings.py").read_text(), tmp_path)
+    assert generated == (ROOT / "docs/settings.md").read_text(), "run make settings"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
