@@ -16,14 +16,14 @@ from fednpg.report.figures import Panel, draw_returns
 from fednpg.report.statistics import Curves, final_return
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
-TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
+TASKS = ("Swimmer-v5", "Hopper-v4", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 LEAN = {"algo": "fednpg-lean"}
 ADMM = "fednpg-admm"
 METHODS = {
     ADMM: {},
     "fednpg-lean": LEAN,
     # At this length it has spent more bytes than a whole run of fednpg-lean.
-    "fedppo, 1 bit": {"algo": "fedppo", "bits": 1, "iterations": 100},
+    "fedppo, 1 bit": {"algo": "fedppo", "bits": 1, "eta": 2, "iterations": 100},
 }
 HALF = {"participation": 0.5, "iterations": 500}
 ABLATION = {

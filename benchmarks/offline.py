@@ -36,6 +36,9 @@ CANDIDATES = {
     "lean, all coordinates, 32 bits": LEAN | {"coordinates": 1, "bits": 32},
     "lean, 32 bits": LEAN | {"bits": 32},
     "lean, 1 bit on three times the coordinates": LEAN | {"coordinates": 0.24, "bits": 1},
+    "lean, 2 bits on 1.5 times the coordinates": LEAN | {"coordinates": 0.12, "bits": 2},
+    "lean, damping 0.001": LEAN | {"damping": 0.001},
+    "lean, damping 0.1": LEAN | {"damping": 0.1},
     "lean": LEAN,
 }
 

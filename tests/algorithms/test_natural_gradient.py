@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from federations import Federation
 
-PLAIN = {"line_search": False, "true_curvature": False}
+PLAIN = {"line_search": False, "true_curvature": False, "std_rate": 1}
 
 
 def natural_step(problem, damping, delta):
@@ -42,6 +42,13 @@ def test_agents_with_different_batches_take_the_pooled_step(algo):
 def test_the_measured_kl_of_a_small_undamped_step_is_delta():
     federation = Federation(algo="fednpg-cg", agents=1, damping=0, cg_steps=3, delta=1e-5, **PLAIN)
     assert federation.iterate(1)[0].step.kl == pytest.approx(1e-5, rel=0.02)
+
+
+def test_a_std_rate_of_zero_freezes_the_standard_deviation_alone():
+    federation = Federation(std_rate=0)
+    before, weights = federation.parameters, federation.protocol.network.weights
+    federation.iterate(3)
+    assert np.flatnonzero(federation.parameters != before).max() == weights - 1
 
 
 def test_the_true_curvature_meets_the_radius_in_spite_of_damping():
