@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from fednpg.curvature.conjugate_gradients import solve
-from fednpg.curvature.kronecker import kronecker_basis
+from fednpg.curvature.kronecker import GaussianStates, kronecker_basis
 from fednpg.curvature.problem import LocalProblem
 from fednpg.policy.distributions import distribution
 from fednpg.policy.network import PolicyNetwork
@@ -90,7 +90,9 @@ def test_a_singular_matrix_gives_a_zero_solution():
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_kronecker_basis_is_orthonormal(name):
     problem, random = make_problem(NETWORKS[name]), np.random.default_rng(1)
-    basis = kronecker_basis(problem.network, problem.parameters, np.zeros(3), np.eye(3), random)
+    basis = kronecker_basis(
+        problem.network, problem.parameters, GaussianStates(np.zeros(3), np.eye(3)), random
+    )
     vector = random.normal(size=problem.network.size)
     np.testing.assert_allclose(basis.vector(basis.coordinates(vector)), vector, atol=1e-10)
     assert np.linalg.norm(basis.coordinates(vector)) == pytest.approx(np.linalg.norm(vector))
@@ -102,7 +104,7 @@ def test_the_kronecker_model_of_a_linear_gaussian_policy_is_its_fisher_matrix(mo
     problem, random = make_problem(network, 20_000), np.random.default_rng(1)
     mean, root = np.array([1.0, 0, -2]), np.array([[1, 0.5, 0], [0.5, 2, 0], [0, 0, 0.3]])
     problem.inputs = (mean + problem.inputs @ root).astype(np.float32)
-    basis = kronecker_basis(network, problem.parameters, mean, root, random)
+    basis = kronecker_basis(network, problem.parameters, GaussianStates(mean, root), random)
     vectors = np.array([basis.vector(unit) for unit in np.eye(network.size)])
     fisher = problem.fisher_matrix()
     modelled = vectors.T * basis.curvature @ vectors

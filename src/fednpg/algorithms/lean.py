@@ -19,7 +19,7 @@ import numpy as np
 from fednpg.algorithms.base import Algorithm, Ask, Layout, Nothing, Proposal, Reply, Shared, pooled
 from fednpg.arrays import Array, on_grid
 from fednpg.config import Learning
-from fednpg.curvature.kronecker import Basis, kronecker_basis
+from fednpg.curvature.kronecker import Basis, GaussianStates, kronecker_basis
 from fednpg.errors import InputError
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
@@ -71,6 +71,7 @@ class Lean(Algorithm):
         self.period = math.ceil(self.model_size / (MODEL_SHARE * self.kept))
         # A worker's agents share one algorithm, so they compute each basis once between them.
         self.basis = lru_cache(maxsize=8)(self._basis)
+        self._states = lru_cache(maxsize=2)(self._unpacked)
 
     def uplink(self, iteration: int) -> Layout:
         return Layout(Sketch, (self.kept, self.model_size if self._refreshes(iteration) else 0))
@@ -131,13 +132,17 @@ class Lean(Algorithm):
     def _refreshes(self, iteration: int) -> bool:
         return iteration in EARLY_REFRESHES or (iteration > 1 and iteration % self.period == 0)
 
-    def _basis(self, shared: Shared) -> tuple[Basis, Array]:
-        """The basis, and which of its coordinates travel."""
-        mean, triangle = np.split(shared.carried.state_model, [self.features])
+    def _unpacked(self, state_model: bytes) -> GaussianStates:
+        mean, triangle = np.split(np.frombuffer(state_model, np.float32), [self.features])
         root = np.empty(self.lower.shape)
         root[self.lower] = root.T[self.lower] = triangle
+        return GaussianStates(mean, root)
+
+    def _basis(self, shared: Shared) -> tuple[Basis, Array]:
+        """The basis, and which of its coordinates travel."""
+        states = self._states(shared.carried.state_model.tobytes())
         random = Stream.SYNTHETIC_STATES.generator(self.learning.seed, shared.iteration)
-        basis = kronecker_basis(self.network, shared.parameters, mean, root, random)
+        basis = kronecker_basis(self.network, shared.parameters, states, random)
         threshold = np.partition(basis.curvature, -self.kept)[-self.kept]
         above, level = (
             np.flatnonzero(test(basis.curvature, threshold)) for test in (np.greater, np.equal)

@@ -9,6 +9,7 @@ two jumps of an eigendecomposition: the sign of a vector, and the order of equal
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,23 +38,34 @@ class Basis:
         return result
 
 
+@dataclass(frozen=True)
+class GaussianStates:
+    mean: Array
+    root: Array  # of the covariance
+
+    @cached_property
+    def eigen(self) -> tuple[Array, Array]:
+        """Of the first layer's A. It is known exactly, and a sample of a wide one is poor."""
+        rows = np.block([[self.root, np.zeros((len(self.mean), 1))], [self.mean, 1.0]])
+        return _eigen(rows.T @ rows)
+
+
 def kronecker_basis(
-    network: PolicyNetwork, parameters: Array, mean: Array, root: Array, random: np.random.Generator
+    network: PolicyNetwork, parameters: Array, model: GaussianStates, random: np.random.Generator
 ) -> Basis:
-    """The states are Gaussian, with this mean and this square root of their covariance."""
     parameters = parameters.astype(float)
-    states = mean + random.standard_normal((SYNTHETIC_STATES, len(mean))) @ root
+    states = model.mean + random.standard_normal((SYNTHETIC_STATES, len(model.mean))) @ model.root
     *inputs, outputs = network.activations(parameters, states)
     scores = _output_scores(network, parameters, outputs, random)
     curvature = np.full(network.size, 2.0)  # the log standard deviations keep this value
     factors = []
     layers = zip(network.layers(parameters), inputs, network.layers(curvature), strict=True)
     for layer, values, block in reversed(list(layers)):
-        if values is states:  # A is known exactly, and a sample of a wide one is poor
-            rows = np.block([[root, np.zeros((len(mean), 1))], [mean, 1.0]])
+        if values is states:
+            inner_values, inner = model.eigen
         else:
             rows = np.column_stack([values, np.ones(len(values))]) / np.sqrt(len(values))
-        inner_values, inner = _eigen(rows.T @ rows)
+            inner_values, inner = _eigen(rows.T @ rows)
         outer_values, outer = _eigen(scores.T @ scores / len(scores))
         block[:] = np.outer(inner_values, outer_values)
         factors.append((inner, outer))
