@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 from commands import pace, scratch, trained
-from tables import write_table
+from tables import listed, write_table
 
 
 def first_iteration(env):
@@ -34,11 +34,15 @@ def peak_megabytes(env, **settings):
     return sum(peaks.values()) * 1024 / 1e6
 
 
-def main():
+def start_up():
+    envs = ("Swimmer-v4", "Hopper-v4", "Humanoid-v4")
+    rows = [{"env": env, "seconds": listed(first_iteration(env) for _ in range(2))} for env in envs]
+    write_table("start-up", rows)
+
+
+def scale():
     few, many = (pace(trained("Hopper-v4", agents=n, iterations=k)) for n, k in ((8, 18), (80, 7)))
     figures = {
-        "first iteration on Hopper-v4 (s)": first_iteration("Hopper-v4"),
-        "first iteration on Humanoid-v4 (s)": first_iteration("Humanoid-v4"),
         "iteration time on Hopper-v4: 80 agents over 8": 10 * few / many,
         # Ten iterations fill the critics' memory, and end with a checkpoint.
         "256 agents on Hopper-v4 (MB)": peak_megabytes("Hopper-v4", agents=256, iterations=10),
@@ -50,4 +54,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    start_up()
+    scale()
