@@ -24,6 +24,8 @@ def relayed(algo, iterations, **link):
         for site in sites:
             place.start("join", relay.address, "Hopper-v5", certs=site)
         place.finish(server)
+        if any(it.left_out for it in place.metrics):
+            raise RuntimeError(f"a site was lost:\n{(place.path / 'log.txt').read_text()}")
         return place.metrics, relay.bytes
 
 

@@ -26,6 +26,10 @@ OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 40_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # A ping waits behind the data in flight. Left to grow, that window outlasts the timeout on a
+    # slow link, and a healthy site is cut off in the middle of a long message.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", FRAME_BYTES),
 )
 
 
