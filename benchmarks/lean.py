@@ -16,7 +16,7 @@ from fednpg.report.figures import Panel, draw_returns
 from fednpg.report.statistics import Curves, final_return
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
-TASKS = ("Swimmer-v5", "Hopper-v4", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
+TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 LEAN = {"algo": "fednpg-lean"}
 ADMM = "fednpg-admm"
 METHODS = {

@@ -6,7 +6,7 @@ Name the tables to make, or none for both: python benchmarks/learning.py basics 
 import sys
 from statistics import mean
 
-from studies import carry_out, seeded
+from studies import RUNS, carry_out, seeded
 from tables import listed, write_table
 
 from fednpg.report.statistics import final_return
@@ -14,7 +14,7 @@ from fednpg.report.statistics import final_return
 TABLES = {
     "basics": {
         "paper preset": [("Swimmer-v4", {"preset": "paper", "iterations": 200})],
-        "defaults": [("Hopper-v4", {"iterations": 488}), ("CartPole-v1", {"iterations": 50})],
+        "defaults": [("Hopper-v4", {"iterations": 488}), ("CartPole-v1", {})],
     },
     "tuned": {
         "tuned preset": [
@@ -47,5 +47,7 @@ def row(env, name, records):
 
 if __name__ == "__main__":
     for table in sys.argv[1:] or TABLES:
-        rows = [row(*key, records) for key, records in carry_out(plan(table)).items()]
+        # Apart from defaults.py, which scores the last policy of a shorter CartPole run.
+        root = RUNS / "basics" if table == "basics" else RUNS
+        rows = [row(*key, records) for key, records in carry_out(plan(table), root).items()]
         write_table(f"learning-{table}", rows)

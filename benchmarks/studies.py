@@ -19,15 +19,15 @@ def folder(run):
     return RUNS / folder_name(run)
 
 
-def carry_out(plan):
+def carry_out(plan, root=RUNS):
     """From lists of settings to lists of records, under the same keys."""
-    tally = run_sweep([run for runs in plan.values() for run in runs], RUNS)
+    tally = run_sweep([run for runs in plan.values() for run in runs], root)
     if tally.failed:
         raise SystemExit(f"{len(tally.failed)} runs failed")
-    return {key: [_record(run) for run in runs] for key, runs in plan.items()}
+    return {key: [_record(run, root) for run in runs] for key, runs in plan.items()}
 
 
-def _record(run):
+def _record(run, root):
     """Benchmarks share runs, so each is cut to the length that was asked for."""
-    record = Record.read(folder(run))
+    record = Record.read(root / folder_name(run))
     return Record(run, record.parameters, record.history[: run.iterations])

@@ -54,8 +54,8 @@ class Learning(BaseModel):
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
-    gamma: float = Field(0.99, ge=0, le=1)
-    """γ, the discount."""
+    gamma: float | None = Field(None, ge=0, le=1)
+    """γ, the discount. Unset: 1 − 5 / the time limit, from 0.97 to 0.995, or 0.99 with none."""
     gae_lambda: float = Field(0.9, ge=0, le=1)
     """λ of generalised advantage estimation."""
     rho: float = Field(0.1, gt=0)

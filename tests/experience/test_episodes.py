@@ -1,7 +1,9 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from checks import outcome
 from federations import Federation
+from gymnasium.envs.registration import EnvSpec
 from toys import Counter, Target, error_on_target
 
 from fednpg.config import Learning
@@ -94,3 +96,14 @@ def test_the_compiled_actor_is_the_network(network):
     batch = Sampler(Target(), 0, 0).collect(network, parameters, normaliser, 200, 1)
     expected = network.outputs(parameters, normaliser(batch.observations))
     np.testing.assert_allclose(batch.choices, expected, atol=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("limit", "gamma"), [(None, 0.99), (10, 0.97), (250, 0.98), (10**6, 0.995)]
+)
+def test_an_unset_discount_follows_the_time_limit(train, limit, gamma):
+    def make():
+        return gym.make(EnvSpec("Limited-v0", Target, max_episode_steps=limit))
+
+    unset, same, other = (train(make, gamma=it) for it in (None, gamma, gamma - 0.004))
+    assert outcome(unset.path) == outcome(same.path) != outcome(other.path)

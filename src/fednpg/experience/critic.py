@@ -9,7 +9,7 @@ import numpy as np
 
 from fednpg.arrays import Array, Tree
 from fednpg.config import Learning
-from fednpg.experience.advantages import advantages
+from fednpg.experience.advantages import advantages, discount
 from fednpg.experience.descent import Adam, descend, minibatches
 from fednpg.experience.rollout import Batch
 from fednpg.policy.network import Network
@@ -25,8 +25,11 @@ class Critic:
     When the offset and scale move, the last layer moves to keep V (van Hasselt et al., 2016).
     """
 
-    def __init__(self, features: int, learning: Learning, agent: int) -> None:
+    def __init__(
+        self, features: int, learning: Learning, agent: int, time_limit: int | None = None
+    ) -> None:
         self._learning, self._agent = learning, agent
+        self._gamma = discount(time_limit) if learning.gamma is None else learning.gamma
         self._network = Network((features, *learning.critic_hidden, 1), learning.activation)
         self._parameters = self._network.initial(Stream.CRITIC.generator(learning.seed, agent), 0.0)
         self._adam = Adam.initial(self._network.size)
@@ -48,7 +51,7 @@ class Critic:
         inputs, targets = np.zeros((room, steps, features), np.float32), []
         for block, one in zip(inputs, batches, strict=False):
             values, cut_values = self.values(one.observations), self.values(one.cut_observations)
-            estimates = advantages(one, values, cut_values, learning.gamma, learning.gae_lambda)
+            estimates = advantages(one, values, cut_values, self._gamma, learning.gae_lambda)
             block[:] = one.observations
             targets.append(values + estimates)
         self._fit(inputs, np.array(targets), iteration)

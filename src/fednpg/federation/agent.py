@@ -35,7 +35,8 @@ class Agent:
     def __init__(self, index: int, env: Env, protocol: Protocol) -> None:
         self.index, self.protocol, self._algorithm = index, protocol, protocol.algorithm
         self._sampler = Sampler(env, protocol.learning.seed, index)
-        self._critic = Critic(protocol.spaces.features, protocol.learning, index)
+        time_limit = env.spec.max_episode_steps if env.spec else None
+        self._critic = Critic(protocol.spaces.features, protocol.learning, index, time_limit)
         self._moments = Moments.empty(protocol.spaces.features)
         self.shared = protocol.initial
         self.state = self._algorithm.initial_agent_state()
