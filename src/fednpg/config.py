@@ -56,8 +56,8 @@ class Learning(BaseModel):
     """Keep the shared observation normaliser up to date."""
     gamma: float | None = Field(None, ge=0, le=1)
     """γ, the discount. Unset: 1 − 5 / the time limit, from 0.97 to 0.995, or 0.99 with none."""
-    gae_lambda: float = Field(0.9, ge=0, le=1)
-    """λ of generalised advantage estimation."""
+    gae_lambda: float | None = Field(None, ge=0, le=1)
+    """λ of the advantages. Unset: 0.9, or 0.97 where most steps have the same reward."""
     rho: float = Field(0.1, gt=0)
     """ρ, the penalty of fednpg-admm."""
     damping: float = Field(0.03, ge=0)

@@ -107,3 +107,9 @@ def test_an_unset_discount_follows_the_time_limit(train, limit, gamma):
 
     unset, same, other = (train(make, gamma=it) for it in (None, gamma, gamma - 0.004))
     assert outcome(unset.path) == outcome(same.path) != outcome(other.path)
+
+
+@pytest.mark.parametrize(("env", "decay"), [("CartPole-v1", 0.97), ("toys:Target-v0", 0.9)])
+def test_an_unset_trace_is_longer_where_rewards_seldom_change(train, env, decay):
+    unset, same, other = (train(env, gae_lambda=it) for it in (None, decay, decay - 0.02))
+    assert outcome(unset.path) == outcome(same.path) != outcome(other.path)

@@ -82,7 +82,7 @@ def test_a_resume_refuses_to_shorten_a_run_or_change_what_it_learns(train):
     with pytest.raises(fednpg.InputError, match="4 iterations already"):
         fednpg.resume(path, iterations=2)
     config = path / "config.toml"
-    config.write_text(config.read_text().replace("gae_lambda = 0.9", "gae_lambda = 0.5"))
-    with pytest.raises(fednpg.InputError, match="changes gae_lambda"):
+    config.write_text(config.read_text().replace("rho = 0.1", "rho = 0.5"))
+    with pytest.raises(fednpg.InputError, match="changes rho"):
         fednpg.resume(path)
     assert outcome(path) == before

@@ -9,7 +9,7 @@ import numpy as np
 
 from fednpg.arrays import Array, Tree
 from fednpg.config import Learning
-from fednpg.experience.advantages import advantages, discount
+from fednpg.experience.advantages import advantages, discount, trace_decay
 from fednpg.experience.descent import Adam, descend, minibatches
 from fednpg.experience.rollout import Batch
 from fednpg.policy.network import Network
@@ -51,7 +51,8 @@ class Critic:
         inputs, targets = np.zeros((room, steps, features), np.float32), []
         for block, one in zip(inputs, batches, strict=False):
             values, cut_values = self.values(one.observations), self.values(one.cut_observations)
-            estimates = advantages(one, values, cut_values, self._gamma, learning.gae_lambda)
+            decay = trace_decay(one.rewards) if learning.gae_lambda is None else learning.gae_lambda
+            estimates = advantages(one, values, cut_values, self._gamma, decay)
             block[:] = one.observations
             targets.append(values + estimates)
         self._fit(inputs, np.array(targets), iteration)
