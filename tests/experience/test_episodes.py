@@ -113,3 +113,13 @@ def test_an_unset_discount_follows_the_time_limit(train, limit, gamma):
 def test_an_unset_trace_is_longer_where_rewards_seldom_change(train, env, decay):
     unset, same, other = (train(env, gae_lambda=it) for it in (None, decay, decay - 0.02))
     assert outcome(unset.path) == outcome(same.path) != outcome(other.path)
+
+
+@pytest.mark.parametrize(
+    ("reward", "truncates", "moves"), [(1, True, False), (1, False, True), (-1, True, True)]
+)
+def test_a_policy_that_never_loses_a_constant_reward_stays_as_it_is(
+    train, reward, truncates, moves
+):
+    run = train(lambda: Counter(reward, truncates=truncates))
+    assert any(metrics.step_size for metrics in run.metrics) == moves

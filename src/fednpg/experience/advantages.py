@@ -36,6 +36,16 @@ def advantages(batch: Batch, values: Array, cut_values: Array, gamma: float, lam
     return np.array(traces[::-1])
 
 
+def is_flawless(batch: Batch) -> bool:
+    """Whether every step earned the same positive reward, and no episode was lost.
+
+    Such a batch's advantages are only the critic's errors. Standardised, they would push a policy
+    that has solved its task a full step, again and again, until it falls over.
+    """
+    lost = batch.ends.sum() > len(batch.cuts)
+    return bool(not lost and 0 < batch.rewards.min() == batch.rewards.max())
+
+
 def standardised(values: Array) -> Array:
     """Zero mean and unit variance, with no epsilon that would tie learning to a reward's scale."""
     spread = values.std()

@@ -102,6 +102,8 @@ def _logarithmic(axes: Any, name: str, unit: str = "") -> None:
     low, high = axis.get_view_interval()
     if high < 100 * low:  # too short for a tick at each power of ten alone
         axis.get_major_locator().set_params(subs=(1, 2, 5))
+    else:
+        axis.get_major_locator().set_params(numticks=7)  # more labels would touch
     axis.set_major_formatter(formatter)
     axis.set_minor_formatter(NullFormatter())
 
