@@ -74,12 +74,12 @@ def row(records, baseline):
     return cells
 
 
-def draw(name, records, envs):
+def draw(name, records, envs, axes=("bytes", "iterations")):
     lines = {env: {} for env in envs}
     for (env, method), seeds in records.items():
         if env in lines:
             lines[env][method] = Curves.of(seeds)
-    panels = [Panel(env, axis, lines[env]) for env in envs for axis in ("bytes", "iterations")]
+    panels = [Panel(env, axis, lines[env]) for env in envs for axis in axes]
     FIGURES.mkdir(parents=True, exist_ok=True)
     (FIGURES / f"{name}.png").write_bytes(draw_returns(panels))
 
@@ -94,7 +94,7 @@ def make(table):
     if table in ("tasks", "humanoid"):
         draw(f"lean-{table}", records, TABLES[table][0])
     if table == "tasks":
-        draw("headline", records, ["HalfCheetah-v5"])
+        draw("headline", records, ["Hopper-v5", "HalfCheetah-v5"], ["bytes"])
 
 
 if __name__ == "__main__":
