@@ -1,6 +1,7 @@
 import itertools
 import logging
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from fednpg.engines.process_setup import prepare_this_process
 TESTS = Path(__file__).parent
 
 prepare_this_process()
+# A shell starts background jobs with Ctrl-C ignored, and our commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Most tests compile the same few small functions.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(TESTS.parent / ".jax_cache")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
