@@ -9,7 +9,7 @@ import numpy as np
 
 from fednpg.arrays import Array, Tree
 from fednpg.config import Learning
-from fednpg.experience.advantages import advantages, discount, is_flawless, trace_decay
+from fednpg.experience.advantages import advantages, discount, trace_decay
 from fednpg.experience.descent import Adam, descend, minibatches
 from fednpg.experience.rollout import Batch
 from fednpg.policy.network import Network
@@ -56,7 +56,7 @@ class Critic:
             block[:] = one.observations
             targets.append(values + estimates)
         self._fit(inputs, np.array(targets), iteration)
-        return np.zeros_like(estimates) if is_flawless(batch) else estimates
+        return estimates
 
     def values(self, inputs: Array) -> Array:
         outputs = self._network.outputs(self._parameters, inputs)[:, 0]

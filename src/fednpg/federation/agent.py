@@ -9,7 +9,7 @@ from fednpg.algorithms.base import Shared, Vector
 from fednpg.arrays import Tree
 from fednpg.curvature.problem import LocalProblem
 from fednpg.errors import InputError
-from fednpg.experience.advantages import standardised
+from fednpg.experience.advantages import is_flawless, standardised
 from fednpg.experience.critic import Critic
 from fednpg.experience.environments import Env
 from fednpg.experience.rollout import Sampler
@@ -110,6 +110,9 @@ class Agent:
 
         inputs = batch.normalised(shared.normaliser)
         estimates = standardised(self._critic.learn(inputs, iteration))
+        # A categorical policy must go on sharpening, or its likeliest actions stay untried.
+        if not protocol.network.groups and is_flawless(batch):
+            estimates = np.zeros_like(estimates)
         self.problem = LocalProblem(
             protocol.network,
             shared.parameters,
