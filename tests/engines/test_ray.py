@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes on this machine."""
 
 import socket
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -56,13 +57,14 @@ def test_it_outlives_a_node_and_takes_its_agents_back(train, cluster, algo, capl
         counts.append(len(metrics.agents))
         if metrics.iteration == 5:
             cluster.remove_node(cluster.second, allow_graceful=False)
-        if metrics.iteration == 15:
+        if counts[-1] == 2 and counts.count(2) == 10:  # a worker outlives its node by a moment
             cluster.second = cluster.add_node(num_cpus=1, object_store_memory=100e6)
-        return len(counts) < 80 or set(counts[-10:]) != {4}
+        return len(counts) < 80 or 2 not in counts or set(counts[-10:]) != {4}
 
     settings = {"algo": algo, "agents": 4, "gamma": 0, "iterations": 5000}
     run = train(engine="ray", ray_address=cluster.address, callback=meddle, **settings)
-    assert (run.stopped_by, counts[:5], counts[6:15]) == ("callback", [4] * 5, [2] * 9)
+    assert run.stopped_by == "callback"
+    assert [count for count, _ in groupby(counts)] == [4, 2, 4]
     assert "died; they start afresh" in caplog.text
     assert error_on_target(run.policy) < 0.1
     if algo == "fednpg-admm":
