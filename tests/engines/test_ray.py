@@ -63,7 +63,7 @@ def test_it_outlives_a_node_and_takes_its_agents_back(train, cluster, algo, capl
 
     settings = {"algo": algo, "agents": 4, "gamma": 0, "iterations": 5000}
     run = train(engine="ray", ray_address=cluster.address, callback=meddle, **settings)
-    assert run.stopped_by == "callback"
+    assert (run.stopped_by, counts[:5]) == ("callback", [4] * 5)
     assert [count for count, _ in groupby(counts)] == [4, 2, 4]
     assert "died; they start afresh" in caplog.text
     assert error_on_target(run.policy) < 0.1
