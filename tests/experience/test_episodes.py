@@ -123,3 +123,10 @@ def test_a_policy_that_never_loses_a_constant_reward_stays_as_it_is(
 ):
     run = train(lambda: Counter(reward, truncates=truncates))
     assert any(metrics.step_size for metrics in run.metrics) == moves
+
+
+def test_a_categorical_policy_goes_on_moving_under_a_constant_reward(train):
+    class Choosing(Counter):
+        action_space = gym.spaces.Discrete(2)
+
+    assert any(metrics.step_size for metrics in train(lambda: Choosing(truncates=True)).metrics)
