@@ -1,21 +1,22 @@
 """The bytes and iterations that each method needs to reach the return of fednpg-admm.
 
 That return is fednpg-admm's mean over the last tenth of its runs. A method reaches it when its
-curve, smoothed over 10 iterations and averaged over the seeds, first does. Name the tables to
-make, or none for all: python benchmarks/lean.py tasks half ablation humanoid
+curve, smoothed over 10 iterations and averaged over the seeds, first does. On Humanoid it is at
+least 3,000. If fednpg-admm stops short of that, its whole run is counted, and a factor is a lower
+bound. Name the tables to make, or none for all:
+
+    python benchmarks/lean.py tasks half ablation humanoid
 """
 
 import sys
-from pathlib import Path
 from statistics import mean
 
-from studies import carry_out, seeded
+from studies import FIGURES, carry_out, seeded
 from tables import listed, write_table
 
 from fednpg.report.figures import Panel, draw_returns
 from fednpg.report.statistics import Curves, final_return
 
-FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 LEAN = {"algo": "fednpg-lean"}
 ADMM = "fednpg-admm"
@@ -25,36 +26,48 @@ METHODS = {
     # At this length it has spent more bytes than a whole run of fednpg-lean.
     "fedppo, 1 bit": {"algo": "fedppo", "bits": 1, "eta": 2, "iterations": 100},
 }
+# The defaults learn Ant slowly, so the baseline gets the best setting that we know for it.
+TUNED = {("Ant-v5", ADMM): {"log_std": -1.5}}
+LEAST_TARGET = {"Humanoid-v5": 3000}
 HALF = {"participation": 0.5, "iterations": 500}
+SHORT = {"iterations": 175}  # longer than fednpg-admm takes to reach its own final return
 ABLATION = {
     ADMM: {},
-    "fednpg-admm, 3 bits": {"bits": 3},
-    "shared basis": LEAN | {"coordinates": 1, "bits": 32},
-    "shared basis, few coordinates": LEAN | {"bits": 32},
-    "fednpg-lean": LEAN,
-    "fednpg-lean, no momentum": LEAN | {"momentum": 0},
+    "fednpg-admm, 3 bits": SHORT | {"bits": 3},
+    "shared basis": SHORT | LEAN | {"coordinates": 1, "bits": 32},
+    "shared basis, few coordinates": SHORT | LEAN | {"bits": 32},
+    "fednpg-lean": SHORT | LEAN,
+    "fednpg-lean, no momentum": SHORT | LEAN | {"momentum": 0},
 }
 TABLES = {
     "tasks": (TASKS, METHODS),
-    "half": (["HalfCheetah-v5"], {ADMM: HALF, "fednpg-lean": LEAN | HALF}),
-    "ablation": (["HalfCheetah-v5"], ABLATION),
+    "half": (["Hopper-v5", "HalfCheetah-v5"], {ADMM: HALF, "fednpg-lean": LEAN | HALF}),
+    # On HalfCheetah, which of two gaits a seed falls into would hide every other difference.
+    "ablation": (["Hopper-v5"], ABLATION),
     "humanoid": (
         ["Humanoid-v5"],
-        {ADMM: {"preset": "tuned"}, "fednpg-lean": LEAN | {"preset": "tuned"}},
+        {ADMM: {"preset": "tuned", "iterations": 550}, "fednpg-lean": LEAN | {"preset": "tuned"}},
     ),
 }
 
 
 def plan(table):
     envs, methods = TABLES[table]
-    return {(env, name): seeded(env, **it) for env in envs for name, it in methods.items()}
+    return {
+        (env, name): seeded(env, **it, **TUNED.get((env, name), {}))
+        for env in envs
+        for name, it in methods.items()
+    }
 
 
 def row(records, baseline):
     """A factor is fednpg-admm's cost over the method's. A return not reached has none."""
     target = mean(final_return(it.history) for it in baseline)
+    target = max(target, LEAST_TARGET.get(baseline[0].settings.env, target))
     curves, finals = Curves.of(records), [final_return(it.history) for it in records]
-    cost, base = curves.cost_to_reach(target), Curves.of(baseline).cost_to_reach(target)
+    base_curves = Curves.of(baseline)
+    cost, reached = curves.cost_to_reach(target), base_curves.cost_to_reach(target)
+    base = reached or {name: totals[-1] for name, totals in base_curves.costs.items()}
     cells = {
         "target": round(target),
         "final_return": round(mean(finals)),
@@ -62,7 +75,7 @@ def row(records, baseline):
         "iterations_run": curves.common,
         "bytes_run": round(curves.costs["bytes"][-1]),
     }
-    if cost and base:
+    if cost:
         fewer = {name: base[name] / cost[name] for name in ("bytes", "iterations")}
         cells |= {
             "iterations": round(cost["iterations"]),
@@ -70,6 +83,7 @@ def row(records, baseline):
             "factor_per_iteration": round(fewer["bytes"] / fewer["iterations"], 1),
             "factor_iterations": round(fewer["iterations"], 2),
             "factor_bytes": round(fewer["bytes"], 1),
+            "lower_bound": not reached,
         }
     return cells
 

@@ -7,6 +7,7 @@ from fednpg.report.grid import folder_name
 from fednpg.report.groups import Record
 from fednpg.report.sweep import run_sweep
 
+FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 RUNS = Path("runs/benchmarks")
 SEEDS = (0, 1, 2)  # settings are tuned on seeds from 100 up
 
@@ -19,15 +20,15 @@ def folder(run):
     return RUNS / folder_name(run)
 
 
-def carry_out(plan, root=RUNS):
+def carry_out(plan):
     """From lists of settings to lists of records, under the same keys."""
-    tally = run_sweep([run for runs in plan.values() for run in runs], root)
+    tally = run_sweep([run for runs in plan.values() for run in runs], RUNS)
     if tally.failed:
         raise SystemExit(f"{len(tally.failed)} runs failed")
-    return {key: [_record(run, root) for run in runs] for key, runs in plan.items()}
+    return {key: [_record(run) for run in runs] for key, runs in plan.items()}
 
 
-def _record(run, root):
+def _record(run):
     """Benchmarks share runs, so each is cut to the length that was asked for."""
-    record = Record.read(root / folder_name(run))
+    record = Record.read(folder(run))
     return Record(run, record.parameters, record.history[: run.iterations])
