@@ -3,7 +3,8 @@
 That return is fednpg-admm's mean over the last tenth of its runs. A method reaches it when its
 curve, smoothed over 10 iterations and averaged over the seeds, first does. On Humanoid it is at
 least 3,000. If fednpg-admm stops short of that, its whole run is counted, and a factor is a lower
-bound. Name the tables to make, or none for all:
+bound. If another method stops short, the two are compared at that method's own final return.
+Name the tables to make, or none for all:
 
     python benchmarks/lean.py tasks half ablation humanoid
 """
@@ -19,12 +20,12 @@ from fednpg.report.statistics import Curves, final_return
 
 TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 LEAN = {"algo": "fednpg-lean"}
-ADMM = "fednpg-admm"
+ADMM, PPO = "fednpg-admm", "fedppo, 1 bit"
 METHODS = {
     ADMM: {},
     "fednpg-lean": LEAN,
     # At this length it has spent more bytes than a whole run of fednpg-lean.
-    "fedppo, 1 bit": {"algo": "fedppo", "bits": 1, "eta": 2, "iterations": 100},
+    PPO: {"algo": "fedppo", "bits": 1, "eta": 2, "iterations": 100},
 }
 # The defaults learn Ant slowly, so the baseline gets the best setting that we know for it.
 TUNED = {("Ant-v5", ADMM): {"log_std": -1.5}}
@@ -61,31 +62,29 @@ def plan(table):
 
 
 def row(records, baseline):
-    """A factor is fednpg-admm's cost over the method's. A return not reached has none."""
+    """A factor is the baseline's cost over the method's."""
     target = mean(final_return(it.history) for it in baseline)
     target = max(target, LEAST_TARGET.get(baseline[0].settings.env, target))
     curves, finals = Curves.of(records), [final_return(it.history) for it in records]
+    level = target if curves.cost_to_reach(target) else mean(finals)
     base_curves = Curves.of(baseline)
-    cost, reached = curves.cost_to_reach(target), base_curves.cost_to_reach(target)
+    cost, reached = curves.cost_to_reach(level), base_curves.cost_to_reach(level)
     base = reached or {name: totals[-1] for name, totals in base_curves.costs.items()}
-    cells = {
+    fewer = {name: base[name] / cost[name] for name in ("bytes", "iterations")}
+    return {
         "target": round(target),
         "final_return": round(mean(finals)),
         "final_seeds": listed(finals),
         "iterations_run": curves.common,
         "bytes_run": round(curves.costs["bytes"][-1]),
+        "compared_at": round(level),
+        "iterations": round(cost["iterations"]),
+        "bytes": round(cost["bytes"]),
+        "factor_per_iteration": round(fewer["bytes"] / fewer["iterations"], 1),
+        "factor_iterations": round(fewer["iterations"], 2),
+        "factor_bytes": round(fewer["bytes"], 1),
+        "lower_bound": not reached,
     }
-    if cost:
-        fewer = {name: base[name] / cost[name] for name in ("bytes", "iterations")}
-        cells |= {
-            "iterations": round(cost["iterations"]),
-            "bytes": round(cost["bytes"]),
-            "factor_per_iteration": round(fewer["bytes"] / fewer["iterations"], 1),
-            "factor_iterations": round(fewer["iterations"], 2),
-            "factor_bytes": round(fewer["bytes"], 1),
-            "lower_bound": not reached,
-        }
-    return cells
 
 
 def draw(name, records, envs, axes=("bytes", "iterations")):
@@ -109,6 +108,8 @@ def make(table):
         draw(f"lean-{table}", records, TABLES[table][0])
     if table == "tasks":
         draw("headline", records, ["Hopper-v5", "HalfCheetah-v5"], ["bytes"])
+        against = [{"env": e} | row(records[e, "fednpg-lean"], records[e, PPO]) for e in TASKS]
+        write_table("lean-against-fedppo", against)
 
 
 if __name__ == "__main__":
