@@ -47,7 +47,7 @@ TABLES = {
     "ablation": (["Hopper-v5"], ABLATION),
     "humanoid": (
         ["Humanoid-v5"],
-        {ADMM: {"preset": "tuned", "iterations": 550}, "fednpg-lean": LEAN | {"preset": "tuned"}},
+        {ADMM: {"preset": "tuned"}, "fednpg-lean": LEAN | {"preset": "tuned"}},
     ),
 }
 
