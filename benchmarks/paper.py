@@ -1,6 +1,8 @@
-"""The standard tier of fednpg reproduce, a task at a time, with its figures and tables kept.
+"""The standard tier of fednpg reproduce, a part at a time, with its figures and tables kept.
 
-Name the tasks, or none for all: python benchmarks/paper.py Swimmer-v4 Hopper-v4 Humanoid-v4
+Name a task and some of its experiments, or none for all that the tier runs on it:
+
+    python benchmarks/paper.py Swimmer-v4 agents selection
 """
 
 import shutil
@@ -16,39 +18,37 @@ from fednpg.report.paper import write_paper
 from fednpg.report.statistics import final_return
 
 TIER = "standard"
-TASKS = ("Swimmer-v4", "Hopper-v4", "Humanoid-v4")
 
 
-def plan(task):
-    return {name: [it for it in runs if it.env == task] for name, runs in tiers.plan(TIER).items()}
+def plan(task, names):
+    tier = tiers.plan(TIER)
+    return {name: [it for it in tier[name] if it.env == task] for name in names or tier}
 
 
-def every_seed(experiments):
+def every_seed(records):
     """The report's tables have means and intervals only."""
+    columns = ("algo", "agents", "participation", "iterations")
     finals = {}
-    for name, records in experiments.items():
-        for record in records:
-            run = record.settings
-            if run.iterations > 1:
-                key = (name, run.algo, run.agents, run.participation, run.iterations)
-                finals.setdefault(key, []).append(final_return(record.history))
-    columns = ("experiment", "algo", "agents", "participation", "iterations")
+    for record in records:
+        key = tuple(getattr(record.settings, name) for name in columns)
+        finals.setdefault(key, []).append(final_return(record.history))
     return [
         dict(zip(columns, key, strict=True)) | {"final_seeds": listed(seeds)}
         for key, seeds in finals.items()
     ]
 
 
-def make(task):
-    prefix = f"paper-{task.lower()}"
-    write_table(f"{prefix}-seeds", every_seed(carry_out(plan(task))))
+def make(task, *names):
+    prefix, wanted = f"paper-{task.lower()}", plan(task, names)
+    for name, records in carry_out(wanted).items():
+        if records and name != "uplink":  # its runs last one iteration
+            write_table(f"{prefix}-{name}-seeds", every_seed(records))
     with TemporaryDirectory() as report:
-        write_paper(plan(task), RUNS, Path(report), TIER)
+        write_paper(wanted, RUNS, Path(report), TIER)
         for pattern, folder in (("*.csv", FOLDER), ("*.png", FIGURES)):
             for path in Path(report).glob(pattern):
                 shutil.copy(path, folder / f"{prefix}-{path.name}")
 
 
 if __name__ == "__main__":
-    for task in sys.argv[1:] or TASKS:
-        make(task)
+    make(*sys.argv[1:])
