@@ -6,7 +6,7 @@ from checks import logged, outcome, wait_until
 
 from fednpg.presets import resolve
 from fednpg.report import tiers
-from fednpg.report.grid import by_folder, folder_name
+from fednpg.report.grid import by_folder, folder_name, read_sweep
 
 SETTINGS = """
 env = "toys:Faulty-v0"
@@ -62,6 +62,19 @@ def test_a_bad_sweep_is_refused_before_any_work(command, tmp_path, rest, message
     assert code == 2
     assert re.search(message, err)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_sweep_says_when_a_kept_run_had_other_defaults(command, train, tmp_path):
+    sweep = tmp_path / "sweep.toml"
+    sweep.write_text(SETTINGS.replace("200", "1") + "[grid]\nseed = [1, 2]")
+    same, other = (tmp_path / "out" / folder_name(run) for run in read_sweep(sweep))
+    train("toys:Faulty-v0", out=same, seed=1, iterations=1)
+    train("toys:Faulty-v0", out=other, seed=2, iterations=1, delta=0.5)
+    code, out, err = command("sweep", "sweep.toml", "--out=out")
+    assert code == 0
+    assert "2 done before" in out
+    assert f"{other.name} has delta = 0.5, not 0.04. Move" in err
+    assert same.name not in err
 
 
 def test_a_runs_folder_depends_on_its_settings_but_not_its_length():

@@ -13,7 +13,7 @@ from pathlib import Path
 from fednpg.config import Settings
 from fednpg.engines.process_setup import cores
 from fednpg.errors import InputError
-from fednpg.report.grid import by_folder
+from fednpg.report.grid import INCIDENTAL, by_folder
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.loop import reason_to_stop
 from fednpg.runs.metrics import read_metrics
@@ -42,6 +42,22 @@ class _Job:
         except InputError:
             return False  # the resume then fails, and says why
         return bool(reason_to_stop(self.settings, history))
+
+    def warn_of_other_settings(self) -> None:
+        """A folder's name omits the defaults, and those can differ between releases."""
+        try:
+            stored = self.folder.read_settings()
+        except InputError:
+            return  # no run yet, or one whose resume fails and says why
+        from_policy = {"hidden", "activation", "squash"} if stored.init_policy else set()
+        differences = [
+            f"{name} = {getattr(stored, name)}, not {wanted}"
+            for name, wanted in self.settings
+            if name not in INCIDENTAL | from_policy and getattr(stored, name) != wanted
+        ]
+        if differences:
+            text = "; ".join(differences)
+            log.warning("%s has %s. Move it away to train it anew.", self.folder.path, text)
 
     def work_left(self) -> float:
         metrics = self.folder.metrics
@@ -76,6 +92,8 @@ def run_sweep(
     """Finished runs are skipped, and others resumed. A failure does not stop the rest."""
     everything = [_Job(out / name, run, cost(run)) for name, run in by_folder(runs).items()]
     with RunFolder(out).locked():
+        for job in everything:
+            job.warn_of_other_settings()
         left = {job: job.work_left() for job in everything if not job.is_finished()}
         waiting = deque(sorted(left, key=lambda job: -left[job]))  # so the cores end together
         skipped, total, began = len(everything) - len(left), sum(left.values()), time.monotonic()
