@@ -69,6 +69,9 @@ def draw_scalings(scalings: Sequence[Scaling]) -> bytes:
             if scaling.lines:
                 _logarithmic(axes, "x")
                 _logarithmic(axes, "y")
+                measured = sorted({x for xs, _ in scaling.lines.values() for x in xs})
+                axes.set_xticks(measured, [f"{x:,g}" for x in measured])
+                axes.set_xticks([], minor=True)
                 axes.legend()
         return _png(figure)
 
