@@ -54,6 +54,8 @@ class Learning(BaseModel):
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
+    standardise: bool = True
+    """Standardise each agent's advantages and critic targets, so that any reward scale works."""
     gamma: float | None = Field(None, ge=0, le=1)
     """γ, the discount. Unset: 1 − 5 / the time limit, from 0.97 to 0.995, or 0.99 with none."""
     gae_lambda: float | None = Field(None, ge=0, le=1)

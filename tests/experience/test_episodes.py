@@ -23,10 +23,11 @@ def collect(sampler, steps, iteration=1):
     return sampler.collect(NETWORK, parameters, IDENTITY, steps, iteration).normalised(IDENTITY)
 
 
-def test_under_a_time_limit_the_critic_learns_the_value_of_going_on():
+@pytest.mark.parametrize("standardise", [True, False])
+def test_under_a_time_limit_the_critic_learns_the_value_of_going_on(standardise):
     sampler = Sampler(Counter(length=8, truncates=True, blind=True), 0, 0)
-    critic = Critic(2, Learning(gamma=0.9, critic_hidden=(8,)), 0)
-    for iteration in range(1, 100):
+    critic = Critic(2, Learning(gamma=0.9, critic_hidden=(8,), standardise=standardise), 0)
+    for iteration in range(1, 100 if standardise else 500):
         batch = collect(sampler, 64, iteration)
         critic.learn(batch, iteration)
     np.testing.assert_allclose(critic.values(batch.observations), 10, rtol=0.02)
@@ -60,6 +61,21 @@ def test_an_array_that_changes_in_place_gives_the_same_run(train):
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_it_learns_at_any_scale_of_reward_beside_a_constant_feature(train, scale):
     assert error_on_target(train(env_args={"scale": scale}, iterations=80).policy) < 0.06
+
+
+@pytest.mark.parametrize(("standardise", "ratio"), [(True, 1), (False, 100)])
+def test_only_raw_advantages_follow_the_scale_of_reward(standardise, ratio):
+    def first_advantages(scale):
+        federation = Federation(lambda: Target(scale=scale), standardise=standardise)
+        federation.iterate(1)
+        return federation.agents[0].problem.advantages
+
+    np.testing.assert_allclose(first_advantages(100), ratio * first_advantages(1), atol=1e-3)
+
+
+@pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean", "fednpg-cg", "fedppo"])
+def test_it_learns_from_raw_advantages(train, algo):
+    assert error_on_target(train(algo=algo, standardise=False, iterations=80).policy) < 0.12
 
 
 def test_65_samples_make_no_minibatch_of_one(train):

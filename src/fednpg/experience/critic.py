@@ -23,6 +23,7 @@ class Critic:
     """V(s) = offset + scale · network(s), so the network learns alike at any scale of reward.
 
     When the offset and scale move, the last layer moves to keep V (van Hasselt et al., 2016).
+    Without `standardise` they stay at 0 and 1.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class Critic:
         self._network = Network((features, *learning.critic_hidden, 1), learning.activation)
         self._parameters = self._network.initial(Stream.CRITIC.generator(learning.seed, agent), 0.0)
         self._adam = Adam.initial(self._network.size)
-        self._offset, self._scale = 0.0, 0.0
+        self._offset, self._scale = 0.0, 0.0 if learning.standardise else 1.0
         self._memory: list[Batch] = []
 
     def learn(self, batch: Batch, iteration: int) -> Array:
@@ -79,10 +80,11 @@ class Critic:
 
     def _fit(self, inputs: Array, targets: Array, iteration: int) -> None:
         """Both have a row per batch. An epoch has as many samples as one batch."""
-        self._rescale(targets)
+        learning, (batches, steps) = self._learning, targets.shape
+        if learning.standardise:
+            self._rescale(targets)
         if self._scale == 0:
             return
-        learning, (batches, steps) = self._learning, targets.shape
         random = Stream.MINIBATCHES.generator(learning.seed, self._agent, iteration)
         rows = minibatches(steps, learning.critic_batch, learning.critic_epochs, random)
         rows += steps * random.integers(batches, size=rows.shape, dtype=np.int32)

@@ -109,7 +109,8 @@ class Agent:
         )
 
         inputs = batch.normalised(shared.normaliser)
-        estimates = standardised(self._critic.learn(inputs, iteration))
+        raw = self._critic.learn(inputs, iteration)
+        estimates = standardised(raw) if learning.standardise else raw.astype(np.float32)
         # A categorical policy must go on sharpening, or its likeliest actions stay untried.
         if not protocol.network.groups and is_flawless(batch):
             estimates = np.zeros_like(estimates)

@@ -13,6 +13,7 @@ from deployments import Deployment, free_port, says
 from toys import Target
 
 from fednpg import InputError
+from fednpg.config import Learning
 from fednpg.engines.sites import authority, wire
 from fednpg.engines.sites.dial import dial
 from fednpg.federation import messages
@@ -36,6 +37,13 @@ def take_place(stream):
     stream.send(HELLO)
     welcome = wire.Welcome.unpack(stream.receive())
     return Agent(welcome.agent, Target(), Protocol(welcome.learning, SPACES))
+
+
+@pytest.mark.parametrize("standardise", [True, False])
+def test_a_welcome_names_standardise_only_to_turn_it_off(standardise):
+    welcome = wire.Welcome(agent=0, learning=Learning(standardise=standardise))
+    assert wire.Welcome.unpack(welcome.pack()) == welcome
+    assert (b"standardise" in welcome.pack()) != standardise
 
 
 @pytest.mark.slow

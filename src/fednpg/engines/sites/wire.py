@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_serializer
 
 from fednpg.config import Learning, validated
 from fednpg.errors import InputError
@@ -63,6 +63,11 @@ class Hello(Greeting):
 class Welcome(Greeting):
     agent: int = Field(ge=0)
     learning: Learning
+
+    @field_serializer("learning")
+    def _known_to_older_sites(self, learning: Learning) -> dict[str, Any]:
+        """A site refuses a setting that it does not know, so this one travels only when used."""
+        return learning.model_dump(exclude={"standardise"} if learning.standardise else None)
 
 
 def frames(message: bytes) -> Iterator[bytes]:
