@@ -14,7 +14,7 @@ from fednpg.arrays import Array
 from fednpg.curvature.problem import LocalProblem
 from fednpg.experience.descent import Adam, descend, minibatches
 from fednpg.policy.distributions import distribution
-from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.network import Parts, PolicyNetwork
 from fednpg.streams import Stream
 
 
@@ -66,10 +66,10 @@ def _improve(
     inputs, choices, advantages = samples
     before = distribution(network, parameters, inputs).log_probability(choices)
 
-    def loss(current: jax.Array, row: jax.Array) -> jax.Array:
+    def loss(current: Parts, row: jax.Array) -> jax.Array:
         after = distribution(network, current, inputs[row]).log_probability(choices[row])
         ratios = jnp.exp(jnp.minimum(after - before[row], 20))
         clipped = jnp.clip(ratios, 1 - clip, 1 + clip)
         return -jnp.mean(jnp.minimum(ratios * advantages[row], clipped * advantages[row]))
 
-    return descend(loss, parameters, adam, rows, rate)
+    return descend(network, loss, parameters, adam, rows, rate)

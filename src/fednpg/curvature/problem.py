@@ -79,15 +79,17 @@ def _gradient(
 
 @partial(jax.jit, static_argnums=0)
 def _linearise(network: PolicyNetwork, parameters: Any, inputs: Any) -> Any:
-    return jax.linearize(lambda p: distribution(network, p, inputs).whitened(), parameters)[1]
+    parts = network.parts(parameters)
+    return jax.linearize(lambda p: distribution(network, p, inputs).whitened(), parts)[1]
 
 
 @partial(jax.jit, static_argnums=0)
 def _product(network: PolicyNetwork, tangent: Any, vector: jax.Array) -> Any:
     """JᵀJv / T for the layers. The Fisher information of a log standard deviation is 2."""
-    outputs = tangent(vector)
-    (product,) = jax.linear_transpose(tangent, vector)(outputs / len(outputs))
-    return product.at[network.weights :].set(2 * network.log_std(vector))
+    parts = network.parts(vector)
+    outputs = tangent(parts)
+    (product,) = jax.linear_transpose(tangent, parts)(outputs / len(outputs))
+    return product._replace(rest=2 * parts.rest).joined(jnp)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -12,7 +12,7 @@ from fednpg.config import Learning
 from fednpg.experience.advantages import advantages, discount, trace_decay
 from fednpg.experience.descent import Adam, descend, minibatches
 from fednpg.experience.rollout import Batch
-from fednpg.policy.network import Network
+from fednpg.policy.network import Network, Parts
 from fednpg.streams import Stream
 
 _TRACKING = 0.1  # the weight of each batch in the running mean and variance of the targets
@@ -112,7 +112,7 @@ class Critic:
 def _regress(
     network: Network, parameters: Any, adam: Adam, inputs: Any, targets: Any, rows: Any, rate: float
 ) -> tuple[jax.Array, Adam]:
-    def loss(current: jax.Array, row: jax.Array) -> jax.Array:
+    def loss(current: Parts, row: jax.Array) -> jax.Array:
         return jnp.mean((network.outputs(current, inputs[row], jnp)[:, 0] - targets[row]) ** 2)
 
-    return descend(loss, parameters, adam, rows, rate)
+    return descend(network, loss, parameters, adam, rows, rate)

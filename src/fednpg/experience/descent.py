@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from fednpg.arrays import Array
+from fednpg.policy.network import Network, Parts
 
 
 class Adam(NamedTuple):
@@ -29,7 +31,8 @@ def minibatches(samples: int, smallest: int, epochs: int, random: np.random.Gene
 
 
 def descend(
-    loss: Callable[[jax.Array, jax.Array], jax.Array],
+    network: Network,
+    loss: Callable[[Parts, jax.Array], jax.Array],
     parameters: jax.Array,
     adam: Adam,
     rows: jax.Array,
@@ -40,7 +43,8 @@ def descend(
     def step(carry: Any, row: jax.Array) -> tuple[Any, None]:
         current, state = carry
         change, state = optax.scale_by_adam().update(jax.grad(loss)(current, row), state)
-        return (current - rate * change, state), None
+        return (jax.tree.map(lambda old, by: old - rate * by, current, change), state), None
 
-    (parameters, state), _ = jax.lax.scan(step, (parameters, optax.ScaleByAdamState(*adam)), rows)
-    return parameters, Adam(*state)
+    state = optax.ScaleByAdamState(adam.updates, *map(network.parts, (adam.first, adam.second)))
+    (parts, state), _ = jax.lax.scan(step, (network.parts(parameters), state), rows)
+    return parts.joined(jnp), Adam(state.count, state.mu.joined(jnp), state.nu.joined(jnp))

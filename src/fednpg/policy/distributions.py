@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.network import Parts, PolicyNetwork
 
 
 class Gaussian(NamedTuple):
@@ -51,7 +51,7 @@ class Categorical(NamedTuple):
 
 
 def distribution(
-    network: PolicyNetwork, parameters: jax.Array, inputs: jax.Array
+    network: PolicyNetwork, parameters: jax.Array | Parts, inputs: jax.Array
 ) -> Gaussian | Categorical:
     outputs = network.outputs(parameters, inputs, jnp)
     if network.groups:

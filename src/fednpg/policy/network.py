@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,20 @@ from fednpg.errors import InputError
 from fednpg.policy.spaces import Spaces
 
 MAX_PARAMETERS = 20_000_000
+
+
+class Parts(NamedTuple):
+    """A parameter vector, cut up.
+
+    Hot loops differentiate with respect to these. For a flat vector, JAX pads each layer's gradient
+    to the whole length and adds them up, which is slow for a wide network.
+    """
+
+    layers: list[tuple[Any, Any]]  # the weights and the bias of each
+    rest: Any
+
+    def joined(self, xp: Any) -> Any:
+        return xp.concatenate([*(it.ravel() for layer in self.layers for it in layer), self.rest])
 
 
 @dataclass(frozen=True)
@@ -49,14 +63,20 @@ class Network:
             start += rows * columns
         return matrices
 
+    def parts(self, parameters: Any) -> Parts:
+        if isinstance(parameters, Parts):
+            return parameters
+        layers = [(layer[:-1], layer[-1]) for layer in self.layers(parameters)]
+        return Parts(layers, parameters[self.weights :])
+
     def activations(self, parameters: Any, inputs: Any, xp: Any = np) -> list[Any]:
         """The inputs, each hidden layer's activations, and the outputs."""
-        *hidden, last = self.layers(parameters)
+        *hidden, (last_weights, last_bias) = self.parts(parameters).layers
         values = [inputs]
-        for layer in hidden:
-            linear = values[-1] @ layer[:-1] + layer[-1]
+        for weights, bias in hidden:
+            linear = values[-1] @ weights + bias
             values.append(xp.tanh(linear) if self.activation == "tanh" else xp.maximum(linear, 0))
-        return [*values, values[-1] @ last[:-1] + last[-1]]
+        return [*values, values[-1] @ last_weights + last_bias]
 
     def outputs(self, parameters: Any, inputs: Any, xp: Any = np) -> Any:
         return self.activations(parameters, inputs, xp)[-1]
@@ -101,7 +121,7 @@ class PolicyNetwork(Network):
         ]
 
     def log_std(self, parameters: Any) -> Any:
-        return parameters[self.weights :]
+        return self.parts(parameters).rest
 
     def outputs(self, parameters: Any, inputs: Any, xp: Any = np) -> Any:
         linear = super().outputs(parameters, inputs, xp)
