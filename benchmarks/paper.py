@@ -3,18 +3,24 @@
 Name a task and some of its experiments, or none for all that the tier runs on it:
 
     python benchmarks/paper.py Swimmer-v4 agents selection
+
+A Humanoid run takes two hours, so that part can be run some algorithms at a time. Their curves are
+then kept, and drawn together with those that were kept before:
+
+    python benchmarks/paper.py Humanoid-v4 algorithms --only fednpg-admm fednpg-cg
 """
 
+import argparse
 import shutil
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from studies import FIGURES, RUNS, carry_out
+import curves
+from studies import FIGURES, carry_out
 from tables import FOLDER, listed, write_table
 
 from fednpg.report import tiers
-from fednpg.report.paper import write_paper
+from fednpg.report.paper import NAMES, write_experiments
 from fednpg.report.statistics import final_return
 
 TIER = "standard"
@@ -38,17 +44,29 @@ def every_seed(records):
     ]
 
 
-def make(task, *names):
+def in_part(wanted, algorithms):
+    chosen = [run for runs in wanted.values() for run in runs if run.algo in algorithms]
+    for record in carry_out({"chosen": chosen})["chosen"]:
+        curves.keep(record)
+    return {name: curves.kept(runs) for name, runs in wanted.items()}
+
+
+def make(task, names, only):
     prefix, wanted = f"paper-{task.lower()}", plan(task, names)
-    for name, records in carry_out(wanted).items():
+    done = in_part(wanted, only) if only else carry_out(wanted)
+    for name, records in done.items():
         if records and name != "uplink":  # its runs last one iteration
             write_table(f"{prefix}-{name}-seeds", every_seed(records))
     with TemporaryDirectory() as report:
-        write_paper(wanted, RUNS, Path(report), TIER)
+        write_experiments(done, Path(report), TIER)
         for pattern, folder in (("*.csv", FOLDER), ("*.png", FIGURES)):
             for path in Path(report).glob(pattern):
                 shutil.copy(path, folder / f"{prefix}-{path.name}")
 
 
 if __name__ == "__main__":
-    make(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("task")
+    parser.add_argument("names", nargs="*", metavar="experiment")
+    parser.add_argument("--only", nargs="+", choices=NAMES)
+    make(**vars(parser.parse_args()))

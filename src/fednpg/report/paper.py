@@ -26,7 +26,12 @@ NAMES = {
 
 def write_paper(plan: Mapping[str, Sequence[Settings]], runs: Path, out: Path, tier: str) -> Path:
     """Runs that are missing are left out, and so is an experiment with none."""
-    found = {name: grouped(list(_records(wanted, runs))) for name, wanted in plan.items()}
+    records = {name: list(_records(wanted, runs)) for name, wanted in plan.items()}
+    return write_experiments(records, out, tier)
+
+
+def write_experiments(records: Mapping[str, Sequence[Record]], out: Path, tier: str) -> Path:
+    found = {name: grouped(runs) for name, runs in records.items()}
     drawers = (
         ("agents", _agents),
         ("algorithms", _algorithms),
