@@ -5,7 +5,8 @@ Name a task and some of its experiments, or none for all that the tier runs on i
     python benchmarks/paper.py Swimmer-v4 agents selection
 
 A Humanoid run takes two hours, so that part can be run some algorithms at a time. Their curves are
-then kept, and drawn together with those that were kept before:
+then kept, and drawn together with those that were kept before. With no name after `--only`, nothing
+is run and the kept curves are drawn:
 
     python benchmarks/paper.py Humanoid-v4 algorithms --only fednpg-admm fednpg-cg
 """
@@ -36,7 +37,8 @@ def every_seed(records):
     columns = ("algo", "agents", "participation", "iterations")
     finals = {}
     for record in records:
-        key = tuple(getattr(record.settings, name) for name in columns)
+        run = record.settings
+        key = (run.algo, run.agents, run.participation, len(record.history))
         finals.setdefault(key, []).append(final_return(record.history))
     return [
         dict(zip(columns, key, strict=True)) | {"final_seeds": listed(seeds)}
@@ -53,7 +55,7 @@ def in_part(wanted, algorithms):
 
 def make(task, names, only):
     prefix, wanted = f"paper-{task.lower()}", plan(task, names)
-    done = in_part(wanted, only) if only else carry_out(wanted)
+    done = carry_out(wanted) if only is None else in_part(wanted, only)
     for name, records in done.items():
         if records and name != "uplink":  # its runs last one iteration
             write_table(f"{prefix}-{name}-seeds", every_seed(records))
@@ -68,5 +70,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("task")
     parser.add_argument("names", nargs="*", metavar="experiment")
-    parser.add_argument("--only", nargs="+", choices=NAMES)
+    parser.add_argument("--only", nargs="*", choices=NAMES)
     make(**vars(parser.parse_args()))
