@@ -5,10 +5,11 @@ Name a task and some of its experiments, or none for all that the tier runs on i
     python benchmarks/paper.py Swimmer-v4 agents selection
 
 A Humanoid run takes two hours, so that part can be run some algorithms at a time. Their curves are
-then kept, and drawn together with those that were kept before. With no name after `--only`, nothing
-is run and the kept curves are drawn:
+then kept, and drawn together with those that were kept before:
 
     python benchmarks/paper.py Humanoid-v4 algorithms --only fednpg-admm fednpg-cg
+
+With no name after `--only`, nothing is run and the kept curves are drawn.
 """
 
 import argparse
