@@ -16,6 +16,7 @@ CURVES = (
     "A line is dotted where only some of its seeds have run."
 )
 TABLE = (
+    "Each row lists its seeds by number. "
     "The final return is the mean training return of a run's last tenth, at most 100 iterations, "
     "with a 95% bootstrap interval over seeds. The last columns are the cost at which the mean "
     "curve first reaches the target, and are empty if it never does."
