@@ -18,7 +18,7 @@ from tables import listed, write_table
 import fednpg
 from fednpg.engines.process_setup import cores
 from fednpg.experience.environments import sources
-from fednpg.runs.evaluation import FIRST_SEED, run_episodes
+from fednpg.runs.evaluation import FIRST_SEED, Evaluator, usual_trial
 
 BATCH = 8 * 512
 EPISODES = 20
@@ -42,7 +42,8 @@ def plan():
 
 
 def score(run, episodes=EPISODES):
-    return run_episodes(fednpg.load(folder(run)), sources(run), episodes).return_mean
+    with Evaluator(sources(run), run) as evaluator:
+        return evaluator.run(usual_trial(fednpg.load(folder(run)), episodes)).return_mean
 
 
 def peer_score(env, seed):

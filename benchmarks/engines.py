@@ -10,13 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-import gymnasium as gym
 import psutil
 from commands import free_port, pace, scratch, trained
 from tables import listed, write_table
 
 from fednpg.engines.process_setup import prepare_this_process
 from fednpg.engines.sites.credentials import Credentials
+from fednpg.experience.environments import Source, recipe
 
 ENV = "Hopper-v5"
 ROUNDS = 3
@@ -46,13 +46,13 @@ def pace_row(name, remote, settings):
 
 
 def load_row(count, algo, iterations):
-    from fednpg.engines.sites.site import Site  # JAX reads its settings when it is imported
+    from fednpg.engines.sites.site import Site, Terms  # JAX reads its settings on import
 
     with ThreadPoolExecutor(count) as threads, scratch() as place:
         folders, port = place.certify(count), free_port()
         server = place.serve(port, agents=count, algo=algo, steps=32, iterations=iterations + 5)
         for folder in folders:
-            site = Site(gym.make(ENV), lambda kind, size: None)
+            site = Site(Source(recipe(ENV), {}), Terms(min_steps=32), lambda kind, size: None)
             threads.submit(site.run, f"127.0.0.1:{port}", Credentials.read(folder), 20)
         watched, marks = psutil.Process(server.pid), []
         for iteration in (3, 3 + iterations):

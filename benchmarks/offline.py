@@ -17,6 +17,7 @@ from tables import write_table
 
 from fednpg.algorithms.base import Reply
 from fednpg.curvature.problem import LocalProblem
+from fednpg.experience.survey import Survey
 from fednpg.federation.agent import Agent
 from fednpg.federation.exchange import Transport
 from fednpg.federation.protocol import Protocol
@@ -57,8 +58,11 @@ class Direct(Transport):
 def record(env, spaces):
     """Each recorded iteration's shared state and problems."""
     settings = resolve({"seed": 100, "agents": 2 * AGENTS})
+    settings = settings.settled(Survey.of(gym.make(env)).discount)
     protocol = Protocol(settings.learning, spaces)
-    agents = [Agent(index, gym.make(env), protocol) for index in range(settings.agents)]
+    agents = [
+        Agent(index, gym.make(env), protocol, settings.seed) for index in range(settings.agents)
+    ]
     server, recorded = Server(settings, protocol, Direct(agents)), {}
     for iteration in range(1, WINDOWS[-1].stop):
         shared = server.shared

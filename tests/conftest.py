@@ -25,6 +25,12 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["PYTHONPATH"] = str(TESTS)  # so that a command finds toys:Target-v0
 
 
+@pytest.fixture(autouse=True)
+def _own_account(tmp_path_factory, monkeypatch):
+    """Each test is a new user, with a key of their own for seals."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
 @pytest.fixture
 def train_on_workers(tmp_path):
     """fednpg.train with small settings, and a new folder each time."""
@@ -39,8 +45,9 @@ def train_on_workers(tmp_path):
 @pytest.fixture
 def train(train_on_workers, monkeypatch):
     """The same, with the agents in this process and no picture, which is much faster."""
-    monkeypatch.setattr("fednpg.runs.training.LocalEngine", InProcess)
-    monkeypatch.setattr("fednpg.runs.training.draw_curve", lambda _, path: path.touch())
+    monkeypatch.setattr("fednpg.runs.launch.LocalEngine", InProcess)
+    monkeypatch.setattr("fednpg.runs.evaluation.LocalEngine", InProcess)
+    monkeypatch.setattr("fednpg.runs.launch.draw_curve", lambda _, path: path.touch())
     return train_on_workers
 
 

@@ -13,12 +13,12 @@ from fednpg.presets import resolve
 
 class Federation(Transport):
     def __init__(self, env=Target, **settings):
-        self.settings = resolve(SMALL | settings)
+        self.settings = resolve(SMALL | settings).settled(0.99)
         spaces = Spaces(env().observation_space, env().action_space)
         self.protocol = Protocol(self.settings.learning, spaces)
         # A protocol each, so that no agent borrows a result from another's cache.
         self.agents = [
-            Agent(index, env(), Protocol(self.settings.learning, spaces))
+            Agent(index, env(), Protocol(self.settings.learning, spaces), self.settings.seed)
             for index in range(self.settings.agents)
         ]
         self.server = Server(self.settings, self.protocol, self)

@@ -2,8 +2,12 @@
 
 import copy
 import os
+import random
 import signal
+import socket
+import sys
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -99,11 +103,26 @@ class Strict(gym.Env):
 
 
 class Faulty(Target):
-    """It fails at its `at`th step."""
+    """It fails at its `at`th step, unless the file `mended` exists, or it is the wrong `copy`.
 
-    def __init__(self, fault=None, at=7):
+    Each one adds a line to the file `diary` when it is made, and when it is closed.
+    """
+
+    def __init__(self, fault=None, at=7, mended="", diary=os.devnull, copy=None):
         super().__init__()
-        self.fault, self.left = fault, at
+        self.diary = Path(diary)
+        self.note("made")
+        spared = copy is not None and self.diary.read_text().count("made") < copy
+        self.fault, self.left = None if spared or os.path.exists(mended) else fault, at
+
+    def note(self, line):
+        with self.diary.open("a") as file:
+            print(line, file=file)
+
+    def close(self):
+        self.note("closed")
+        if self.fault == "stick":
+            time.sleep(600)
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
@@ -121,6 +140,8 @@ class Faulty(Target):
                 os.kill(os.getpid(), signal.SIGKILL)
             case "exit":
                 os._exit(3)
+            case "quit":
+                sys.exit(0)
         return observation, reward, *rest
 
 
@@ -131,5 +152,51 @@ class Unrepeatable(Target):
         return super().reset()
 
 
-for toy in (Target, Match, Counter, Faulty, Unrepeatable):
+class Global(Target):
+    """It draws from the generators that a whole process shares."""
+
+    def __init__(self):
+        super().__init__(slope=np.random.uniform(), length=50)
+
+    def observe(self):
+        self.x = np.random.uniform(-1, 0) + random.random()
+        return np.array([self.x, 7.0])
+
+
+class Single(Target):
+    """It holds a port, so it can exist only once."""
+
+    def __init__(self, port):
+        super().__init__()
+        self.socket = socket.create_server(("127.0.0.1", port))
+
+    def close(self):
+        self.socket.close()
+
+
+class Echo(Counter):
+    """It takes any arguments, and writes them to the file `diary`."""
+
+    def __init__(self, diary=os.devnull, **arguments):
+        super().__init__()
+        with open(diary, "a") as file:
+            print(repr(arguments), file=file)
+
+
+class Watched(gym.Wrapper):
+    """A pendulum that writes each observation that follows a step to the file `diary`."""
+
+    def __init__(self, g, diary):
+        super().__init__(gym.make("Pendulum-v1", g=g))
+        self.diary = diary
+
+    def step(self, action):
+        result = self.env.step(action)
+        with open(self.diary, "a") as file:
+            print(*result[0].tolist(), file=file)
+        return result
+
+
+gym.register("Watched-v0", lambda **arguments: Watched(**arguments), disable_env_checker=True)
+for toy in (Target, Match, Counter, Faulty, Unrepeatable, Global, Single, Echo):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

@@ -1,13 +1,24 @@
 """Every setting, with its limits. The flags and the reference page are made from these models."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
+import numpy as np
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from fednpg import arguments
 from fednpg.errors import InputError, unknown
 
 ALGORITHMS = {  # each name's class, in the algorithms package
@@ -21,6 +32,13 @@ BITS = (1, 2, 3, 4, 5, 6, 7, 8, 32)
 MAX_AGENTS = 10_000
 MAX_STEPS = 1_000_000
 MAX_FILE_BYTES = 1 << 20
+GAE_LAMBDA = 0.9
+ARGUMENTS = ("env_args", "agent_env_args")
+# These change how a run is carried out and watched, or how far it goes, but not its path.
+INCIDENTAL = frozenset(
+    {"iterations", "workers", "checkpoint_every", "timeout", "tensorboard", "engine"}
+    | {"ray_address", "ray_cpus", "ray_gpus"}
+)
 
 Steps = Annotated[int, Field(ge=2, le=MAX_STEPS)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)]
@@ -57,9 +75,9 @@ class Learning(BaseModel):
     standardise: bool = True
     """Standardise each agent's advantages and critic targets, so that any reward scale works."""
     gamma: float | None = Field(None, ge=0, le=1)
-    """γ, the discount. Unset: 1 − 5 / the time limit, from 0.97 to 0.995, or 0.99 with none."""
+    """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """λ of the advantages. Unset: 0.9, or 0.97 where most steps have the same reward."""
+    """λ of the advantages. Unset: 0.9."""
     rho: float = Field(0.1, gt=0)
     """ρ, the penalty of fednpg-admm."""
     damping: float = Field(0.03, ge=0)
@@ -96,10 +114,26 @@ class Learning(BaseModel):
 
     @field_validator("steps", "hidden", "critic_hidden", mode="before")
     @classmethod
-    def _as_sequence(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return value.split(",") if value else ()
-        return value if hasattr(value, "__len__") else (value,)
+    def _as_sequence(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, str):
+            return value if hasattr(value, "__len__") else (value,)
+        if re.search(r",0\d|^\d,\d{3}$", value):
+            raise ValueError(
+                f"{info.field_name} = {value!r:.60} could be one number or a list; "
+                "write a number with no comma, or put a space after a list's commas"
+            )
+        return value.split(",") if value else ()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        parts = value if isinstance(value, list | tuple) else (value,)
+        if cls.model_fields[name].annotation is not bool and any(
+            isinstance(part, bool | np.bool_) for part in parts
+        ):
+            raise ValueError(f"{name} does not take true or false")
+        return value
 
     @field_validator("algo")
     @classmethod
@@ -121,9 +155,9 @@ class Settings(Learning):
 
     env: str | tuple[str, ...] | None = None
     """A Gymnasium id or module:Name-v0: one, or one per agent."""
-    env_args: dict[str, Any] = {}
+    env_args: dict[str, Any] = Field({}, repr=False)
     """Keyword arguments of every agent's environment."""
-    agent_env_args: tuple[dict[str, Any], ...] = ()
+    agent_env_args: tuple[dict[str, Any], ...] = Field((), repr=False)
     """One table per agent, laid over env_args."""
     iterations: int = Field(250, ge=1, le=10_000_000)
     """The number of iterations."""
@@ -172,22 +206,29 @@ class Settings(Learning):
     def learning(self) -> Learning:
         return Learning(**{name: getattr(self, name) for name in Learning.model_fields})
 
+    @property
+    def has_arguments(self) -> bool:
+        return bool(self.env_args or any(self.agent_env_args))
+
+    def settled(self, discount: float) -> Self:
+        """With one γ and one λ for the whole federation. `discount` is what suits its tasks."""
+        unset = {"gamma": discount, "gae_lambda": GAE_LAMBDA}
+        return self.model_copy(
+            update={name: value for name, value in unset.items() if getattr(self, name) is None}
+        )
+
     def to_toml(self) -> str:
         values = self.model_dump(exclude_none=True)
         if len(self.steps) == 1:
             values["steps"] = self.steps[0]
+        values["env_args"] = arguments.stored(self.env_args)
+        values["agent_env_args"] = arguments.stored(list(self.agent_env_args))
         return tomli_w.dumps(values)
 
-    @field_validator("env_args", "agent_env_args")
+    @field_validator(*ARGUMENTS)
     @classmethod
-    def _storable(cls, value: Any) -> Any:
-        try:
-            tomli_w.dumps({"value": value})
-        except TypeError as error:
-            raise ValueError(
-                f"environment arguments must fit in config.toml ({error}); use a factory instead"
-            ) from error
-        return value
+    def _storable(cls, value: Any, info: ValidationInfo) -> Any:
+        return arguments.restored(value, str(info.field_name))
 
     @model_validator(mode="after")
     def _one_per_agent(self) -> Self:
@@ -211,7 +252,9 @@ def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
         first = error.errors()[0]
         if first["type"] == "value_error":
             raise InputError(str(first["ctx"]["error"])) from None
-        raise InputError(f"{first['loc'][0]} = {first['input']!r:.60}: {first['msg']}") from None
+        name = first["loc"][0]
+        shown = "" if name in ARGUMENTS else f" = {first['input']!r:.60}"
+        raise InputError(f"{name}{shown}: {first['msg']}") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -34,7 +34,11 @@ def describe(error: BaseException) -> str:
         f" ({at.filename}, line {at.lineno})"
         for at in traceback.extract_tb(error.__traceback__)[-1:]
     )
-    return f"{type(error).__name__}: {error}{where}"
+    if isinstance(error, SystemExit):
+        return f"the environment called sys.exit({error.code!r}){where}"
+    # Gymnasium adds all the arguments, with their values, to any TypeError of a constructor.
+    text = str(error).partition(" was raised from the environment creator for ")[0]
+    return f"{type(error).__name__}: {text}{where}"
 
 
 def require(module: str, extra: str) -> ModuleType:

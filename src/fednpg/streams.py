@@ -1,7 +1,8 @@
 """Random streams. Each is a pure function of the seed, a purpose and a few indices.
 
 No generator outlives its iteration, so a checkpoint holds no random state, and no result depends
-on which process runs an agent.
+on which process runs an agent. A seed of None stands for a secret: the stream then starts from the
+system's entropy, and nobody can repeat it.
 """
 
 from enum import IntEnum
@@ -19,6 +20,7 @@ class Stream(IntEnum):
     LOCAL_UPDATE = 6
     CODEC = 7
     SYNTHETIC_STATES = 8
+    CONSTRUCTION = 9
 
-    def generator(self, seed: int, *indices: int) -> np.random.Generator:
+    def generator(self, seed: int | None, *indices: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self, *indices)))

@@ -1,11 +1,13 @@
 import json
 import re
+import subprocess
 import sys
 
+import gymnasium as gym
 import imageio_ffmpeg
 import pytest
 from checks import outcome
-from toys import SMALL_FLAGS
+from toys import SMALL_FLAGS, Target
 
 from fednpg.presets import resolve
 
@@ -46,6 +48,8 @@ def test_a_terminal_gets_a_progress_bar(command, monkeypatch):
         (["CartPole-v1", "--steps=1000001"], "steps.*1000000"),
         (["CartPole-v1", "--steps=64,64,64"], "3 entries for 8 agents"),
         (["CartPole-v1", "--hidden=64,x"], "hidden"),
+        (["CartPole-v1", "--hidden=1,024"], "hidden.*one number or a list"),
+        (["CartPole-v1", "--agents=2", "--steps=2,500"], "steps.*one number or a list"),
         (["CartPole-v1", "--hidden=4096,4096,4096"], "limit is 20,000,000"),
         (["CartPole-v1", "--algo=fednpg", "--hidden=128,128"], "fednpg-cg"),
         (["CartPole-v1", "--env-arg=mass"], "KEY=VALUE"),
@@ -89,10 +93,12 @@ def test_a_config_from_windows_gives_the_same_run_as_flags(command, tmp_path):
     [
         (b"particpation = 1", "'particpation'; the nearest is 'participation'"),
         (CONFIG.encode("utf-16"), "not UTF-8"),
+        (b"cg_steps = true", "cg_steps does not take true or false"),
+        (b"gamma = false", "gamma does not take true or false"),
         (b"seed = ", "not valid TOML"),
         (b"#" * 2**21, "larger than the limit"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_bad_config_is_explained(command, tmp_path, content, message):
     (tmp_path / "bad.toml").write_bytes(content)
@@ -105,27 +111,43 @@ def test_flags_override_the_config_which_overrides_the_preset(tmp_path):
     assert (settings.hidden, settings.rho, settings.delta) == ((128, 128), 0.5, 0.7)
 
 
-def test_evaluate_reports_returns_and_lengths(command):
-    command("train", "toys:Counter-v0", *SMALL_FLAGS, "--iterations=1", "--out=run")
-    summary = json.loads(command("evaluate", "run", "--json", "--episodes=4")[1])
-    assert (summary["return_mean"], summary["return_std"], summary["lengths"]) == (3, 0, [3] * 4)
-    assert re.search(r"length +3 +0 +3 +3", command("evaluate", "run")[1])
+@pytest.mark.parametrize("env", ["Hopper-v4", ["Hopper-v4"] * 2, lambda: gym.make("Hopper-v5")])
+def test_a_preset_finds_the_task_however_it_is_named(train, env, caplog):
+    settings = train(env, preset="paper", iterations=1).settings
+    assert (settings.normalise, settings.critic_lr, caplog.text) == (False, 3e-4, "")
 
 
-def test_sampled_actions_repeat_but_differ_from_deterministic_ones(command):
-    command(*TRAIN, "--out=run")
-    first, second, best = (
-        json.loads(command("evaluate", "run", "--json", flag)[1])["return_mean"]
-        for flag in ("--sampled", "--sampled", "--deterministic")
+def test_a_preset_says_when_it_cannot_tell_the_task(train, caplog):
+    assert train(Target, preset="paper", iterations=1).settings.activation == "relu"
+    assert "only the general settings of the paper preset apply" in caplog.text
+
+
+def test_a_setting_with_no_effect_is_named_but_not_from_a_runs_own_config(command):
+    err = command(*TRAIN, "--momentum=0.9", "--rho=0.2", "--eval-episodes=3", "--out=run")[2]
+    assert re.findall(r".*no effect.*", err) == [
+        "eval_episodes has no effect without eval_every",
+        "momentum has no effect with fednpg-admm",
+    ]
+    assert "no effect" not in command("train", "--config=run/config.toml")[2]
+    assert "no effect" not in command("resume", "run")[2]
+
+
+LOUD = """
+import ctypes, gymnasium, toys
+say = lambda: ctypes.CDLL(None).puts(b"built on Monday")
+say()
+gymnasium.register("Loud-v0", lambda: say() and toys.Counter(), disable_env_checker=True)
+"""
+
+
+def test_what_a_simulator_prints_from_c_stays_out_of_the_results(train, tmp_path):
+    (tmp_path / "loud.py").write_text(LOUD)
+    arguments = ["evaluate", train().path, "--env=loud:Loud-v0", "--json"]
+    done = subprocess.run(
+        [sys.executable, "-m", "fednpg", *arguments], cwd=tmp_path, capture_output=True, text=True
     )
-    assert first == second < best
-
-
-def test_evaluation_stops_an_endless_episode_at_a_cap_and_says_so(command):
-    command(*TRAIN, "--out=run", "--env-arg=length=-1")
-    code, out, err = command("evaluate", "run", "--json", "--episodes=1")
-    assert (code, json.loads(out)["length_mean"]) == (0, 10_000)
-    assert "stopped at the cap of 10000 steps" in err
+    assert json.loads(done.stdout)["return_mean"] == 3
+    assert "built on Monday" in done.stderr
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5"])

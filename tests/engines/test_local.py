@@ -1,12 +1,8 @@
 """Real worker processes."""
 
-import signal
-
-import psutil
 import pytest
-from checks import logged, outcome, wait_until
-from in_process import InProcess
-from toys import SMALL, SMALL_FLAGS
+from checks import outcome
+from toys import SMALL
 
 import fednpg
 
@@ -23,27 +19,13 @@ def test_another_seed_gives_another_policy(train):
     assert (train(seed=0).policy.parameters != train(seed=1).policy.parameters).all()
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        ("raise", "RuntimeError: the motor burnt out .*toys.py"),
-        ("nan", "observation with NaN or infinity"),
-        ("infinity", "reward with NaN or infinity"),
-        ("hang", "no reply within the timeout of 5 s"),
-        ("kill", "was killed"),
-        ("exit", "exited with code 3"),
-    ],
-)
-def test_a_failing_environment_is_named_and_the_checkpoint_stays_good(
-    train_on_workers, tmp_path, monkeypatch, fault, cause
+def test_draws_from_the_global_generators_follow_the_seed_on_any_number_of_workers(
+    train_on_workers,
 ):
-    arguments, path = [{}, {"fault": fault, "at": 2 * 64 + 7}], tmp_path / "run"
-    settings = {"timeout": 5 if fault == "hang" else 60, "checkpoint_every": 2, "workers": 1}
-    with pytest.raises(fednpg.AgentError, match=f"agent 1: .*{cause}"):
-        train_on_workers("toys:Faulty-v0", agent_env_args=arguments, out=path, **settings)
-    assert not psutil.Process().children()
-    monkeypatch.setattr("fednpg.runs.training.LocalEngine", InProcess)
-    assert len(fednpg.resume(path, iterations=2, progress=False).metrics) == 2
+    one = train_on_workers("toys:Global-v0", agents=3, workers=1, iterations=6)
+    two = train_on_workers("toys:Global-v0", agents=3, workers=2, iterations=3)
+    fednpg.resume(two.path, iterations=6, workers=1, progress=False)
+    assert outcome(one.path) == outcome(two.path)
 
 
 SCRIPT = f"""
@@ -79,17 +61,3 @@ def test_a_script_with_no_main_guard_and_its_own_environments_runs_on_two_worker
     assert process.wait(120) == 0, process.log.read_text()
     assert process.log.read_text().count("the script starts") == 1
     assert "(0, 1, 2)" in process.log.read_text()
-
-
-@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_an_interrupt_leaves_a_policy_that_loads_and_no_process(spawn, tmp_path, sent, code):
-    path = tmp_path / "run"
-    flags = ["--iterations=100000", "--workers=2", "--out", path]
-    process = spawn("train", "toys:Target-v0", *SMALL_FLAGS, *flags)
-    wait_until(lambda: len(logged(path)) > 3)
-    workers = psutil.Process(process.pid).children(recursive=True)
-    process.send_signal(sent)
-    assert (process.wait(30), len(workers)) == (code, 2)
-    wait_until(lambda: not any(it.is_running() and it.status() != "zombie" for it in workers), 10)
-    assert "Traceback" not in process.log.read_text()
-    assert fednpg.load(path).network.size == 34

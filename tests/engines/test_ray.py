@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes on this machine."""
 
+import shutil
 import socket
 from itertools import groupby
 
@@ -8,9 +9,11 @@ import pytest
 from checks import outcome
 from toys import error_on_target
 
+import fednpg
 from fednpg import InputError
-from fednpg.arrays import load_tree
 from fednpg.config import ALGORITHMS
+from fednpg.runs.checkpoint import Checkpoint
+from fednpg.runs.folder import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
@@ -41,6 +44,30 @@ def test_a_cluster_that_is_down_is_named(train):
         train(engine="ray", ray_address="127.0.0.1:9")
 
 
+def test_a_run_whose_head_has_gone_resumes_on_another_cluster_or_locally(
+    train, cluster, monkeypatch, caplog
+):
+    from ray.cluster_utils import Cluster
+
+    gone = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    try:
+        path = train(engine="ray", ray_address=gone.address).path
+    finally:
+        gone.shutdown()
+    whole = outcome(train(iterations=6).path)
+    for name, flags in {
+        "local": {},
+        "flag": {"ray_address": cluster.address},
+        "variable": {},
+    }.items():
+        if name == "variable":
+            monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        copy = shutil.copytree(path, path.with_name(name))
+        run = fednpg.resume(copy, iterations=6, progress=False, **flags)
+        assert (run.settings.engine == "local", outcome(copy)) == (name == "local", whole)
+    assert caplog.text.count("goes on in local processes") == 1
+
+
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_it_gives_the_local_engines_run(train, cluster, algo):
     # Wide enough that a broadcast goes through the object store.
@@ -68,6 +95,6 @@ def test_it_outlives_a_node_and_takes_its_agents_back(train, cluster, algo, capl
     assert "died; they start afresh" in caplog.text
     assert error_on_target(run.policy) < 0.1
     if algo == "fednpg-admm":
-        saved, _ = load_tree(run.path / "checkpoint.safetensors", "checkpoint")
-        duals = np.array([agent["state"]["dual"] for agent in saved["engine"].values()])
+        agents = Checkpoint.read(RunFolder(run.path)).agents
+        duals = np.array([agent["state"]["dual"] for agent in agents.values()])
         assert np.abs(duals.sum(axis=0)).max() < 1e-4 * np.abs(duals).max()

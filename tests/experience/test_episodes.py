@@ -15,7 +15,7 @@ from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 
 NETWORK = PolicyNetwork((2, 8, 1), "tanh", (), False)
-IDENTITY = Normaliser.identity(2)
+IDENTITY = Normaliser.initial(2, will_move=True)
 
 
 def collect(sampler, steps, iteration=1):
@@ -26,7 +26,8 @@ def collect(sampler, steps, iteration=1):
 @pytest.mark.parametrize("standardise", [True, False])
 def test_under_a_time_limit_the_critic_learns_the_value_of_going_on(standardise):
     sampler = Sampler(Counter(length=8, truncates=True, blind=True), 0, 0)
-    critic = Critic(2, Learning(gamma=0.9, critic_hidden=(8,), standardise=standardise), 0)
+    learning = Learning(gamma=0.9, gae_lambda=0.97, critic_hidden=(8,), standardise=standardise)
+    critic = Critic(2, learning, 0, 0)
     for iteration in range(1, 100 if standardise else 500):
         batch = collect(sampler, 64, iteration)
         critic.learn(batch, iteration)
@@ -108,7 +109,7 @@ def test_no_stream_is_shared_between_agents_or_seeds():
 def test_the_compiled_actor_is_the_network(network):
     parameters = np.random.default_rng(0).normal(size=network.size).astype(np.float32)
     network.log_std(parameters)[:] = -40
-    normaliser = Normaliser(np.array([0.1, 6]), np.array([0.05, 2]))
+    normaliser = Normaliser(np.array([0.1, 6]), np.array([0.05, 2]), np.array(10.0))
     batch = Sampler(Target(), 0, 0).collect(network, parameters, normaliser, 200, 1)
     expected = network.outputs(parameters, normaliser(batch.observations))
     np.testing.assert_allclose(batch.choices, expected, atol=3e-5)
@@ -125,10 +126,16 @@ def test_an_unset_discount_follows_the_time_limit(train, limit, gamma):
     assert outcome(unset.path) == outcome(same.path) != outcome(other.path)
 
 
-@pytest.mark.parametrize(("env", "decay"), [("CartPole-v1", 0.97), ("toys:Target-v0", 0.9)])
-def test_an_unset_trace_is_longer_where_rewards_seldom_change(train, env, decay):
-    unset, same, other = (train(env, gae_lambda=it) for it in (None, decay, decay - 0.02))
-    assert outcome(unset.path) == outcome(same.path) != outcome(other.path)
+def test_a_federation_has_one_discount_and_trace_and_saves_them(train):
+    def limited(steps):
+        return lambda: gym.wrappers.TimeLimit(Target(), steps)
+
+    by_id = train(env_args={"max_episode_steps": 50})
+    assert outcome(train(limited(50)).path) == outcome(by_id.path)
+    mixed = train([limited(50), limited(250)])
+    assert (by_id.settings.gamma, mixed.settings.gamma) == (0.97, 0.98)
+    assert outcome(mixed.path) == outcome(train([limited(50), limited(250)], gamma=0.98).path)
+    assert "gamma = 0.98\ngae_lambda = 0.9\n" in (mixed.path / "config.toml").read_text()
 
 
 @pytest.mark.parametrize(

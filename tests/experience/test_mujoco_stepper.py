@@ -1,3 +1,5 @@
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -33,6 +35,28 @@ def test_its_steps_equal_gymnasiums(name, arguments):
             assert found[1] == pytest.approx(expected[1], abs=1e-6)
             assert found[2:4] == expected[2:4]
             over = any(expected[2:4])
+
+
+@pytest.mark.parametrize(
+    ("name", "member"),
+    [("Hopper-v5", "_get_rew"), ("Ant-v5", "_get_obs"), ("Swimmer-v4", "do_simulation")],
+)
+def test_a_task_with_a_replaced_method_keeps_its_own_step(name, member, monkeypatch):
+    patched, stock = gym.make(name), gym.make(name)
+    original = getattr(type(stock.unwrapped), member)
+    setattr(patched.unwrapped, member, functools.partial(original, patched.unwrapped))
+    assert (accelerated(patched) is patched, accelerated(stock) is stock) == (True, False)
+    disguised = functools.wraps(original)(lambda *arguments: original(*arguments))
+    monkeypatch.setattr(type(stock.unwrapped), member, disguised)
+    assert accelerated(stock) is stock
+
+
+def test_a_replaced_property_or_a_wrappers_replaced_step_is_respected(monkeypatch):
+    outer, hopper = gym.make("Hopper-v5"), gym.make("Hopper-v5")
+    outer.step = lambda action: None
+    assert accelerated(outer) is outer
+    monkeypatch.setattr(type(hopper.unwrapped), "is_healthy", property(lambda _: True))
+    assert accelerated(hopper) is hopper
 
 
 def test_a_wrapped_or_subclassed_task_keeps_its_own_step():

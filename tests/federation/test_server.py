@@ -7,6 +7,7 @@ from toys import Target, error_on_target
 
 from fednpg.config import Settings
 from fednpg.federation import messages, step_size
+from fednpg.federation.exchange import TooFewAgents
 from fednpg.federation.step_size import Step
 
 
@@ -26,6 +27,7 @@ BAD_REPORTS = {
     "nan": lambda it: rewritten(it, payload=b"\xff" * len(messages.unpack(it).payload)),
     "huge": lambda it: rewritten(it, payload=b"\x7e" * len(messages.unpack(it).payload)),
     "nan moments": lambda it: rewritten(it, moments=b"\xff" * 8),
+    "false samples": lambda it: rewritten(it, samples=1_000_000),
     "too many episodes": lambda it: rewritten(it, episodes=65),
     "other iteration": lambda it: messages.stamp(99, 0) + it[3:],
     "other kind": lambda it: messages.pack(it[:3], messages.Measure(0.0, 0.0)),
@@ -60,15 +62,29 @@ def test_the_duals_sum_to_zero_again_after_a_reply_is_lost(lost, participation):
     assert np.abs(duals.sum(axis=0)).max() < 1e-5 * np.abs(duals).max()
 
 
-def test_an_iteration_with_no_reply_is_skipped_and_training_goes_on():
-    federation = Federation(gamma=0)
-    before = federation.parameters
-    federation.tamper = lambda replies: {}
-    assert federation.iterate(1)[0].step.skipped == "only 0 of 2 agents replied"
-    assert federation.parameters.tobytes() == before.tobytes()
+@pytest.mark.parametrize(
+    ("algo", "lost"),
+    [
+        ("fednpg-admm", messages.Report),
+        ("fednpg-admm", messages.Measure),
+        ("fednpg-cg", messages.Answer),
+    ],
+)
+def test_an_iteration_with_too_few_agents_does_not_count_and_training_goes_on(algo, lost):
+    federation = Federation(algo=algo, gamma=0)
+    federation.minimum = 2
+    results = federation.iterate(2)
+    before = federation.server.shared
+    federation.tamper = without(1, lost)
+    with pytest.raises(TooFewAgents, match="agent 1: no reply in time"):
+        federation.iterate(1)
+    assert federation.server.shared == before
     federation.tamper = lambda replies: replies
-    federation.iterate(40)
+    results += federation.iterate(40)
+    assert [it.iteration for it in results] == list(range(1, 43))
     assert error_on_target(federation.server.policy()) < 0.1
+    sent = sum(len(it) for requests, _ in federation.traffic for it in requests.values())
+    assert sum(it.bytes_down for it in results) == sent
 
 
 def test_when_no_step_passes_the_line_search_the_parameters_stay():

@@ -1,11 +1,13 @@
 import pickle
 
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.numpy
-from toys import error_on_target
+from toys import Target, error_on_target
 
 import fednpg
+from fednpg.experience.rollout import Sampler
 
 
 def test_the_normaliser_travels_with_the_policy_and_is_frozen(train, tmp_path):
@@ -25,12 +27,35 @@ def test_training_can_start_from_a_saved_policy(train):
         train("toys:Match-v0", init_policy=str(first.path))
 
 
+def test_with_no_normaliser_large_observations_stay_apart(train, command):
+    class Bright(Target):
+        def observe(self):
+            self.x = self.np_random.choice([-1, 1])
+            return np.array([49.0 if self.x < 0 else 255.0, 0.0])
+
+    run = train(Bright, normalise=False, activation="relu", iterations=1)
+    policy, rows = fednpg.load(run.path), np.array([[49.0, 0], [255.0, 0]])
+    assert policy.normaliser(rows).tolist() == rows.tolist()
+    batch = Sampler(Bright(), 0, 0).collect(
+        policy.network, policy.parameters, policy.normaliser, 999, 1
+    )
+    means = [batch.choices[batch.observations[:, 0] == it].mean() for it in rows[:, 0]]
+    np.testing.assert_allclose(
+        means, policy.network.outputs(policy.parameters, rows)[:, 0], atol=0.1
+    )
+    command("export", run.path, "--onnx=policy.onnx")
+    (exported,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": rows})
+    np.testing.assert_allclose(exported, policy.predict(rows)[0], atol=1e-5)
+
+
 DAMAGE = {
     "truncated": lambda data: data[:-9],
     "truncated, or is not a fednpg": lambda data: pickle.dumps({"weights": 1}),
     "is not a fednpg": lambda data: safetensors.numpy.save({"weights": np.zeros(3)}),
     "checksum": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
-    "version 7, newer": lambda data: data.replace(b'version\\": 1', b'version\\": 7'),
+    "is damaged": lambda data: data.replace(b"tanh", b"relu"),
+    "damaged: its checksum": lambda data: data.replace(b'"F32"', b'"I32"'),
+    "version 7, newer": lambda data: data.replace(b'version\\": 2', b'version\\": 7'),
 }
 
 

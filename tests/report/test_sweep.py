@@ -4,9 +4,12 @@ import signal
 import pytest
 from checks import logged, outcome, wait_until
 
+import fednpg
 from fednpg.presets import resolve
 from fednpg.report import tiers
 from fednpg.report.grid import by_folder, folder_name, read_sweep
+from fednpg.report.groups import find_records, grouped
+from fednpg.runs.folder import RunFolder
 
 SETTINGS = """
 env = "toys:Faulty-v0"
@@ -75,6 +78,34 @@ def test_a_sweep_says_when_a_kept_run_had_other_defaults(command, train, tmp_pat
     assert "2 done before" in out
     assert f"{other.name} has delta = 0.5, not 0.04. Move" in err
     assert same.name not in err
+
+
+def test_arguments_at_the_top_merge_with_those_in_the_grid(tmp_path, caplog):
+    top = "env_args = {a = 1, table = {b = 2}}\nagent_env_args = [{d = 4}, {}]\nppo_lr = 0.1\n"
+    grid = "[grid]\nenv_args = [{table = {c = 3}}]\nagent_env_args = [[{e = 5}, {e = 6}]]\n"
+    grid += 'algo = ["fednpg-admm", "fednpg-lean"]\nmomentum = [0.9]'
+    (tmp_path / "sweep.toml").write_text(SETTINGS + top + grid)
+    run, _ = read_sweep(tmp_path / "sweep.toml")
+    assert run.env_args == {"a": 1, "table": {"b": 2, "c": 3}}
+    assert run.agent_env_args == ({"d": 4, "e": 5}, {"e": 6})
+    assert re.findall(r"(\w+) has no effect", caplog.text) == ["ppo_lr"]
+
+
+def test_a_new_timeout_and_a_replaced_starting_policy_apply(command, train, tmp_path):
+    def sweep(iterations, timeout):
+        text = f'{SETTINGS}timeout = {timeout}\ninit_policy = "start.safetensors"\n'
+        (tmp_path / "sweep.toml").write_text(text.replace("200", iterations) + "[grid]\nseed = [1]")
+        assert command("sweep", "sweep.toml", "--out=out")[0] == 0
+        return [RunFolder(path.parent) for path in sorted(tmp_path.glob("out/*/run.json"))]
+
+    first, second = (train(seed=seed).policy for seed in (0, 1))
+    first.save(tmp_path / "start.safetensors")
+    sweep("1", 100)
+    (folder,) = sweep("2", 150)
+    assert folder.read_settings().timeout == 150
+    second.save(tmp_path / "start.safetensors")
+    assert [fednpg.load(it.start).digest for it in sweep("2", 150)] == [first.digest, second.digest]
+    assert len(grouped(find_records([tmp_path / "out"]))) == 2
 
 
 def test_a_runs_folder_depends_on_its_settings_but_not_its_length():

@@ -1,13 +1,18 @@
 import errno
 import os
 import random
+import shutil
+import stat
 import time
 
 import pytest
+import safetensors.numpy
 from checks import logged, outcome, wait_until
 from toys import SMALL_FLAGS, Target
 
 import fednpg
+
+CHECKPOINT = "checkpoint.safetensors"
 
 
 def test_after_sigkill_at_any_moment_a_resume_equals_a_run_left_alone(spawn, train, tmp_path):
@@ -36,7 +41,7 @@ def test_an_episode_in_progress_is_replayed(train, env, caplog):
 def test_an_environment_that_cannot_be_restored_starts_a_new_episode_and_says_so(train, caplog):
     run = fednpg.resume(train("toys:Unrepeatable-v0").path, iterations=6, progress=False)
     assert len(run.metrics) == 6
-    assert "agent 1 starts a new episode" in caplog.text
+    assert "agents 0, 1: a new episode starts" in caplog.text
 
 
 def test_a_run_from_a_factory_asks_for_it_again(train):
@@ -48,11 +53,11 @@ def test_a_run_from_a_factory_asks_for_it_again(train):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(train, monkeypatch):
-    path, fsync = train().path, os.fsync
+    path, fsync, seen = train().path, os.fsync, []
     before = (path / "checkpoint.safetensors").read_bytes()
 
     def fill_up(descriptor):
-        if any(path.glob(".checkpoint*")):
+        if seen and any(path.glob(".checkpoint*")):
             os.ftruncate(descriptor, 100)
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)
@@ -60,12 +65,69 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(train, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fill_up)
         with pytest.raises(OSError, match=r"No space left.*checkpoint\.safetensors"):
-            fednpg.resume(path, iterations=8, progress=False)
+            fednpg.resume(path, iterations=8, callback=seen.append, progress=False)
     assert (path / "checkpoint.safetensors").read_bytes() == before
     with (path / "metrics.jsonl").open("a") as file:
         file.write('{"iteration": 9, "ret')
     fednpg.resume(path, progress=False)
     assert outcome(path) == outcome(train(iterations=8).path)
+
+
+def test_a_run_whose_checkpoint_is_gone_is_refused_and_left_alone(train):
+    path = train().path
+    before = outcome(path)
+    for name in ("checkpoint.safetensors", "curve.png"):
+        (path / name).unlink()
+        with pytest.raises(fednpg.InputError, match="--init-policy"):
+            fednpg.resume(path, iterations=8)
+    assert outcome(path) == before
+
+
+def test_samples_are_kept_apart_and_a_folder_shared_without_them_resumes(train, caplog):
+    path = train(env_args={"length": 1000}, checkpoint_every=1).path
+    (agents,) = path.glob("private/*.safetensors")
+    modes = [stat.S_IMODE(it.stat().st_mode) for it in (agents.parent, agents)]
+    modes += [stat.S_IMODE((path / it).stat().st_mode) for it in ("config.toml", CHECKPOINT)]
+    assert modes == [0o700, 0o600, 0o600, 0o600]
+    kinds = [
+        {name.split("/")[-1] for name in safetensors.numpy.load_file(file)}
+        for file in (agents, path / CHECKPOINT)
+    ]
+    assert [bool(it & {"observations", "actions", "rewards"}) for it in kinds] == [True, False]
+
+    shutil.rmtree(agents.parent)
+    run = fednpg.resume(path, iterations=6, progress=False)
+    assert [it.agents for it in run.metrics] == [(0, 1)] * 6
+    assert "the agents start afresh" in caplog.text
+
+
+def test_a_replay_may_take_longer_than_the_timeout(train, spawn):
+    """The episode so far takes 4 s to replay, and a batch a tenth of a second."""
+    path = train(agents=1, steps=8, iterations=50, env_args={"length": -1}).path
+    config = path / "config.toml"
+    config.write_text(config.read_text().replace("length = -1", "length = -1\npause = 0.01"))
+    program = (
+        "import fednpg.engines.pool, fednpg\n"
+        "start = fednpg.engines.pool.Pool.start\n"
+        "def promptly(*arguments):\n"
+        "    start(*arguments[:2], {})\n"  # the worker's imports, which do get more time
+        "    fednpg.engines.pool.START_SECONDS = 0\n"
+        "    start(*arguments)\n"
+        "fednpg.engines.pool.Pool.start = promptly\n"
+        f"fednpg.resume({str(path)!r}, timeout=2)"
+    )
+    process = spawn(program=("-c", program))
+    assert (process.wait(120), process.log.read_text()) == (0, "")
+
+
+def test_a_repeated_line_of_metrics_is_named_as_damage(train, command):
+    metrics = train().path / "metrics.jsonl"
+    lines = metrics.read_text().splitlines(keepends=True)
+    for at in (1, 3):
+        metrics.write_text("".join([*lines[: at + 1], *lines[at:]]))
+        for arguments in (["resume", metrics.parent], ["report", metrics.parent, "--out=report"]):
+            code, _, err = command(*arguments)
+            assert (code, f"is damaged: line {at + 2}" in err) == (2, True)
 
 
 def test_two_writers_cannot_share_a_run(train, tmp_path):
@@ -81,6 +143,8 @@ def test_a_resume_refuses_to_shorten_a_run_or_change_what_it_learns(train):
     before = outcome(path)
     with pytest.raises(fednpg.InputError, match="4 iterations already"):
         fednpg.resume(path, iterations=2)
+    with pytest.raises(fednpg.InputError, match="cannot change rho"):
+        fednpg.resume(path, rho=0.5)
     config = path / "config.toml"
     config.write_text(config.read_text().replace("rho = 0.1", "rho = 0.5"))
     with pytest.raises(fednpg.InputError, match="changes rho"):

@@ -1,18 +1,19 @@
 import json
 
 import numpy as np
+import pytest
 from checks import outcome
 from toys import Target, error_on_target
 
 import fednpg
 from fednpg.experience.environments import sources
-from fednpg.runs.evaluation import run_episodes
+from fednpg.runs.evaluation import Evaluator, usual_trial
 
 
 def test_the_run_folder_repeats_the_run(train, tmp_path):
     run = train(env_args={"slope": -0.3}, participation=0.5, seed=4)
     record = json.loads((run.path / "run.json").read_text())
-    assert (record["format_version"], record["parameters"]) == (1, 34)
+    assert (record["format_version"], record["parameters"]) == (2, 34)
     assert [metrics.iteration for metrics in run.metrics] == [1, 2, 3, 4]
     assert run.metrics[-1].env_steps == 4 * 64
     again = fednpg.train(config=run.path / "config.toml", out=tmp_path / "again", progress=False)
@@ -40,12 +41,14 @@ def test_evaluating_does_not_change_the_training_and_keeps_the_best_policy(train
     scores = [it.eval_return for it in often.metrics if it.eval_return is not None]
     best = fednpg.load(often.path / "best.safetensors")
     assert len(scores) == 4
-    assert run_episodes(best, sources(often.settings), 10).return_mean == max(scores)
+    with Evaluator(sources(often.settings), often.settings) as evaluator:
+        assert evaluator.run(usual_trial(best, 10)).return_mean == max(scores)
 
 
-def test_a_callback_gets_each_iteration_and_can_stop_the_run(train):
+@pytest.mark.parametrize("truth", [bool, np.bool_, np.array])
+def test_a_callback_gets_each_iteration_and_can_stop_the_run(train, truth):
     seen = []
-    run = train(callback=lambda metrics: seen.append(metrics) or metrics.iteration < 3)
+    run = train(callback=lambda metrics: seen.append(metrics) or truth(metrics.iteration < 3))
     assert (run.stopped_by, len(seen)) == ("callback", 3)
     assert tuple(seen) == run.metrics
     assert fednpg.load(run.path).parameters.tobytes() == run.policy.parameters.tobytes()

@@ -79,10 +79,9 @@ def test_its_sweep_is_recognised_as_done(stored, command):
 @pytest.mark.slow
 def test_its_served_run_resumes_with_its_metrics_whole(stored, spawn, tmp_path):
     deployment, path = Deployment(tmp_path, spawn, ["north", "south"]), stored / "served"
-    before, record = logged(path), json.loads((path / "run.json").read_text())
-    record["serve"] = {"listen": deployment.address, "certs": str(deployment.certs / "server")}
-    (path / "run.json").write_text(json.dumps(record))
-    server = spawn("resume", path, "--iterations=8")
+    before = logged(path)
+    place = ["--listen", deployment.address, "--certs", deployment.certs / "server"]
+    server = spawn("resume", path, "--iterations=8", *place)
     sites = [deployment.join(name, env="CartPole-v1") for name in ("north", "south")]
     assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
     assert logged(path)[:4] == before

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fednpg.arrays import Array
+from fednpg.arrays import Array, Tree
 from fednpg.config import Learning
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
@@ -59,6 +59,20 @@ class Shared:
 
     def arrays(self) -> list[Array]:
         return [self.parameters, *vars(self.normaliser).values(), *vars(self.carried).values()]
+
+    def save(self) -> Tree:
+        return {
+            "iteration": self.iteration,
+            "parameters": self.parameters,
+            "normaliser": vars(self.normaliser),
+            "carried": vars(self.carried),
+        }
+
+    def restored(self, saved: Tree) -> "Shared":
+        """What `save` gave, with a carried state of this one's kind."""
+        carried = type(self.carried)(**saved.get("carried", {}))
+        normaliser = Normaliser(**saved["normaliser"])
+        return Shared(int(saved["iteration"]), saved["parameters"], normaliser, carried)
 
     @cached_property
     def digest(self) -> bytes:

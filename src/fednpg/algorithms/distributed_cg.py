@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from fednpg.algorithms.base import Algorithm, Ask, Nothing, Proposal, Reply, Shared, Vector, pooled
 from fednpg.arrays import Array
 from fednpg.curvature.conjugate_gradients import solve
@@ -26,8 +24,7 @@ class DistributedCG(Algorithm):
         self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
     ) -> Proposal:
         def product(vector: Array) -> Array:
-            answers = ask(vector)
-            return pooled(answers, "values") if answers else np.full_like(vector, np.nan)
+            return pooled(ask(vector), "values")
 
         gradient = pooled(replies, "values")
         direction = solve(product, gradient, self.learning.damping, self.learning.cg_steps)

@@ -31,7 +31,9 @@ for command in (
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:  # as it is under nohup
+            signal.signal(ending, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     logger = logging.getLogger("fednpg")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

@@ -15,7 +15,5 @@ def export(
     """Export a policy, with its normaliser and action bounds."""
     if onnx.suffix in (".safetensors", ".toml", ".jsonl", ".json"):
         raise InputError(f"{onnx} is named like a file of a run; name it *.onnx")
-    policy = load(path)
-    onnx.parent.mkdir(parents=True, exist_ok=True)
-    export_onnx(policy, onnx)
+    export_onnx(load(path), onnx)
     print(onnx)

@@ -1,19 +1,22 @@
 import json
 import logging
-import sys
 import time
 from collections import Counter
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
-from fednpg.cli.options import EnvArgs, parse_env_args
+from fednpg.cli.env_args import EnvArgs, parse_env_args
+from fednpg.cli.stdout import prints_to_stderr
+from fednpg.config import MAX_STEPS
 from fednpg.engines.process_setup import prepare_this_process
-from fednpg.errors import AgentError, describe, require
+from fednpg.errors import require
 from fednpg.experience.environments import Source, recipe
 from fednpg.runs.watchers import LOG_SECONDS
+from fednpg.storage.files import check_replaceable
 
 
 def join(
@@ -21,6 +24,17 @@ def join(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:Name-v0.")],
     certs: Annotated[Path, typer.Option(metavar="DIR", help="This site's folder of certificates.")],
     env_arg: EnvArgs = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            help="Makes the site repeatable, so whoever knows or guesses it can replay the site. "
+            "Unset: secret.",
+        ),
+    ] = None,
+    min_steps: Annotated[
+        int, typer.Option(min=2, max=MAX_STEPS, help="The smallest batch to report on.")
+    ] = 64,
     log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Append a JSON line for each message sent.")
     ] = None,
@@ -35,37 +49,46 @@ def join(
 
     wire.split_address(address)
     identity = credentials.Credentials.read(certs)
-    source = Source(recipe(env), parse_env_args(env_arg))
-    counts: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
-    shown = time.monotonic()
+    with _tally(log) as tally, prints_to_stderr():
+        source = Source(recipe(env), parse_env_args(env_arg))
+        with site.Site(source, site.Terms(min_steps, seed), tally.record) as ours:
+            ours.run(address, identity, patience)
 
-    def record(kind: str, size: int) -> None:
-        nonlocal shown
-        counts[kind] += 1
-        sizes[kind] += size
-        if file:
-            print(
-                json.dumps({"time": round(time.time(), 3), "kind": kind, "bytes": size}),
-                file=file,
-                flush=True,
-            )
-        if time.monotonic() - shown >= LOG_SECONDS:
-            shown = time.monotonic()
-            logging.getLogger(__name__).info(
-                "sent %d reports, and %s bytes in all", counts["Report"], f"{sizes.total():,}"
-            )
 
-    try:
-        with ExitStack() as stack, redirect_stdout(sys.stderr):
-            file = stack.enter_context(log.open("a")) if log else None
-            try:
-                task = stack.enter_context(source.make())
-            except Exception as error:
-                raise AgentError(f"cannot make {env}: {describe(error)}") from error
-            site.Site(task, record).run(address, identity, patience)
-    finally:
-        if counts:
-            print(f"{'sent':<10}{'messages':>10}{'bytes':>16}")
-        for kind, count in counts.items():
-            print(f"{kind:<10}{count:>10,}{sizes[kind]:>16,}")
+class _Tally:
+    def __init__(self, file: TextIO | None) -> None:
+        self._file, self._shown = file, time.monotonic()
+        self.counts: Counter[str] = Counter()
+        self.sizes: Counter[str] = Counter()
+
+    def record(self, kind: str, size: int) -> None:
+        self.counts[kind] += 1
+        self.sizes[kind] += size
+        if self._file:
+            line = {"time": round(time.time(), 3), "kind": kind, "bytes": size}
+            print(json.dumps(line), file=self._file, flush=True)
+        if time.monotonic() - self._shown >= LOG_SECONDS:
+            self._shown, total = time.monotonic(), f"{self.sizes.total():,}"
+            text = "sent %d reports, and %s bytes in all"
+            logging.getLogger(__name__).info(text, self.counts["Report"], total)
+
+
+@contextmanager
+def _tally(log: Path | None) -> Iterator[_Tally]:
+    if log and log.is_file():
+        check_replaceable(log, "a site's log", _is_log)
+    with ExitStack() as stack:
+        tally = _Tally(stack.enter_context(log.open("a")) if log else None)
+        try:
+            yield tally
+        finally:
+            if tally.counts:
+                print(f"{'sent':<10}{'messages':>10}{'bytes':>16}")
+            for kind, count in tally.counts.items():
+                print(f"{kind:<10}{count:>10,}{tally.sizes[kind]:>16,}")
+
+
+def _is_log(path: Path) -> bool:
+    with path.open("rb") as file, suppress(ValueError, TypeError):
+        return set(json.loads(file.readline(200))) == {"time", "kind", "bytes"}
+    return False

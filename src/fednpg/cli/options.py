@@ -1,7 +1,6 @@
 """A flag for every setting, made from the settings' model."""
 
 import inspect
-import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from fednpg.config import Settings
-from fednpg.errors import InputError
 
 Command = Callable[..., None]
 
@@ -23,17 +21,13 @@ Config = Annotated[
 Preset = Annotated[
     str | None, typer.Option(metavar="paper|tuned", help="Settings, which the config overrides.")
 ]
-EnvArgs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--env-arg", metavar="KEY=VALUE", help="An argument of the environment. May be repeated."
-    ),
-]
 
 WITHOUT_FLAG = ("env", "env_args", "agent_env_args")
 
 
-def setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
+def setting_flags(
+    without: Iterable[str] = (), defaults: bool = True
+) -> Callable[[Command], Command]:
     """Give a command that takes `**flags` one option per setting. The model parses their text."""
 
     def decorate(command: Command) -> Command:
@@ -41,7 +35,7 @@ def setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
         added = []
         for name, field in Settings.model_fields.items():
             if name not in (*WITHOUT_FLAG, *without):
-                default = default_text(field.default)
+                default = default_text(field.default) if defaults else ""
                 text = f"{field.description} Default: {default}." if default else field.description
                 option = typer.Option(None, help=text, metavar="VALUE", show_default=False)
                 kind = bool | None if field.annotation is bool else str | None
@@ -66,20 +60,3 @@ def default_text(default: Any) -> str:
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def parse_env_args(pairs: list[str] | None) -> dict[str, Any]:
-    """A value is read as TOML, or as True or False, or else kept as text."""
-    arguments = {}
-    for pair in pairs or ():
-        key, equals, text = pair.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"--env-arg takes KEY=VALUE, not {pair!r}")
-        try:
-            value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
-                "value"
-            ]
-        except tomllib.TOMLDecodeError:
-            value = text
-        arguments[key.strip()] = value
-    return arguments

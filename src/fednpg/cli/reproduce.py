@@ -8,8 +8,10 @@ import typer
 from fednpg.cli.sweep import Jobs, conclude
 from fednpg.engines.process_setup import cores
 from fednpg.report.grid import by_folder
+from fednpg.report.page import check_page
 from fednpg.report.sweep import run_sweep, samples
 from fednpg.report.tiers import START_SECONDS, iteration_seconds, plan
+from fednpg.storage.files import make_subfolder
 
 
 def reproduce(
@@ -32,7 +34,9 @@ def reproduce(
     )
     if estimate:
         return
-    tally = run_sweep(runs, out / "runs", jobs, iteration_seconds)
+    check_page(out)
+    out.mkdir(parents=True, exist_ok=True)
+    tally = run_sweep(runs, make_subfolder(out / "runs"), jobs, iteration_seconds)
     from fednpg.report.paper import write_paper  # Matplotlib is slow to import
 
     print(write_paper(experiments, out / "runs", out, tier))

@@ -1,16 +1,31 @@
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import fednpg
-from fednpg.cli.options import RunPath
+from fednpg.cli.options import RunPath, setting_flags
+from fednpg.cli.stdout import prints_to_stderr
 from fednpg.cli.summary import print_summary
+from fednpg.config import Settings
+from fednpg.runs.training import RESUMABLE
 
 
+@setting_flags(without=Settings.model_fields.keys() - RESUMABLE, defaults=False)
 def resume(
     path: RunPath,
-    iterations: Annotated[int | None, typer.Option(help="A new total, to extend the run.")] = None,
-    workers: Annotated[int | None, typer.Option(help="A new number of workers.")] = None,
+    env: Annotated[
+        str | None, typer.Option(help="An environment, instead of the run's own.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A served run's address.")
+    ] = None,
+    certs: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A served run's folder of certificates.")
+    ] = None,
+    **flags: Any,
 ) -> None:
-    """Carry a run on from its last checkpoint."""
-    print_summary(fednpg.resume(path, iterations=iterations, workers=workers))
+    """Carry a run on from its last checkpoint. What no flag changes stays as it was."""
+    with prints_to_stderr():
+        run = fednpg.resume(path, env=env, listen=listen, certs=certs, **flags)
+    print_summary(run)

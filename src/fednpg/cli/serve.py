@@ -5,23 +5,13 @@ import typer
 
 from fednpg.cli.options import Config, Out, Preset, given, setting_flags
 from fednpg.cli.summary import print_summary
-from fednpg.errors import InputError
-from fednpg.presets import resolve
-from fednpg.runs.folder import RunFolder
-from fednpg.runs.training import Port, begin
-
-_OWN_AGENTS_ONLY = (
-    "engine",
-    "workers",
-    "eval_every",
-    "eval_episodes",
-    "ray_address",
-    "ray_cpus",
-    "ray_gpus",
-)
+from fednpg.presets import Request
+from fednpg.relevance import OF_OWN_AGENTS
+from fednpg.runs.folder import Port, RunFolder
+from fednpg.runs.launch import begin
 
 
-@setting_flags(without=_OWN_AGENTS_ONLY)
+@setting_flags(without=OF_OWN_AGENTS)
 def serve(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The address to listen on.")],
     certs: Annotated[
@@ -36,8 +26,6 @@ def serve(
     **flags: Any,
 ) -> None:
     """Be the server of a federation of sites. It needs no environment."""
-    settings = resolve(given(flags | {"env": task}), config, preset)
-    if settings.eval_every:
-        raise InputError("a server has no environment to evaluate in; leave eval_every out")
-    folder = RunFolder.for_new_run(out, settings)
-    print_summary(begin(folder, settings, Port(listen, str(certs.absolute()))))
+    request = Request.of(given(flags | {"env": task}), config, preset)
+    folder = RunFolder.for_new_run(out, request.settings())
+    print_summary(begin(folder, request, Port(listen, str(certs.absolute()))))

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from fednpg.cli.stdout import prints_to_stderr
 from fednpg.errors import AgentError
 from fednpg.report.grid import read_sweep
 from fednpg.report.sweep import Tally, run_sweep
@@ -16,7 +17,9 @@ def sweep(
     jobs: Jobs = None,
 ) -> None:
     """Run a grid of settings and seeds. Run it again to carry on after an interruption."""
-    conclude(run_sweep(read_sweep(file), out, jobs))
+    with prints_to_stderr():
+        runs = read_sweep(file)
+    conclude(run_sweep(runs, out, jobs))
 
 
 def conclude(tally: Tally) -> None:

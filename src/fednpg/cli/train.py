@@ -3,7 +3,9 @@ from typing import Annotated, Any
 import typer
 
 import fednpg
-from fednpg.cli.options import Config, EnvArgs, Out, Preset, given, parse_env_args, setting_flags
+from fednpg.cli.env_args import EnvArgs, parse_env_args
+from fednpg.cli.options import Config, Out, Preset, given, setting_flags
+from fednpg.cli.stdout import prints_to_stderr
 from fednpg.cli.summary import print_summary
 
 
@@ -20,4 +22,6 @@ def train(
 ) -> None:
     """Train one policy with a federation of agents."""
     settings = given(flags | {"env_args": parse_env_args(env_arg) or None})
-    print_summary(fednpg.train(env, out=out, config=config, preset=preset, **settings))
+    with prints_to_stderr():
+        run = fednpg.train(env, out=out, config=config, preset=preset, **settings)
+    print_summary(run)

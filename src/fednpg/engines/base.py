@@ -1,17 +1,26 @@
 """An engine: a transport, with a life cycle."""
 
+import logging
+import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from fednpg.arrays import Tree
 from fednpg.errors import InputError
+from fednpg.experience.survey import Survey
 from fednpg.federation.exchange import Transport
 from fednpg.federation.protocol import Protocol
 from fednpg.policy.spaces import Spaces
 
+_NAMED_AGENTS = 8
+
+log = logging.getLogger(__name__)
+
 
 class Engine(Transport):
+    members = "agents"  # what messages call them
+
     def __enter__(self) -> Self:
         return self
 
@@ -19,8 +28,8 @@ class Engine(Transport):
         self.close(finished=kind is None)
 
     @abstractmethod
-    def open(self, expected: Spaces | None) -> Spaces:
-        """Make or meet the environments, and return the spaces that they share.
+    def open(self, expected: Spaces | None) -> Sequence[Survey]:
+        """Make or meet the environments, and return what each is like.
 
         `expected` is those of a saved policy, for an engine that can turn an agent away.
         """
@@ -30,17 +39,39 @@ class Engine(Transport):
         """Create the agents. `saved` is what `save` returned, or empty for a new run."""
 
     @abstractmethod
-    def save(self) -> Tree:
-        """What the engine adds to a checkpoint."""
+    def save(self, iteration: int) -> Tree:
+        """The state of each of the owner's agents before this iteration."""
+
+    def halt(self) -> None:
+        """The run ends early: drop the work in hand, so that `save` and `close` can follow."""
+
+    def wait(self) -> None:
+        """Until enough agents are available."""
+        said = None
+        while (ready := len(self.available())) < self.minimum:
+            if ready != said:
+                text = "waiting: %d %s are ready, and the minimum is %d"
+                log.warning(text, ready, self.members, self.minimum)
+            said = ready
+            time.sleep(0.05)
 
     @abstractmethod
     def close(self, finished: bool) -> None:
         """Release everything. `finished` is false after an error or an interrupt."""
 
 
-def common_spaces(spaces: Mapping[int, Spaces]) -> Spaces:
-    (first, expected), *others = sorted(spaces.items())
-    for agent, found in others:
-        if found != expected:
-            raise InputError(f"agent {first} has {expected}, but agent {agent} has {found}")
+def common_spaces(surveys: Sequence[Survey]) -> Spaces:
+    expected = surveys[0].spaces
+    for agent, survey in enumerate(surveys):
+        if survey.spaces != expected:
+            raise InputError(f"agent 0 has {expected}, but agent {agent} has {survey.spaces}")
     return expected
+
+
+def announce(notices: Mapping[int, str | None]) -> None:
+    """One warning for all the agents of which the same is to be said."""
+    for notice in dict.fromkeys(filter(None, notices.values())):
+        agents = [str(agent) for agent in sorted(notices) if notices[agent] == notice]
+        rest = f" and {len(agents) - _NAMED_AGENTS} more" if len(agents) > _NAMED_AGENTS else ""
+        plural = "s" * (len(agents) > 1)
+        log.warning("agent%s %s%s: %s", plural, ", ".join(agents[:_NAMED_AGENTS]), rest, notice)

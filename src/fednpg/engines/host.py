@@ -1,52 +1,106 @@
 """The agents of one process, whichever engine started it."""
 
-from typing import Any
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
 from fednpg.arrays import Tree
 from fednpg.config import Learning
-from fednpg.engines.pool import Failure
+from fednpg.engines.pool import Failure, Piece
 from fednpg.errors import InputError, describe
-from fednpg.experience.environments import Env
-from fednpg.federation.agent import Agent
+from fednpg.experience import episodes
+from fednpg.experience.environments import Env, Source
+from fednpg.experience.randomness import GlobalState, seed_globals
+from fednpg.experience.survey import Survey
 from fednpg.federation.protocol import Protocol
 from fednpg.policy.spaces import Spaces
+
+if TYPE_CHECKING:
+    from fednpg.federation.agent import Agent
+
+PIECE_SECONDS = 0.2
 
 
 class Host:
     def __init__(self) -> None:
+        self._sources: dict[int, Source] = {}
         self._envs: dict[int, Env] = {}
         self._agents: dict[int, Agent] = {}
+        self._jobs: dict[int, tuple[Iterator[Any], GlobalState]] = {}
         self._protocol: Protocol | None = None
 
     def call(self, method: str, agent: int, argument: Any) -> Any:
         """The result of one of the methods below, or its `Failure`."""
         try:
             return getattr(self, method)(agent, argument)
-        except Exception as error:
-            return Failure(describe(error), isinstance(error, InputError))
+        except (Exception, SystemExit) as error:
+            return Failure(self._explain(agent, error), isinstance(error, InputError))
 
-    def open(self, agent: int, source: bytes) -> dict[str, Any]:
-        """`source` comes from the owner's own process, never from a file or another site."""
-        env = self._envs[agent] = cloudpickle.loads(source).make()
-        return Spaces(env.observation_space, env.action_space).describe()
+    def open(self, agent: int, argument: tuple[bytes, int]) -> Survey:
+        survey = Survey.of(self._make(agent, *argument))
+        # As Gymnasium's own classes, which any process can read.
+        return replace(survey, spaces=Spaces.from_description(survey.spaces.describe()))
 
-    def start(self, agent: int, argument: tuple[Learning, Tree]) -> None:
-        learning, saved = argument
-        env = self._envs[agent]
+    def start(self, agent: int, argument: tuple[Learning, Tree]) -> Piece:
+        from fednpg.federation.agent import Agent  # it loads JAX, which `play` does without
+
+        (learning, saved), env = argument, self._envs[agent]
         self._protocol = self._protocol or Protocol(
             learning, Spaces(env.observation_space, env.action_space)
         )
-        self._agents[agent] = Agent(agent, env, self._protocol)
-        if saved:
-            self._agents[agent].restore(saved)
+        self._agents[agent] = Agent(agent, env, self._protocol, learning.seed)
+        return self._paused(agent, self._agents[agent].restore(saved)) if saved else Piece([], True)
+
+    def play(self, agent: int, argument: tuple[bytes, int, episodes.Trial]) -> Piece:
+        source, seed, trial = argument
+
+        def job() -> Iterator[Any]:
+            yield from episodes.play(trial, env)
+            self.close(agent, None)
+
+        try:
+            env = self._make(agent, source, seed)
+        except Exception as error:
+            raise InputError(self._explain(agent, error)) from None
+        return self._paused(agent, job())
+
+    def advance(self, agent: int, _: None) -> Piece:
+        """Carry a long job on for a moment. It yields None where it has no result."""
+        job, state = self._jobs.pop(agent)
+        state.restore()
+        results, end = [], time.monotonic() + PIECE_SECONDS
+        for result in job:
+            if result is not None:
+                results.append(result)
+            if time.monotonic() > end:
+                return self._paused(agent, job, results)
+        return Piece(results, last=True)
 
     def handle(self, agent: int, request: bytes) -> bytes:
         return self._agents[agent].handle(request)
 
-    def save(self, agent: int, _: None) -> Tree:
-        return self._agents[agent].save()
+    def save(self, agent: int, iteration: int) -> Tree:
+        return self._agents[agent].save(iteration)
 
     def close(self, agent: int, _: None) -> None:
-        self._envs.pop(agent).close()
+        if agent in self._envs:
+            with suppress(Exception, SystemExit):  # its work is done, and the rest must close too
+                self._envs.pop(agent).close()
+
+    def _explain(self, agent: int, error: BaseException) -> str:
+        return self._sources[agent].explain(error) if agent in self._sources else describe(error)
+
+    def _make(self, agent: int, source: bytes, seed: int) -> Env:
+        """`source` comes from the owner's own process, never from a file or another site."""
+        seed_globals(seed)  # for what a module draws as it is imported
+        self._sources[agent] = cloudpickle.loads(source)
+        self._envs[agent] = self._sources[agent].make(seed, agent)
+        return self._envs[agent]
+
+    def _paused(self, agent: int, job: Iterator[Any], results: list[Any] | None = None) -> Piece:
+        self._jobs[agent] = job, GlobalState.now()
+        return Piece(results or [], last=False)

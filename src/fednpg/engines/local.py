@@ -11,16 +11,19 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from fednpg.config import Settings
-from fednpg.engines.pool import Failure, Pool
+from fednpg.engines.pool import CLOSE_SECONDS, Failure, Pool
 from fednpg.engines.process_setup import agent_environment, cores
+from fednpg.engines.worker import INTERRUPT
 from fednpg.errors import AgentError
 from fednpg.experience.environments import Source
+
+_PROGRAM = "from fednpg.engines.worker import main; main()"
 
 
 class _Worker:
@@ -28,7 +31,7 @@ class _Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fednpg.engines.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
                 env=os.environ
                 | agent_environment()
                 | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -39,12 +42,34 @@ class _Worker:
             )
         self.connection = Connection(ours.detach())
         self.queue: deque[int] = deque()  # the agents whose results are due, in order
-        self.since = 0.0
+        self.since = 0.0  # when we began to wait for the next one; 0 before any call
+        # False once it has died or hung, or Ctrl-C has cut a message to or from it in two.
+        self.sound = True
 
-    def death(self) -> AgentError:
-        code = self.process.wait()
-        how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-        return AgentError(f"agent {self.queue[0]}: its process {how}")
+    def send(self, method: str, arguments: Mapping[int, Any]) -> None:
+        if not self.sound:
+            raise AgentError(f"agent {min(arguments)}: its process is lost")
+        self.sound = False
+        with suppress(ConnectionError):  # a dead worker is reported when it is read
+            self.connection.send((method, arguments))
+        self.queue.extend(arguments)
+        self.since, self.sound = time.monotonic(), True
+
+    def receive(self) -> tuple[int, Any]:
+        self.sound = False
+        try:
+            result = self.connection.recv()
+        except (EOFError, ConnectionError):
+            code = self.process.wait()
+            how = (
+                f"was killed ({signal.strsignal(-code)})"
+                if code < 0
+                else f"exited with code {code}"
+            )
+            return self.queue[0], Failure(f"its process {how}", bad_input=False)
+        agent = self.queue.popleft()
+        self.since, self.sound = time.monotonic(), True
+        return agent, result
 
     def stop(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -61,35 +86,56 @@ class LocalEngine(Pool):
         ]
 
     def call(self, method: str, arguments: Mapping[int, Any], seconds: float) -> dict[int, Any]:
-        for agent in arguments:
-            self._workers[agent % len(self._workers)].queue.append(agent)
-        busy = [worker for worker in self._workers if worker.queue]
-        for worker in busy:
-            with suppress(ConnectionError):  # a dead worker is reported when it is read
-                worker.connection.send(
-                    (method, [(agent, arguments[agent]) for agent in worker.queue])
-                )
-            worker.since = time.monotonic()
-
+        for worker, share in self._shares(arguments).items():
+            worker.send(method, share)
         results = {}
-        while busy := [worker for worker in busy if worker.queue]:
-            slowest = min(busy, key=lambda worker: worker.since)
-            ready = wait([it.connection for it in busy], slowest.since + seconds - time.monotonic())
-            if not ready:
-                raise AgentError(
-                    f"agent {slowest.queue[0]}: no reply within the timeout of {seconds:g} s"
-                )
-            for worker in (it for it in busy if it.connection in ready):
-                try:
-                    result = worker.connection.recv()
-                except (EOFError, ConnectionError):
-                    raise worker.death() from None
-                agent, worker.since = worker.queue.popleft(), time.monotonic()
-                if isinstance(result, Failure):
-                    raise result.error(agent)
-                results[agent] = result
+        for agent, result in self._results(seconds):
+            if isinstance(result, Failure):
+                raise result.error(agent)
+            results[agent] = result
         return results
+
+    def halt(self) -> None:
+        super().halt()
+        for worker in self._busy():
+            worker.process.send_signal(INTERRUPT)
+            worker.since = time.monotonic()
+        self._drain()
+
+    def close_environments(self) -> None:
+        for worker, share in self._shares(dict.fromkeys(self.agents)).items():
+            if worker.sound and worker.since:
+                worker.send("close", share)
+        self._drain()
 
     def stop_workers(self) -> None:
         for worker in self._workers:
             worker.stop()
+
+    def _worker_of(self, agent: int) -> _Worker:
+        return self._workers[agent % len(self._workers)]
+
+    def _shares(self, arguments: Mapping[int, Any]) -> dict[_Worker, dict[int, Any]]:
+        shares: dict[_Worker, dict[int, Any]] = {}
+        for agent, argument in arguments.items():
+            shares.setdefault(self._worker_of(agent), {})[agent] = argument
+        return shares
+
+    def _busy(self) -> list[_Worker]:
+        return [worker for worker in self._workers if worker.queue and worker.sound]
+
+    def _results(self, seconds: float) -> Iterator[tuple[int, Any]]:
+        """Each result that is due, as it comes. One that is late comes as a `Failure`."""
+        while busy := self._busy():
+            slowest = min(busy, key=lambda worker: worker.since)
+            ready = wait([it.connection for it in busy], slowest.since + seconds - time.monotonic())
+            if not ready:
+                late = Failure(f"no reply within the timeout of {seconds:g} s", bad_input=False)
+                yield slowest.queue[0], late
+            yield from (worker.receive() for worker in busy if worker.connection in ready)
+
+    def _drain(self) -> None:
+        """Wait for the results that are due, and give up on each worker that has none in time."""
+        for agent, _ in self._results(CLOSE_SECONDS):
+            worker = self._worker_of(agent)
+            worker.sound &= time.monotonic() < worker.since + CLOSE_SECONDS

@@ -1,7 +1,7 @@
 """Engines whose agents all belong to one owner, and live in workers that each run a `Host`."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,16 @@ import cloudpickle
 
 from fednpg.arrays import Tree
 from fednpg.config import Settings
-from fednpg.engines.base import Engine, common_spaces
+from fednpg.engines.base import Engine, announce
 from fednpg.errors import AgentError, FedNPGError, InputError
 from fednpg.experience.environments import Source
+from fednpg.experience.episodes import Episode, Frame, Trial
+from fednpg.experience.survey import Survey
 from fednpg.federation.protocol import Protocol
 from fednpg.policy.spaces import Spaces
 
 START_SECONDS = 60.0  # a worker's imports and compilation, which `timeout` does not count
-CLOSE_SECONDS = 5.0
+CLOSE_SECONDS = 5.0  # for each agent to be saved or closed, once the run is ending
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,19 @@ class Failure:
         return (InputError if self.bad_input else AgentError)(f"agent {agent}: {self.cause}")
 
 
+@dataclass(frozen=True)
+class Piece:
+    """Some of the results of a long job. Each piece has its own `timeout`."""
+
+    results: list[Any]
+    last: bool
+
+
 class Pool(Engine):
     def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
         self.settings = settings
         self.agents = list(range(settings.agents))
+        self._halted, self._played = False, False
         try:
             self.sources = {
                 agent: cloudpickle.dumps(source) for agent, source in enumerate(sources)
@@ -49,15 +60,24 @@ class Pool(Engine):
     @abstractmethod
     def stop_workers(self) -> None: ...
 
-    def open(self, expected: Spaces | None) -> Spaces:
-        described = self.call("open", self.sources, self.settings.timeout + START_SECONDS)
-        return common_spaces(
-            {agent: Spaces.from_description(one) for agent, one in described.items()}
-        )
+    def open(self, expected: Spaces | None) -> list[Survey]:
+        surveys = self.call("open", self.recipes(), self.settings.timeout + START_SECONDS)
+        announce({agent: survey.fault for agent, survey in surveys.items()})
+        return [surveys[agent] for agent in self.agents]
+
+    def recipes(self) -> dict[int, tuple[bytes, int]]:
+        """The argument of `Host.open` for each agent."""
+        return {agent: (source, self.settings.seed) for agent, source in self.sources.items()}
 
     def start(self, protocol: Protocol, saved: Tree) -> None:
         arguments = {agent: (protocol.learning, saved.get(str(agent), {})) for agent in self.agents}
-        self.call("start", arguments, self.settings.timeout + START_SECONDS)
+        announce(dict(self._stream("start", arguments, START_SECONDS)))
+
+    def play(self, agent: int, trial: Trial) -> Iterator[Episode | Frame]:
+        """In a new environment like this agent's. The pool must not also train."""
+        grace, self._played = 0 if self._played else START_SECONDS, True
+        argument = self.sources[agent], self.settings.seed, trial
+        return (result for _, result in self._stream("play", {agent: argument}, grace))
 
     def available(self) -> list[int]:
         return self.agents
@@ -65,14 +85,31 @@ class Pool(Engine):
     def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:
         return self.call("handle", requests, self.settings.timeout)
 
-    def save(self) -> Tree:
-        trees = self.call("save", dict.fromkeys(self.agents), self.settings.timeout)
+    def save(self, iteration: int) -> Tree:
+        seconds = CLOSE_SECONDS if self._halted else self.settings.timeout + START_SECONDS
+        trees = self.call("save", dict.fromkeys(self.agents, iteration), seconds)
         return {str(agent): tree for agent, tree in trees.items()}
+
+    def halt(self) -> None:
+        self._halted = True
 
     def close(self, finished: bool) -> None:
         try:
-            if finished:
-                with suppress(FedNPGError):  # the run is saved, whatever an environment does now
-                    self.call("close", dict.fromkeys(self.agents), CLOSE_SECONDS)
+            self.halt()
+            self.close_environments()
         finally:
             self.stop_workers()
+
+    def close_environments(self) -> None:
+        with suppress(FedNPGError):  # the run is saved, whatever an environment does now
+            self.call("close", dict.fromkeys(self.agents), CLOSE_SECONDS)
+
+    def _stream(
+        self, method: str, arguments: Mapping[int, Any], grace: float
+    ) -> Iterator[tuple[int, Any]]:
+        """Run a long job of `Host`. Its first piece has `grace` seconds more."""
+        while arguments:
+            pieces = self.call(method, arguments, self.settings.timeout + grace)
+            yield from ((agent, it) for agent, piece in pieces.items() for it in piece.results)
+            method, grace = "advance", 0
+            arguments = {agent: None for agent, piece in pieces.items() if not piece.last}

@@ -17,7 +17,6 @@ def agent_environment() -> dict[str, str]:
     overridable = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or the first worker takes most of the GPU
         "JAX_DEFAULT_MATMUL_PRECISION": "float32",  # a GPU's default is too coarse for CG
-        "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
     }
     chosen = {name: os.environ.get(name, value) for name, value in overridable.items()}
     return dict.fromkeys(threads, "1") | chosen | {"JAX_ENABLE_X64": "false"}

@@ -7,20 +7,23 @@ any agent that was lost.
 
 import logging
 import os
-import socket
+import signal
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray._private import ray_constants
 from ray.exceptions import RayActorError
 
 from fednpg.arrays import Tree
 from fednpg.config import Settings
 from fednpg.engines.pool import START_SECONDS, Failure, Pool
 from fednpg.engines.process_setup import cores, prepare_this_process
+from fednpg.engines.ray_address import LOCAL, chosen_address, why_unreachable
 from fednpg.errors import AgentError, InputError
 from fednpg.experience.environments import Source
 from fednpg.federation.protocol import Protocol
@@ -87,21 +90,9 @@ class RayEngine(Pool):
         self._protocol = protocol
 
     def available(self) -> list[int]:
-        said = False
-        while True:
-            for worker in self._workers:
-                self._check_revival(worker)
-            agents = sorted(agent for it in self._workers if not it.revival for agent in it.agents)
-            if len(agents) >= self.minimum:
-                return agents
-            if not said:
-                log.warning(
-                    "waiting for Ray: %d agents are up, and %d are needed",
-                    len(agents),
-                    self.minimum,
-                )
-            said = True
-            time.sleep(0.2)
+        for worker in self._workers:
+            self._check_revival(worker)
+        return sorted(agent for it in self._workers if not it.revival for agent in it.agents)
 
     def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:
         distinct = {id(request): request for request in requests.values()}
@@ -151,7 +142,7 @@ class RayEngine(Pool):
     def _create_agents(self, worker: _Worker) -> None:
         assert self._protocol
         afresh: dict[int, Any] = dict.fromkeys(worker.agents, (self._protocol.learning, {}))
-        worker.revival = [worker.submit("open", self.sources), worker.submit("start", afresh)]
+        worker.revival = [worker.submit("open", self.recipes()), worker.submit("start", afresh)]
 
     def _check_revival(self, worker: _Worker) -> None:
         if not worker.revival or ray.wait(worker.revival, num_returns=2, timeout=0)[1]:
@@ -176,15 +167,21 @@ def _fetch(call: Any, seconds: float) -> dict[int, Any] | None:
 
 def _connect(settings: Settings) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    address = settings.ray_address or os.environ.get("RAY_ADDRESS") or "local"
+    address = chosen_address(settings)
     options: dict[str, Any] = {}
-    if address == "local":
+    if address == LOCAL:
+        log.warning("starting Ray, which probes cloud metadata addresses as it starts")
+        # Or it listens on the machine's network, and runs the code of whoever connects.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        ray_constants.ENABLE_RAY_CLUSTER = False
         wanted = (settings.workers or 1) * settings.ray_cpus
         options = {"include_dashboard": False, "num_cpus": max(cores(), -int(-wanted // 1))}
-    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if cause := why_unreachable(address):
+        raise InputError(f"cannot join a Ray cluster at {address}: {cause}")
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        if port.isdigit():  # Ray itself would retry for minutes
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, logging_level=logging.ERROR, **options)
-    except (OSError, OverflowError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot join a Ray cluster at {address}: {error}") from error
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray's own would exit before the run is saved

@@ -4,7 +4,6 @@ import numpy as np
 from numba import njit
 
 from fednpg.arrays import Array
-from fednpg.policy.normaliser import CLIP
 
 F = np.float32
 
@@ -25,6 +24,7 @@ def act(
     step: int,
     observations: Array,
     normaliser: Array,
+    clip: float,
     parameters: Array,
     widths: Array,
     relu: bool,
@@ -44,7 +44,7 @@ def act(
     for i in range(widths[0]):
         finite &= np.isfinite(observations[step, i])
         scaled = (observations[step, i] - normaliser[0, i]) / normaliser[1, i]
-        values[i] = min(max(scaled, -CLIP), CLIP)
+        values[i] = min(max(scaled, -clip), clip)
 
     start = 0
     for depth in range(1, len(widths)):

@@ -14,11 +14,6 @@ def discount(time_limit: int | None) -> float:
     return min(max(1 - 5 / time_limit, 0.97), 0.995) if time_limit else 0.99
 
 
-def trace_decay(rewards: Array) -> float:
-    """A λ. Rewards that seldom change add little noise to a long trace, and need one."""
-    return 0.97 if np.mean(rewards == np.median(rewards)) > 0.5 else 0.9
-
-
 def advantages(batch: Batch, values: Array, cut_values: Array, gamma: float, lam: float) -> Array:
     """Â_t = δ_t + γλ Â_{t+1}, with δ_t = r_t + γ V(s_{t+1}) − V(s_t).
 

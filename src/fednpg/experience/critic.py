@@ -9,7 +9,7 @@ import numpy as np
 
 from fednpg.arrays import Array, Tree
 from fednpg.config import Learning
-from fednpg.experience.advantages import advantages, discount, trace_decay
+from fednpg.experience.advantages import advantages
 from fednpg.experience.descent import Adam, descend, minibatches
 from fednpg.experience.rollout import Batch
 from fednpg.policy.network import Network, Parts
@@ -26,13 +26,10 @@ class Critic:
     Without `standardise` they stay at 0 and 1.
     """
 
-    def __init__(
-        self, features: int, learning: Learning, agent: int, time_limit: int | None = None
-    ) -> None:
-        self._learning, self._agent = learning, agent
-        self._gamma = discount(time_limit) if learning.gamma is None else learning.gamma
+    def __init__(self, features: int, learning: Learning, agent: int, seed: int | None) -> None:
+        self._learning, self._agent, self._seed = learning, agent, seed
         self._network = Network((features, *learning.critic_hidden, 1), learning.activation)
-        self._parameters = self._network.initial(Stream.CRITIC.generator(learning.seed, agent), 0.0)
+        self._parameters = self._network.initial(Stream.CRITIC.generator(seed, agent), 0.0)
         self._adam = Adam.initial(self._network.size)
         self._offset, self._scale = 0.0, 0.0 if learning.standardise else 1.0
         self._memory: list[Batch] = []
@@ -44,6 +41,8 @@ class Critic:
         the rest. So it draws from recent batches too, whose targets it computes afresh.
         """
         learning, (steps, features) = self._learning, batch.observations.shape
+        assert learning.gamma is not None  # a run settles both before it starts
+        assert learning.gae_lambda is not None
         room = max(1, min(learning.critic_memory, _MEMORY_NUMBERS // features) // steps)
         batches = [*self._memory, batch]
         # The first batch was seen before there was a normaliser.
@@ -52,8 +51,7 @@ class Critic:
         inputs, targets = np.zeros((room, steps, features), np.float32), []
         for block, one in zip(inputs, batches, strict=False):
             values, cut_values = self.values(one.observations), self.values(one.cut_observations)
-            decay = trace_decay(one.rewards) if learning.gae_lambda is None else learning.gae_lambda
-            estimates = advantages(one, values, cut_values, self._gamma, decay)
+            estimates = advantages(one, values, cut_values, learning.gamma, learning.gae_lambda)
             block[:] = one.observations
             targets.append(values + estimates)
         self._fit(inputs, np.array(targets), iteration)
@@ -85,7 +83,7 @@ class Critic:
             self._rescale(targets)
         if self._scale == 0:
             return
-        random = Stream.MINIBATCHES.generator(learning.seed, self._agent, iteration)
+        random = Stream.MINIBATCHES.generator(self._seed, self._agent, iteration)
         rows = minibatches(steps, learning.critic_batch, learning.critic_epochs, random)
         rows += steps * random.integers(batches, size=rows.shape, dtype=np.int32)
         scaled = np.zeros(inputs.shape[:2], np.float32)
@@ -102,6 +100,7 @@ class Critic:
         variance = (1 - weight) * self._scale**2 + weight * np.mean((targets - offset) ** 2)
         scale = max(float(np.sqrt(variance)), 1e-3 * abs(offset))
         if self._scale:
+            self._parameters = self._parameters.copy()  # a copy of this critic may share them
             last = self._network.layers(self._parameters)[-1]
             last *= self._scale / scale
             last[-1] += (self._offset - offset) / scale

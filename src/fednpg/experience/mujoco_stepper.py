@@ -30,15 +30,36 @@ _OBSERVE, _POSITION, _GUARD, _CONTROL, _CONTACT = range(5)
 def accelerated(env: Env) -> Env:
     """`env` with the faster step, if it is a stock task under none but the stock wrappers."""
     _stop_profiling()
-    limit, inner = np.inf, env
-    if type(inner) is gym.wrappers.TimeLimit:
-        limit, inner = inner._max_episode_steps, inner.env
-    while type(inner) in _PASSIVE:
-        inner = inner.env  # type: ignore[attr-defined]
+    limit, layers = np.inf, [env]
+    if type(env) is gym.wrappers.TimeLimit:
+        limit, layers = env._max_episode_steps, [env, env.env]
+    while type(layers[-1]) in _PASSIVE:
+        layers.append(layers[-1].env)  # type: ignore[attr-defined]
+    inner = layers[-1]
     task = _TASKS.get(type(inner).__module__)
-    if task is None or inner.render_mode is not None or "step" in vars(inner):
+    if task is None or inner.render_mode is not None or not all(map(_is_stock, layers)):
         return env
     return _Stepper(inner, *task, limit)
+
+
+def _is_stock(layer: Env) -> bool:
+    """Whether none of its methods or properties was replaced, on the instance or on a class."""
+    kind = type(layer)
+    if any(callable(getattr(kind, name, None)) for name in vars(layer)):
+        return False
+    members = (it for owner in kind.__mro__ for it in vars(owner).items() if _gyms(owner))
+    return all(_gyms(it) for name, it in members if not name.startswith("__") and _is_code(it))
+
+
+def _is_code(member: Any) -> bool:
+    return callable(member) or isinstance(member, property)
+
+
+def _gyms(member: Any) -> bool:
+    """Whether Gymnasium defines it. A wrapper can borrow a function's name, but not its globals."""
+    member = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    module = member.__module__ if isinstance(member, type) else ""
+    return str(getattr(member, "__globals__", {}).get("__name__", module)).startswith("gymnasium.")
 
 
 def _stop_profiling() -> None:

@@ -1,8 +1,8 @@
 """Running the policy in one environment. An episode carries on from one batch to the next."""
 
-import logging
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from fednpg.arrays import Array, Tree
 from fednpg.errors import AgentError
 from fednpg.experience.acting import act
 from fednpg.experience.environments import Env
+from fednpg.experience.randomness import GlobalState, seed_globals
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 from fednpg.policy.spaces import Spaces
@@ -18,7 +19,10 @@ from fednpg.streams import Stream
 
 MAX_REPLAY_STEPS = 100_000
 
-log = logging.getLogger(__name__)
+NOT_REPLAYED = (
+    "a new episode starts, so the resume is not exact: the environment does not repeat from a "
+    f"seed and actions, or the episode has over {MAX_REPLAY_STEPS:,} steps"
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class Batch:
 
 
 class Sampler:
-    def __init__(self, env: Env, seed: int, agent: int) -> None:
+    """It replaces its fields and never changes them in place, so a shallow copy keeps a state."""
+
+    def __init__(self, env: Env, seed: int | None, agent: int) -> None:
         self.spaces = Spaces(env.observation_space, env.action_space)
         if "mujoco" in sys.modules:
             from fednpg.experience.mujoco_stepper import accelerated
@@ -49,7 +55,8 @@ class Sampler:
         self._env, self._seed, self._agent = env, seed, agent
         self._observation: Array | None = None  # None between episodes
         self._episode_seed, self._return, self._length = 0, 0.0, 0
-        self._history: list[Array] = []  # the episode's actions, for a replay
+        self._history: tuple[Array, ...] = ()  # the episode's actions, for a replay
+        self._globals = GlobalState.now()
 
     def collect(
         self,
@@ -68,6 +75,7 @@ class Sampler:
         policy = (
             observations,
             np.array([normaliser.mean, normaliser.scale]),
+            float(normaliser.clip),
             parameters.copy(),  # a read-only array would make Numba compile a second kernel
             np.array(network.widths),
             network.activation == "relu",
@@ -85,6 +93,7 @@ class Sampler:
 
         running = self._observation is not None
         observations[0] = self._observation
+        self._globals.restore()
         for step in range(steps):
             if not running:
                 observations[step] = self._reset(int(episodes.integers(2**32)))
@@ -109,9 +118,9 @@ class Sampler:
 
         self._observation = observations[steps].copy() if running else None
         self._length += steps - began
-        self._history.append(actions[began:])
-        if self._length > MAX_REPLAY_STEPS:
-            self._history.clear()
+        replayable = self._length <= MAX_REPLAY_STEPS
+        self._history = (*self._history, actions[began:]) if replayable else ()
+        self._globals = GlobalState.now()
         after = np.reshape(list(cuts.values()), (-1, self.spaces.features))
         return Batch(
             observations[:-1],
@@ -134,32 +143,28 @@ class Sampler:
             "return": self._return,
         }
 
-    def restore(self, saved: Tree) -> None:
-        if saved and not self._replay(saved):
-            self._observation = None
-            log.warning(
-                "agent %d starts a new episode, so the resume is not exact: its environment does "
-                "not repeat from a seed and actions, or the episode has over %d steps",
-                self._agent,
-                MAX_REPLAY_STEPS,
-            )
-
-    def _replay(self, saved: Tree) -> bool:
-        self._observation = self._reset(int(saved["seed"]))
-        for numbers in saved["actions"]:
-            observation, reward, terminated, truncated, _ = self._env.step(
-                self.spaces.as_action(numbers)
-            )
+    def restore(self, saved: Tree) -> Iterator[str | None]:
+        """Replay the episode in progress. It pauses after each step, and says if it fails."""
+        if not saved:
+            return
+        observation, steps = self._reset(int(saved["seed"])), saved["actions"]
+        for numbers in steps:
+            seen, reward, terminated, truncated, _ = self._env.step(self.spaces.as_action(numbers))
             if terminated or truncated:
-                return False
-            self._observation = self.spaces.flatten(observation)[0].copy()
-            self._return += float(reward)
-        self._history, self._length = [saved["actions"]], len(saved["actions"])
-        same = np.array_equal(self._observation, saved["observation"])
-        return bool(self._length and same and self._return == saved["return"])
+                break
+            observation = self.spaces.flatten(seen).copy()
+            self._return, self._length = self._return + float(reward), self._length + 1
+            yield None
+        same = np.array_equal(observation[0], saved["observation"])
+        if same and 0 < self._length == len(steps) and self._return == saved["return"]:
+            self._observation, self._history = saved["observation"], (steps,)
+            self._globals = GlobalState.now()
+        else:
+            yield NOT_REPLAYED
 
     def _reset(self, seed: int) -> Array:
-        self._episode_seed, self._return, self._length, self._history = seed, 0.0, 0, []
+        self._episode_seed, self._return, self._length, self._history = seed, 0.0, 0, ()
+        seed_globals(seed)
         return self.spaces.flatten(self._env.reset(seed=seed)[0])
 
 

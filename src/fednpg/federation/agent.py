@@ -1,5 +1,7 @@
 """An agent: it takes a request as bytes and gives a reply as bytes. Its samples stay here."""
 
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -32,42 +34,51 @@ _HUGE = 1e30  # the KL that stands for an overflow
 
 
 class Agent:
-    def __init__(self, index: int, env: Env, protocol: Protocol) -> None:
+    def __init__(self, index: int, env: Env, protocol: Protocol, seed: int | None) -> None:
+        """`seed` fixes its episodes, actions and critic. With None, nobody can repeat them."""
         self.index, self.protocol, self._algorithm = index, protocol, protocol.algorithm
-        self._sampler = Sampler(env, protocol.learning.seed, index)
-        time_limit = env.spec.max_episode_steps if env.spec else None
-        self._critic = Critic(protocol.spaces.features, protocol.learning, index, time_limit)
+        self._sampler = Sampler(env, seed, index)
+        self._critic = Critic(protocol.spaces.features, protocol.learning, index, seed)
         self._moments = Moments.empty(protocol.spaces.features)
         self.shared = protocol.initial
         self.state = self._algorithm.initial_agent_state()
         self._held: bytes | None = None  # this iteration's broadcast, until its update arrives
         self.problem: LocalProblem | None = None
         self._sent: Any = None
+        # The last iteration that it began, and itself as it was before that.
+        self._before: tuple[int, Agent] | None = None
 
     def handle(self, data: bytes) -> bytes:
         stamp = data[: messages.STAMP_BYTES]
         return messages.pack(stamp, self._reply(messages.unpack(data), exchange=stamp[-1]))
 
-    def save(self) -> Tree:
+    def save(self, iteration: int) -> Tree:
+        """Its state before this iteration, which an error may have cut short."""
+        if self._before and self._before[0] == iteration:
+            return self._before[1].save(iteration)
         return {
             "sampler": self._sampler.save(),
             "critic": self._critic.save(),
             "moments": vars(self._moments),
             "state": vars(self.state),
-            "iteration": self.shared.iteration,
-            "shared": np.frombuffer(self.protocol.snapshot(self.shared), np.uint8),
+            "shared": self.shared.save(),
             "held": np.frombuffer(self._held or b"", np.uint8),
         }
 
-    def restore(self, saved: Tree) -> None:
-        self._sampler.restore(saved.get("sampler", {}))
+    def restore(self, saved: Tree) -> Iterator[str | None]:
+        """It pauses after each step that it replays, and says if the replay fails."""
         self._critic.restore(saved["critic"])
         self._moments = Moments(**saved["moments"])
         self.state = replace(self.state, **saved.get("state", {}))
-        self.shared = self.protocol.from_snapshot(
-            int(saved["iteration"]), saved["shared"].tobytes()
-        )
+        self.shared = self.shared.restored(saved["shared"])
         self._held = saved["held"].tobytes() or None
+        yield from self._sampler.restore(saved.get("sampler", {}))
+
+    def _remember(self, iteration: int) -> None:
+        past = copy(self)
+        past._sampler, past._critic = copy(self._sampler), copy(self._critic)
+        past._before = past.problem = None
+        self._before = iteration, past
 
     def _reply(self, request: Message, exchange: int) -> Message:
         if isinstance(request, Begin):
@@ -102,6 +113,7 @@ class Agent:
 
     def _sample(self, shared: Shared) -> Report:
         protocol, learning, iteration = self.protocol, self.protocol.learning, shared.iteration
+        self._remember(iteration)
         self.shared, self._held = shared, None
         steps = learning.steps_of(self.index)
         batch = self._sampler.collect(

@@ -41,7 +41,8 @@ class CatchUp:
             self._log.popleft()
 
     def save(self) -> Tree:
-        return {"last": self._last, "log": np.frombuffer(msgpack.packb(list(self._log)), np.uint8)}
+        log = np.frombuffer(msgpack.packb(list(self._log)), np.uint8)
+        return {"last": self._last.copy(), "log": log}
 
     def restore(self, saved: Tree) -> None:
         self._last = np.array(saved["last"])

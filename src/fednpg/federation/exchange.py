@@ -15,6 +15,15 @@ NO_REPLY = "no reply in time"
 OUT_OF_SYNC = "out of sync"
 
 
+class TooFewAgents(Exception):
+    """An iteration could not go on, and does not count."""
+
+    def __init__(self, lost: Mapping[int, str]) -> None:
+        """`lost` is the agents that failed in it, and why. It is empty if none was asked."""
+        super().__init__("; ".join(f"agent {agent}: {why}" for agent, why in sorted(lost.items())))
+        self.lost = lost
+
+
 class Transport(ABC):
     """Delivers bytes to agents, and brings their replies back."""
 
@@ -22,7 +31,7 @@ class Transport(ABC):
 
     @abstractmethod
     def available(self) -> list[int]:
-        """The agents that can take part now, in order. Waits until there are enough."""
+        """The agents that can take part now, in order."""
 
     @abstractmethod
     def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:

@@ -14,7 +14,7 @@ from pydantic.dataclasses import dataclass
 from fednpg.config import MAX_STEPS
 from fednpg.errors import InputError
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 STAMP_BYTES = 3
 DIGEST_BYTES = 4
 

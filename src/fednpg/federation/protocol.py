@@ -38,7 +38,7 @@ class Protocol:
         self.vector = Layout(Vector, (self.network.size,))
         parameters = self.network.initial(Stream.POLICY.generator(learning.seed), last_gain=0.01)
         self.network.log_std(parameters)[:] = learning.log_std
-        normaliser = Normaliser.identity(spaces.features)
+        normaliser = Normaliser.initial(spaces.features, will_move=learning.normalise)
         self.initial = Shared(1, parameters, normaliser, self.algorithm.initial_carried())
         # A worker's agents share one protocol, so they do this work, and hold its results, once.
         self.received = lru_cache(maxsize=2)(self._received)
@@ -113,13 +113,18 @@ class Protocol:
             )
         arrays, offset = [], 0
         for like in self.initial.arrays():
-            arrays.append(np.frombuffer(snapshot, like.dtype, like.size, offset).copy())
+            arrays.append(
+                np.frombuffer(snapshot, like.dtype, like.size, offset).reshape(like.shape).copy()
+            )
             offset += like.nbytes
         if not all(np.isfinite(array).all() for array in arrays):
             raise InputError("a snapshot holds NaN or infinity")
-        parameters, mean, scale, *carried = arrays
+        parameters, mean, scale, clip, *carried = arrays
         return Shared(
-            iteration, parameters, Normaliser(mean, scale), type(self.initial.carried)(*carried)
+            iteration,
+            parameters,
+            Normaliser(mean, scale, clip),
+            type(self.initial.carried)(*carried),
         )
 
     def snapshot_size(self) -> int:

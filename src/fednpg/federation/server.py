@@ -1,7 +1,9 @@
 """The server's side of one iteration, for any algorithm and any engine."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +13,8 @@ from fednpg.config import Settings
 from fednpg.errors import InputError
 from fednpg.federation import moments, step_size
 from fednpg.federation.catch_up import CatchUp
-from fednpg.federation.exchange import OUT_OF_SYNC, Exchanges, Transport
-from fednpg.federation.messages import Answer, Measure, Probe, Question, Report, Update
+from fednpg.federation.exchange import OUT_OF_SYNC, Exchanges, Expected, TooFewAgents, Transport
+from fednpg.federation.messages import Answer, Measure, Message, Probe, Question, Report, Update
 from fednpg.federation.protocol import Protocol
 from fednpg.federation.step_size import Step
 from fednpg.policy.normaliser import Moments
@@ -54,6 +56,7 @@ class Server:
         self.shared = protocol.initial
         self.state = self._algorithm.initial_server_state()
         self._catch_up = CatchUp(protocol, from_seed=start is None)
+        self._void_bytes = 0, 0  # up and down, in attempts that did not count
         self._samples = np.zeros(settings.agents)
         # The latest moments of each agent's observations. The last row is the starting policy's.
         rows = settings.agents + 1
@@ -75,12 +78,15 @@ class Server:
             shared.parameters,
             shared.normaliser,
             self._counts.sum(),
+            shared.iteration - 1,
         )
 
     def iterate(self) -> Outcome:
-        iteration = self.shared.iteration
+        """Raises `TooFewAgents` if it cannot. The same iteration may then be tried again."""
+        iteration, drawn = self.shared.iteration, self._draw()
+        needed = min(self._transport.minimum, len(drawn))
         exchanges = Exchanges(self._transport, iteration)
-        drawn = self._draw()
+        exchanges.bytes_up, exchanges.bytes_down = self._void_bytes
         participants = self._collect(exchanges, drawn)
         repaired = [agent for agent, why in exchanges.lost.items() if why == OUT_OF_SYNC]
         if repaired:
@@ -88,13 +94,14 @@ class Server:
             participants = dict(sorted((participants | self._collect(exchanges, repaired)).items()))
         self._forget(list(exchanges.lost))
 
-        if len(participants) < min(self._transport.minimum, len(drawn)):
-            broadcast, step = (
-                b"",
-                Step(skipped=f"only {len(participants)} of {len(drawn)} agents replied"),
-            )
-        else:
-            broadcast, step = self._step(exchanges, [one.reply for one in participants.values()])
+        try:
+            replies = [one.reply for one in participants.values()]
+            broadcast, step = self._step(exchanges, replies, needed)
+        except TooFewAgents:
+            self._forget(drawn)
+            self._void_bytes = exchanges.bytes_up, exchanges.bytes_down
+            raise
+        self._void_bytes = 0, 0
         completed = {agent for agent in participants if broadcast and agent not in exchanges.lost}
         self._forget([agent for agent in participants if agent not in completed])
 
@@ -112,9 +119,9 @@ class Server:
         )
 
     def save(self) -> Tree:
+        """Later iterations change nothing in what this returns."""
         return {
-            "iteration": self.shared.iteration,
-            "shared": np.frombuffer(self._protocol.snapshot(self.shared), np.uint8),
+            "shared": self.shared.save(),
             "state": vars(self.state),
             "catch_up": self._catch_up.save(),
             "samples": self._samples,
@@ -123,9 +130,7 @@ class Server:
         }
 
     def restore(self, saved: Tree) -> None:
-        self.shared = self._protocol.from_snapshot(
-            int(saved["iteration"]), saved["shared"].tobytes()
-        )
+        self.shared = self.shared.restored(saved["shared"])
         self.state = replace(self.state, **saved.get("state", {}))
         self._catch_up.restore(saved["catch_up"])
         self._samples, self._counts, self._moments = (
@@ -134,6 +139,8 @@ class Server:
 
     def _draw(self) -> list[int]:
         available, settings = self._transport.available(), self._settings
+        if len(available) < self._transport.minimum:
+            raise TooFewAgents({})
         count = min(
             len(available), max(1, math.floor(settings.participation * settings.agents + 0.5))
         )
@@ -149,6 +156,8 @@ class Server:
         protocol, shared, iteration = self._protocol, self.shared, self.shared.iteration
 
         def read(agent: int, report: Report) -> Participant:
+            if report.samples != (steps := self._settings.steps_of(agent)):
+                raise InputError(f"a report claims {report.samples:,} samples, not {steps:,}")
             if report.episodes > report.samples or (report.episodes == 0) != (
                 report.return_mean is None
             ):
@@ -167,28 +176,32 @@ class Server:
 
         return exchanges.run(self._catch_up.requests(shared, agents), Report, read)
 
-    def _step(self, exchanges: Exchanges, replies: list[Reply]) -> tuple[bytes, Step]:
+    def _step(self, exchanges: Exchanges, replies: list[Reply], needed: int) -> tuple[bytes, Step]:
         """The broadcast, and the step to take along its direction."""
         protocol, shared = self._protocol, self.shared
         samples = {reply.agent: reply.samples for reply in replies}
 
-        def present() -> list[int]:
-            return [agent for agent in samples if agent not in exchanges.lost]
+        def enough(received: list[Reply]) -> list[Reply]:
+            if len(received) < needed:
+                raise TooFewAgents(exchanges.lost)
+            return received
+
+        def run(
+            request: Message, kind: type[Expected], read: Callable[[int, Expected], Any]
+        ) -> list[Reply]:
+            present = [agent for agent in samples if agent not in exchanges.lost]
+            results = exchanges.run(dict.fromkeys(present, request), kind, read)
+            return enough([Reply(agent, samples[agent], it) for agent, it in results.items()])
 
         def ask(vector: Array) -> list[Reply]:
             key = (shared.iteration, exchanges.count)
 
-            def read(agent: int, answer: Answer) -> Reply:
-                return Reply(
-                    agent,
-                    samples[agent],
-                    protocol.decode(answer.payload, protocol.vector, *key, agent),
-                )
+            def read(agent: int, answer: Answer) -> Any:
+                return protocol.decode(answer.payload, protocol.vector, *key, agent)
 
-            question = Question(protocol.encode(Vector(vector), *key))
-            return list(exchanges.run(dict.fromkeys(present(), question), Answer, read).values())
+            return run(Question(protocol.encode(Vector(vector), *key)), Answer, read)
 
-        proposal = self._algorithm.combine(self.state, shared, replies, ask)
+        proposal = self._algorithm.combine(self.state, shared, enough(replies), ask)
         payload = protocol.encode(proposal.broadcast, shared.iteration)
         try:
             broadcast, _, _ = protocol.received(shared, payload)
@@ -199,14 +212,8 @@ class Server:
 
         def probe(size: float) -> Step:
             request = Probe(size, payload if exchanges.count == first else None)
-            measures = exchanges.run(
-                dict.fromkeys(present(), request),
-                Measure,
-                lambda agent, it: Reply(agent, samples[agent], it),
-            )
-            if not measures:
-                return Step(skipped="no agent measured the step")
-            gain, kl = (float(pooled(list(measures.values()), name)) for name in ("gain", "kl"))
+            measures = run(request, Measure, lambda _, measure: measure)
+            gain, kl = (float(pooled(measures, name)) for name in ("gain", "kl"))
             return Step(size, gain, kl)
 
         return payload, step_size.choose(
@@ -216,12 +223,14 @@ class Server:
     def _pool_moments(self, participants: dict[int, Participant]) -> bytes:
         """The move of the normaliser, if one is due. Absent agents count as they last reported."""
         reported = {agent: one for agent, one in participants.items() if one.moments is not None}
+        self._samples = self._samples.copy()
         for agent, one in participants.items():
             self._samples[agent] += one.reply.samples
-        for agent, one in reported.items():
-            self._counts[agent], self._moments[agent] = self._samples[agent], one.moments
         if not reported:
             return b""
+        self._counts, self._moments = self._counts.copy(), self._moments.copy()
+        for agent, one in reported.items():
+            self._counts[agent], self._moments[agent] = self._samples[agent], one.moments
         whole = Moments.pooled(
             [Moments(count, *row) for count, row in zip(self._counts, self._moments, strict=True)]
         )

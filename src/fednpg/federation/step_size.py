@@ -54,7 +54,7 @@ def choose(
                 break
             step = attempt(step.size * max(math.sqrt(aim / step.kl), 1e-3))
     tries = 1
-    while settings.line_search and not step.skipped and not (step.gain > 0 and step.kl <= limit):
+    while settings.line_search and not (step.gain > 0 and step.kl <= limit):
         if tries == TRIES:
             return Step(skipped="no step passed the line search")
         step, tries = attempt(step.size * SHRINK), tries + 1

@@ -7,7 +7,8 @@ import numpy as np
 
 from fednpg.arrays import Array
 
-CLIP = 10.0
+CLIP = 10.0  # in standard deviations
+_UNCLIPPED = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,19 @@ class Moments:
 class Normaliser:
     mean: Array
     scale: Array
+    clip: Array  # one number
 
     @classmethod
-    def identity(cls, features: int) -> "Normaliser":
-        return cls(np.zeros(features), np.ones(features))
+    def initial(cls, features: int, will_move: bool) -> "Normaliser":
+        """The identity. One that will never learn the features' scales must not clip them."""
+        clip = np.array(CLIP if will_move else _UNCLIPPED)
+        return cls(np.zeros(features), np.ones(features), clip)
 
     def __call__(self, observations: Array) -> Array:
-        return np.asarray(np.clip((observations - self.mean) / self.scale, -CLIP, CLIP), np.float32)
+        scaled = (observations - self.mean) / self.scale
+        return np.asarray(np.clip(scaled, -self.clip, self.clip), np.float32)
 
     def moved_to(self, mean: Array, std: Array) -> "Normaliser":
         """A feature that varies by no more than rounding keeps its scale."""
-        return Normaliser(mean, np.where(std > 1e-8 + 1e-12 * np.abs(mean), std, self.scale))
+        scale = np.where(std > 1e-8 + 1e-12 * np.abs(mean), std, self.scale)
+        return Normaliser(mean, scale, np.array(CLIP))

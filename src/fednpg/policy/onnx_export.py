@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 
-from fednpg.arrays import write_atomically
 from fednpg.errors import require
-from fednpg.policy.normaliser import CLIP
 from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import categories
+from fednpg.storage.files import check_replaceable, write_atomically
 
 OPSET, IR_VERSION = 17, 8
+PRODUCER = "fednpg"
 
 
 class _Graph:
@@ -50,10 +50,13 @@ class _Graph:
 def export_onnx(policy: Policy, path: Path) -> None:
     """The input is a batch in the space's shape and dtype; a Dict or Tuple comes flattened."""
     graph = _Graph()
+    check_replaceable(path, "an ONNX file", _is_ours)
     port, features = _features(graph, policy)
     centred = graph.add("Sub", features, policy.normaliser.mean)
     scaled = graph.add("Div", centred, policy.normaliser.scale)
-    value = graph.cast(graph.clip(scaled, -CLIP, CLIP), np.float32)
+    value = graph.cast(
+        graph.clip(scaled, -policy.normaliser.clip, policy.normaliser.clip), np.float32
+    )
 
     network = policy.network
     for depth, layer in enumerate(network.layers(policy.parameters)):
@@ -86,9 +89,17 @@ def export_onnx(policy: Policy, path: Path) -> None:
         helper.make_graph(graph.nodes, "policy", [port], [output], graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
-        producer_name="fednpg",
+        producer_name=PRODUCER,
     )
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, model.SerializeToString())
+
+
+def _is_ours(path: Path) -> bool:
+    """A model starts with its IR version and its producer."""
+    model = require("onnx", "onnx").ModelProto(ir_version=IR_VERSION, producer_name=PRODUCER)
+    with path.open("rb") as file:
+        return bool(file.read(model.ByteSize()) == model.SerializeToString())
 
 
 def _features(graph: _Graph, policy: Policy) -> tuple[Any, str]:

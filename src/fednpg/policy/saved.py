@@ -1,17 +1,20 @@
 """A trained policy: it acts with NumPy alone, and lives in one file."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fednpg.arrays import Array, load_tree, save_tree
+from fednpg.arrays import Array
 from fednpg.config import Learning
 from fednpg.errors import InputError
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 from fednpg.policy.spaces import Spaces
+from fednpg.storage.files import check_replaceable
+from fednpg.storage.tensors import kind_of, load_tree, save_tree
 
 POLICY_FILE = "policy.safetensors"
 
@@ -23,6 +26,7 @@ class Policy:
     parameters: Array
     normaliser: Normaliser
     samples: float  # how many observations the normaliser stands for
+    iterations: int = 0  # that its run had done
     random: np.random.Generator = field(default_factory=np.random.default_rng)
 
     def __repr__(self) -> str:
@@ -59,14 +63,30 @@ class Policy:
             "squash": network.squash,
         }
 
+    @property
+    def digest(self) -> str:
+        """The same for the same weights, whichever file and release they came from."""
+        arrays = (self.parameters, *vars(self.normaliser).values())
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:8]
+
     def save(self, path: str | Path) -> None:
+        """It replaces an earlier policy, and no other file."""
+        check_replaceable(Path(path), "a policy", lambda file: kind_of(file) == "policy")
+        self.write(Path(path))
+
+    def write(self, path: Path) -> None:
+        """As `save`, for a file that the caller owns."""
         arrays = {
             "parameters": self.parameters,
             "normaliser": vars(self.normaliser),
             "samples": float(self.samples),
         }
-        details = {"spaces": self.spaces.describe(), "architecture": self.architecture}
-        save_tree(Path(path), "policy", arrays, details)
+        details = {
+            "spaces": self.spaces.describe(),
+            "architecture": self.architecture,
+            "iterations": self.iterations,
+        }
+        save_tree(path, "policy", arrays, details)
 
 
 def load(path: str | Path) -> Policy:
@@ -76,10 +96,11 @@ def load(path: str | Path) -> Policy:
     try:
         spaces = Spaces.from_description(details["spaces"])
         network = PolicyNetwork.build(spaces, Learning(**details["architecture"]))
-        normaliser = Normaliser(
-            *(arrays["normaliser"][name].reshape(spaces.features) for name in ("mean", "scale"))
-        )
+        saved = arrays["normaliser"]
+        mean, scale = (saved[name].reshape(spaces.features) for name in ("mean", "scale"))
+        normaliser = Normaliser(mean, scale, saved["clip"].reshape(()))
         parameters = arrays["parameters"].reshape(network.size)
-        return Policy(spaces, network, parameters, normaliser, float(arrays["samples"]))
+        samples, iterations = float(arrays["samples"]), int(details["iterations"])
+        return Policy(spaces, network, parameters, normaliser, samples, iterations)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} is damaged: its header does not fit its arrays") from error

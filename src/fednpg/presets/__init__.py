@@ -5,42 +5,86 @@ A preset is a TOML file. Its `[all]` table always applies, then `[algo.NAME]` fo
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fednpg.arguments import merged
 from fednpg.config import Settings, read_toml, validated
 from fednpg.errors import InputError, unknown
+from fednpg.relevance import OF_ALGORITHMS
 
 PRESETS = ("paper", "tuned")
+
+Tasks = Sequence[str | None]  # each agent's id, where it is known
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    """What the user asked for."""
+
+    chosen: dict[str, Any]
+    preset: str | None
+    typed: frozenset[str]  # the settings that a person wrote, and so expects to count
+
+    @classmethod
+    def of(
+        cls, overrides: Mapping[str, Any], config: str | Path | None, preset: str | None
+    ) -> "Request":
+        """Lay the overrides over the config file."""
+        in_file = read_toml(Path(config)) if config is not None else {}
+        named = in_file.pop("preset", None)
+        preset = preset or named
+        if preset is not None and preset not in PRESETS:
+            raise unknown("preset", str(preset), PRESETS)
+        generated = OF_ALGORITHMS.keys() <= in_file.keys()  # only a run's own file has them all
+        typed = frozenset(overrides).union(() if generated else in_file)
+        return cls(merged(in_file, overrides), preset, typed)
+
+    def settings(self, tasks: Tasks = ()) -> Settings:
+        """What was chosen, over the preset, over the algorithm's defaults.
+
+        `tasks` is what the environments turned out to be, for those that no id names.
+        """
+        algo = str(self.chosen.get("algo", Settings.model_fields["algo"].default))
+        values = _for_algorithm(_read("defaults"), algo)
+        if self.preset is not None:
+            tables, env = _read(self.preset), self.chosen.get("env")
+            task = tables["env"].get(self._task(tasks))
+            if task is None and isinstance(env, str):
+                covered = ", ".join(tables["env"])
+                raise InputError(f"the {self.preset} preset covers {covered}, not {env}")
+            values |= _for_algorithm(tables, algo)
+            if task is not None:
+                values |= _for_algorithm({"algo": task.pop("algo", {}), "all": task}, algo)
+        return validated(Settings, values | self.chosen)
+
+    def shortfall(self, tasks: Tasks = ()) -> str | None:
+        """Why the preset's settings for a task do not apply, if they do not."""
+        if self.preset is None or self._task(tasks) in (covered := _read(self.preset)["env"]):
+            return None
+        return (
+            f"only the general settings of the {self.preset} preset apply: those for a task need "
+            f"all agents to be known to run the same one of {', '.join(covered)}"
+        )
+
+    def _task(self, tasks: Tasks) -> str | None:
+        env = self.chosen.get("env") or tasks
+        ids = env if isinstance(env, list | tuple) else [env]
+        names = {re.sub(r"^.*:|-v\d+$", "", str(one)) for one in ids}
+        return names.pop() if len(names) == 1 else None
 
 
 def resolve(
     overrides: Mapping[str, Any], config: str | Path | None = None, preset: str | None = None
 ) -> Settings:
-    """Lay the overrides over the config file, over the preset, over the algorithm's defaults."""
-    chosen = read_toml(Path(config)) if config is not None else {}
-    in_file = chosen.pop("preset", None)
-    preset = preset or in_file
-    if isinstance(chosen.get("env_args"), dict) and isinstance(overrides.get("env_args"), dict):
-        overrides = {**overrides, "env_args": chosen["env_args"] | overrides["env_args"]}
-    chosen.update(overrides)
-    algo = str(chosen.get("algo", Settings.model_fields["algo"].default))
-    values = _layers("defaults", algo, None)
-    if preset is not None:
-        if preset not in PRESETS:
-            raise unknown("preset", str(preset), PRESETS)
-        values |= _layers(preset, algo, chosen.get("env"))
-    return validated(Settings, values | chosen)
+    return Request.of(overrides, config, preset).settings()
 
 
-def _layers(name: str, algo: str, env: object) -> dict[str, Any]:
-    tables = read_toml(Path(__file__).with_name(f"{name}.toml"))
-    values: dict[str, Any] = tables.get("all", {}) | tables.get("algo", {}).get(algo, {})
-    if isinstance(env, str):
-        task = tables["env"].get(re.sub(r"-v\d+$", "", env))
-        if task is None:
-            raise InputError(f"the {name} preset covers {', '.join(tables['env'])}, not {env}")
-        for_both = task.pop("algo", {}).get(algo, {})
-        values |= task | for_both
-    return values
+def _read(name: str) -> dict[str, Any]:
+    return read_toml(Path(__file__).with_name(f"{name}.toml"))
+
+
+def _for_algorithm(tables: dict[str, Any], algo: str) -> dict[str, Any]:
+    return dict(tables.get("all", {}) | tables.get("algo", {}).get(algo, {}))

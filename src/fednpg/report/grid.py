@@ -3,23 +3,24 @@
 import hashlib
 import itertools
 import json
+import logging
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fednpg.config import Settings, read_toml
+from fednpg.arguments import merged
+from fednpg.config import INCIDENTAL, Settings, read_toml
 from fednpg.errors import InputError, unknown
 from fednpg.experience.environments import sources
-from fednpg.presets import resolve
+from fednpg.presets import Request
+from fednpg.relevance import unused
 
 MAX_RUNS = 10_000
-# These change how a run is carried out and watched, or how far it goes, but not its path.
-INCIDENTAL = frozenset(
-    {"iterations", "workers", "checkpoint_every", "timeout", "tensorboard", "engine"}
-    | {"ray_address", "ray_cpus", "ray_gpus"}
-)
+
+log = logging.getLogger(__name__)
 
 
 def read_sweep(path: Path) -> list[Settings]:
@@ -33,13 +34,21 @@ def read_sweep(path: Path) -> list[Settings]:
     count = sum(math.prod(map(len, grid.values())) for grid in grids)
     if count > MAX_RUNS:
         raise InputError(f"{path} has {count:,} runs; the limit is {MAX_RUNS:,}")
-    runs = []
+    runs, used = [], set[str]()
+    notices: dict[str | None, None] = {}
     for grid in grids:
         for values in itertools.product(*grid.values()):
-            chosen = fixed | dict(zip(grid, values, strict=True))
+            chosen = _laid_over(fixed, dict(zip(grid, values, strict=True)))
             preset = chosen.pop("preset", None)
-            runs.append(resolve(chosen, preset=preset))
+            request = Request.of(chosen, None, preset)
+            runs.append(request.settings())
             sources(runs[-1])  # refuses an unknown environment
+            used |= chosen.keys() - unused(runs[-1]).keys()
+            notices[request.shortfall()] = None
+    for name in sorted(set(fixed).union(*grids) - used - {"preset"}):
+        notices[f"{name} has no effect on any run of {path}"] = None
+    for notice in filter(None, notices):
+        log.warning("%s", notice)
     return runs
 
 
@@ -54,6 +63,15 @@ def folder_name(run: Settings) -> str:
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     task = re.sub(r"[^\w-]+", "-", run.env if isinstance(run.env, str) else "mixed")[:60]
     return f"{task}-{run.algo}-n{run.agents}-seed{run.seed}-{digest}"
+
+
+def _laid_over(fixed: dict[str, Any], point: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge, and so do the agents' own, one by one."""
+    chosen = merged(fixed, point)
+    lists = [layer.get("agent_env_args") for layer in (fixed, point)]
+    with suppress(TypeError, ValueError, AttributeError):  # then the grid's stand, or are refused
+        chosen["agent_env_args"] = [merged(*pair) for pair in zip(*lists, strict=True)]
+    return chosen
 
 
 def _check_keys(table: dict[str, Any]) -> None:

@@ -147,7 +147,11 @@ def _samples(groups: Sequence[Group]) -> Section:
     scalings = []
     for task in dict.fromkeys(group.task for group in groups):
         methods = _by_method([group for group in groups if group.task == task])
-        means = [mean(curves.returns) for lines in methods.values() for curves in lines.values()]
+        means = [
+            mean(curves.returns)[: curves.common]
+            for lines in methods.values()
+            for curves in lines.values()
+        ]
         target = min(np.fmax.reduce(values) for values in means)
         points: dict[str, dict[float, float]] = {}
         for title, lines in methods.items():

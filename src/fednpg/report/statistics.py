@@ -11,7 +11,6 @@ from fednpg.report.groups import Record
 from fednpg.runs.curve import smoothed
 from fednpg.runs.metrics import Metrics
 
-WINDOW = 10  # iterations over which a curve is smoothed
 RESAMPLES = 1000
 
 
@@ -54,11 +53,11 @@ class Curves:
             totals = [[axis.read(one, it.settings.agents) for one in it.history] for it in records]
             # The mean of increments, so that a total never falls when a slow seed ends.
             costs[name] = np.cumsum(mean(np.diff(padded(totals), prepend=0)))
-        return cls(padded([smoothed(it.history, WINDOW) for it in records]), costs, min(lengths))
+        return cls(padded([smoothed(it.history) for it in records]), costs, min(lengths))
 
     def cost_to_reach(self, target: float) -> dict[str, float] | None:
-        """Every cost at the first iteration at which the mean curve reaches `target`."""
-        reached = np.flatnonzero(mean(self.returns) >= target)
+        """Every cost at the first iteration at which the mean of all seeds reaches `target`."""
+        reached = np.flatnonzero(mean(self.returns)[: self.common] >= target)
         if not len(reached):
             return None
         return {name: float(costs[reached[0]]) for name, costs in self.costs.items()}
@@ -81,7 +80,14 @@ def interval(rows: Array) -> Array:
 
 def final_return(history: Sequence[Metrics]) -> float:
     """The mean training return of the last tenth of a run, or its last 100 iterations if fewer."""
-    return float(smoothed(history, min(100, math.ceil(len(history) / 10)))[-1])
+    last = max((at for at, one in enumerate(history, 1) if one.episodes), default=0)
+    window = min(100, math.ceil(len(history) / 10))
+    # If no episode ended there, the window goes back to the last one that did.
+    end = min(len(history), last + window - 1)
+    ended = history[max(0, end - window) : end]
+    episodes = sum(one.episodes for one in ended)
+    total = sum(one.episodes * (one.return_mean or 0) for one in ended)
+    return total / episodes if episodes else math.nan
 
 
 def slope(xs: Sequence[float], ys: Sequence[float]) -> float:

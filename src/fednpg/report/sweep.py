@@ -5,19 +5,22 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from fednpg.config import Settings
+from fednpg.config import ARGUMENTS, INCIDENTAL, Settings
 from fednpg.engines.process_setup import cores
 from fednpg.errors import InputError
-from fednpg.report.grid import INCIDENTAL, by_folder
+from fednpg.policy.saved import load
+from fednpg.report.grid import by_folder
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.loop import reason_to_stop
 from fednpg.runs.metrics import read_metrics
 from fednpg.runs.watchers import status_line
+from fednpg.storage.files import appending, make_subfolder, write_atomically
 
 Cost = Callable[[Settings], float]  # of one iteration, in any unit
 
@@ -34,7 +37,14 @@ class Tally:
 class _Job:
     def __init__(self, path: Path, settings: Settings, cost: float) -> None:
         self.folder, self.settings, self._cost = RunFolder(path), settings, cost
-        self.log = path / "log.txt"
+        if settings.init_policy is not None:
+            with suppress(InputError):  # there is no run yet, or it fails and says why
+                digest = load(settings.init_policy).digest
+                if load(self.folder.start).digest != digest:  # the file was replaced
+                    self.folder = RunFolder(f"{path}-{digest}")
+        self.log = self.folder.path / "log.txt"
+        if self.folder.path.is_symlink() and not self.is_finished():
+            make_subfolder(self.folder.path)  # which refuses it, before any run has started
 
     def is_finished(self) -> bool:
         try:  # the curve is the last thing that a run writes
@@ -50,9 +60,12 @@ class _Job:
         except InputError:
             return  # no run yet, or one whose resume fails and says why
         from_policy = {"hidden", "activation", "squash"} if stored.init_policy else set()
+        asked = self.settings.settled(stored.gamma) if stored.gamma else self.settings
         differences = [
-            f"{name} = {getattr(stored, name)}, not {wanted}"
-            for name, wanted in self.settings
+            f"other {name}"
+            if name in ARGUMENTS
+            else f"{name} = {getattr(stored, name)}, not {wanted}"
+            for name, wanted in asked
             if name not in INCIDENTAL | from_policy and getattr(stored, name) != wanted
         ]
         if differences:
@@ -65,21 +78,30 @@ class _Job:
         return self._cost * max(0, self.settings.iterations - done)
 
     def start(self) -> "subprocess.Popen[bytes]":
-        path = self.folder.path.absolute()
-        path.mkdir(exist_ok=True)
+        path, settings = make_subfolder(self.folder.path).absolute(), self.settings
         if self.folder.config.exists():
-            command = ["resume", str(path), f"--iterations={self.settings.iterations}"]
+            command = ["resume", str(path), *_incidental_flags(settings)]
         else:
-            (path / "request.toml").write_text(self.settings.to_toml(), encoding="utf-8")
-            command = ["train", f"--config={path / 'request.toml'}", f"--out={path}"]
-        command.append(f"--workers={self.settings.workers or 1}")
-        with self.log.open("ab") as file:
+            request = path / "request.toml"
+            write_atomically(request, settings.to_toml().encode(), settings.has_arguments)
+            command = ["train", f"--config={request}", f"--out={path}"]
+        command.append(f"--workers={settings.workers or 1}")
+        with appending(self.log, private=settings.has_arguments) as file:
             return subprocess.Popen(
-                [sys.executable, "-m", "fednpg", *command], stdout=file, stderr=file
+                [sys.executable, "-P", "-m", "fednpg", *command], stdout=file, stderr=file
             )
 
     def last_words(self) -> str:
         return "".join(self.log.read_text(errors="replace").splitlines()[-1:])
+
+
+def _incidental_flags(settings: Settings) -> Iterator[str]:
+    for name in sorted(INCIDENTAL):
+        flag, value = name.replace("_", "-"), getattr(settings, name)
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif value is not None:
+            yield f"--{flag}={value}"
 
 
 def samples(run: Settings) -> float:

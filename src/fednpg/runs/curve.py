@@ -7,28 +7,31 @@ import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.runs.metrics import Metrics
+from fednpg.storage.files import replacing
 
+REACH = 5  # iterations on each side, over which a curve is smoothed
 _BLOCKS = "▁▂▃▄▅▆▇█"
 
 
-def smoothed(history: Sequence[Metrics], window: int) -> Array:
-    """The mean return of the episodes that ended in the last `window` iterations, at each one.
+def smoothed(history: Sequence[Metrics]) -> Array:
+    """The mean return of the iterations around each one, all with the same weight.
 
-    Where none ended the value before is kept, and it is NaN before the first.
+    The window is centred, so the curve does not lag. It is narrow at first, when returns move
+    fastest, and at the end. Where no episode ended the value before is kept, or NaN at the start.
     """
-    episodes = np.array([metrics.episodes for metrics in history], float)
-    totals = episodes * [metrics.return_mean or 0.0 for metrics in history]
-    counts, sums = (
-        np.convolve(values, np.ones(window))[: len(history)] for values in (episodes, totals)
-    )
-    means = np.divide(sums, counts, out=np.full(len(history), np.nan), where=counts > 0)
-    return np.asarray(
-        means[np.maximum.accumulate(np.where(counts > 0, np.arange(len(history)), 0))]
-    )
+    returns = np.array([it.return_mean if it.episodes else None for it in history], float)
+    at = np.arange(len(history))
+    reach = np.minimum(np.minimum(REACH, at // 10), at[::-1])
+    sums, counts = np.zeros(len(at)), np.zeros(len(at))
+    for offset in range(-REACH, REACH + 1):
+        values = np.where(abs(offset) <= reach, np.roll(returns, offset), np.nan)
+        sums, counts = sums + np.nan_to_num(values), counts + np.isfinite(values)
+    means = np.divide(sums, counts, out=np.full(len(at), np.nan), where=counts > 0)
+    return np.asarray(means[np.maximum.accumulate(np.where(counts > 0, at, 0))])
 
 
 def sparkline(history: Sequence[Metrics], width: int = 50) -> str:
-    values = smoothed(history, max(1, len(history) // width))
+    values = smoothed(history)
     values = values[np.isfinite(values)]
     if not len(values):
         return ""
@@ -41,12 +44,12 @@ def draw_curve(history: Sequence[Metrics], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and the first iteration need not wait
     from matplotlib.ticker import EngFormatter
 
-    steps, window = [metrics.env_steps for metrics in history], min(10, 1 + len(history) // 10)
+    steps = [metrics.env_steps for metrics in history]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     each = np.array([metrics.return_mean for metrics in history], float)
     axes.plot(steps, each, ".", color="#56B4E9", markersize=3, label="each iteration")
-    axes.plot(steps, smoothed(history, window), color="#0072B2", label=f"mean of {window}")
+    axes.plot(steps, smoothed(history), color="#0072B2", label="smoothed")
     if scored := [
         (one.env_steps, one.eval_return) for one in history if one.eval_return is not None
     ]:
@@ -57,4 +60,5 @@ def draw_curve(history: Sequence[Metrics], path: Path) -> None:
     axes.xaxis.set_major_formatter(EngFormatter())
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=120)

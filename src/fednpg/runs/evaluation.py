@@ -1,18 +1,18 @@
-"""Judging a policy by whole episodes."""
+"""Judging a policy by whole episodes, in a worker process of its own."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fednpg.errors import AgentError, InputError, describe
-from fednpg.experience.environments import Env, Source
+from fednpg.config import Settings
+from fednpg.engines.local import LocalEngine
+from fednpg.errors import FedNPGError
+from fednpg.experience.environments import Source
+from fednpg.experience.episodes import Episode, Frame, Trial
 from fednpg.policy.saved import Policy
-from fednpg.policy.spaces import Spaces
 
-MAX_EPISODE_STEPS = 10_000
 FIRST_SEED = 10_000
 
 
@@ -21,6 +21,7 @@ class Evaluation:
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     capped: int  # the episodes that had not ended at the cap on steps
+    agent_returns: tuple[float, ...]  # agents with the same environment share their episodes
 
     @property
     def return_mean(self) -> float:
@@ -41,47 +42,63 @@ class Evaluation:
         }
 
 
-def run_episodes(
-    policy: Policy,
-    sources: Sequence[Source],
-    episodes: int,
-    *,
-    deterministic: bool = True,
-    seed: int = FIRST_SEED,
-    max_steps: int = MAX_EPISODE_STEPS,
-    watch: Callable[[Env], None] | None = None,
-) -> Evaluation:
-    """Episode k has the seed `seed + k`, and the agents' environments take turns."""
-    policy = replace(policy, random=np.random.default_rng(seed))
-    returns, lengths, capped = [], [], 0
-    with ExitStack() as stack:
-        env = None
-        for episode in range(episodes):
-            agent = episode % len(sources)
-            try:
-                if env is None or sources[agent] != sources[agent - 1]:
-                    stack.close()
-                    env = stack.enter_context(sources[agent].make())
-                    spaces = Spaces(env.observation_space, env.action_space)
-                    if spaces != policy.spaces:
-                        raise InputError(
-                            f"the policy has {policy.spaces}, but the environment has {spaces}"
-                        )
-                observation, _ = env.reset(seed=seed + episode)
-                total, length, over = 0.0, 0, False
-                while not over and length < max_steps:
-                    if watch:
-                        watch(env)
-                    action, _ = policy.predict(observation, deterministic=deterministic)
-                    observation, reward, terminated, truncated, _ = env.step(action)
-                    total, length, over = total + float(reward), length + 1, terminated or truncated
-                if not np.isfinite(total):
-                    raise AgentError("the environment gave a reward with NaN or infinity")
-            except Exception as error:
-                raise AgentError(
-                    f"evaluating in agent {agent}'s environment: {describe(error)}"
-                ) from error
-            returns.append(total)
-            lengths.append(length)
-            capped += not over
-    return Evaluation(tuple(returns), tuple(lengths), capped)
+class Evaluator:
+    """Its environments can neither disturb those that train, nor hang or end this process."""
+
+    def __init__(self, sources: Sequence[Source], settings: Settings) -> None:
+        """Of the settings it takes the seed that environments are made from, and the timeout."""
+        alone = settings.model_copy(update={"agents": len(sources), "workers": 1})
+        self._pool = LocalEngine(alone, sources)
+        first: dict[bytes, int] = {}
+        # For each agent, the first that has the same environment.
+        self._like = [first.setdefault(it, agent) for agent, it in self._pool.sources.items()]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.close(finished=True)
+
+    def rehearse(self, policy: Policy) -> None:
+        """Make and reset each environment, so that one that cannot be made fails at the start."""
+        self.run(Trial(policy, [FIRST_SEED], max_steps=0))
+
+    def run(self, trial: Trial, film: Callable[[Frame], None] | None = None) -> Evaluation:
+        """The agents take turns. An environment that would get no turn gets one more episode."""
+        turns = [self._like[at % len(self._like)] for at in range(len(trial.seeds))]
+        extra = sorted(set(self._like) - set(turns))
+        seeds = [*trial.seeds, *(trial.seeds[-1] + 1 + at for at in range(len(extra)))]
+        shares: dict[int, list[int]] = {}
+        for agent, seed in zip(turns + extra, seeds, strict=True):
+            shares.setdefault(agent, []).append(seed)
+        played = {
+            agent: self._play(agent, replace(trial, seeds=share, filmed=bool(film)), film)
+            for agent, share in shares.items()
+        }
+        means = {agent: float(np.mean([it.total for it in own])) for agent, own in played.items()}
+        episodes = sorted((it for own in played.values() for it in own), key=lambda it: it.seed)
+        return Evaluation(
+            tuple(it.total for it in episodes),
+            tuple(it.length for it in episodes),
+            sum(it.cut for it in episodes),
+            tuple(means[agent] for agent in self._like),
+        )
+
+    def _play(
+        self, agent: int, trial: Trial, film: Callable[[Frame], None] | None
+    ) -> list[Episode]:
+        episodes = []
+        try:
+            for result in self._pool.play(agent, trial):
+                if isinstance(result, Episode):
+                    episodes.append(result)
+                elif film:
+                    film(result)
+        except FedNPGError as error:
+            raise type(error)(f"in evaluation, {error}") from None
+        return episodes
+
+
+def usual_trial(policy: Policy, episodes: int) -> Trial:
+    """Every policy meets the same episodes."""
+    return Trial(policy, range(FIRST_SEED, FIRST_SEED + episodes))

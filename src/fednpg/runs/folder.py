@@ -1,38 +1,69 @@
 """The files of a run, and the lock that keeps them to one writer."""
 
 import fcntl
-import json
 import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fednpg.arrays import FORMAT_VERSION, check_version, write_atomically
+from pydantic import BaseModel, ValidationError
+
 from fednpg.config import Settings, read_toml, validated
 from fednpg.errors import InputError
 from fednpg.policy.saved import POLICY_FILE
 from fednpg.runs.metrics import Metrics
+from fednpg.storage.files import appending, write_atomically
+from fednpg.storage.tensors import FORMAT_VERSION, check_version
 
+RECORD_FILE = "run.json"
 _LIBRARIES = ("fednpg", "jax", "numpy", "numba", "gymnasium", "mujoco")
+
+
+@dataclass(frozen=True)
+class Port:
+    """Where a server meets its sites, and its folder of certificates."""
+
+    listen: str
+    certs: str
+
+
+class RunRecord(BaseModel, frozen=True):
+    """What run.json holds."""
+
+    format_version: int
+    parameters: int
+    versions: dict[str, str]
+    serve: Port | None = None
+    factory: str | None = None  # its fingerprint
+    seals: tuple[str, ...] = ()
+
+    @classmethod
+    def new(cls, parameters: int, **notes: Any) -> "RunRecord":
+        libraries = {name: version(name) for name in _LIBRARIES}
+        versions = {"python": platform.python_version()} | libraries
+        return cls(format_version=FORMAT_VERSION, parameters=parameters, versions=versions, **notes)
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.toml"
-        self.record = self.path / "run.json"
+        self.record = self.path / RECORD_FILE
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint.safetensors"
+        self.private = self.path / "private"
         self.policy = self.path / POLICY_FILE
         self.best = self.path / "best.safetensors"
         self.start = self.path / "start.safetensors"
         self.curve = self.path / "curve.png"
         self.sites = self.path / "sites.json"
+        self.tensorboard = self.path / "tensorboard"
 
     @classmethod
     def for_new_run(cls, out: str | Path | None, settings: Settings) -> "RunFolder":
@@ -47,43 +78,49 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder")
-        if any(file.exists() for file in (self.config, self.metrics, self.checkpoint, self.policy)):
+        if self.record.exists() and self.config.exists():
             raise InputError(
                 f"{self.path} already holds a run; choose another folder, or use fednpg resume"
             )
+        early = [self.record, self.start, self.checkpoint, self.private]
+        with suppress(InputError, OSError):
+            self._record()
+            early = []  # they are ours, from a start that was cut short before it had trained
+        for file in (
+            self.config,
+            self.metrics,
+            self.policy,
+            self.best,
+            self.curve,
+            self.sites,
+            *early,
+        ):
+            if os.path.lexists(file):
+                raise InputError(f"a run would replace {file}; move it, or choose another folder")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process ends, so none is ever stale."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as file:
+        with appending(self.path / ".lock") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"another process is writing the run in {self.path}") from None
             yield
 
-    def create(self, settings: Settings, parameters: int, **notes: Any) -> None:
-        """The config is written last: a folder that has it can be resumed."""
-        versions = {"python": platform.python_version()} | {
-            name: version(name) for name in _LIBRARIES
-        }
-        record = {"format_version": FORMAT_VERSION, "parameters": parameters, "versions": versions}
-        write_atomically(self.record, json.dumps(record | notes, indent=2).encode() + b"\n")
-        self.write_settings(settings)
+    def write_record(self, record: RunRecord) -> None:
+        text = record.model_dump_json(indent=2, exclude_defaults=True)
+        write_atomically(self.record, text.encode() + b"\n")
 
     def write_settings(self, settings: Settings) -> None:
-        write_atomically(self.config, settings.to_toml().encode())
+        """A new run writes them last: a folder that has them can be resumed."""
+        write_atomically(self.config, settings.to_toml().encode(), settings.has_arguments)
 
-    def read_record(self) -> dict[str, Any]:
+    def read_record(self) -> RunRecord:
         if not (self.record.is_file() and self.config.is_file()):
             raise InputError(f"{self.path} holds no run: it needs a run.json and a config.toml")
-        try:
-            record = dict(json.loads(self.record.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{self.record} is truncated, or is not a run's record") from error
-        check_version(self.record, record.get("format_version"))
-        return record
+        return self._record()
 
     def read_settings(self, **changes: Any) -> Settings:
         self.read_record()
@@ -93,9 +130,22 @@ class RunFolder:
         write_atomically(self.metrics, "".join(metrics.line() for metrics in history).encode())
 
     def append_metrics(self, metrics: Metrics) -> None:
-        with self.metrics.open("a") as file:
-            file.write(metrics.line())
+        with appending(self.metrics) as file:
+            file.write(metrics.line().encode())
 
     def sync_metrics(self) -> None:
-        with self.metrics.open("a") as file:
-            os.fsync(file.fileno())
+        if self.metrics.exists():
+            with self.metrics.open("rb") as file:
+                os.fsync(file.fileno())
+
+    def _record(self) -> RunRecord:
+        content = self.record.read_bytes()
+        try:
+            check_version(self.record, _Versioned.model_validate_json(content).format_version)
+            return RunRecord.model_validate_json(content)
+        except ValidationError:
+            raise InputError(f"{self.record} is truncated, or is not a run's record") from None
+
+
+class _Versioned(BaseModel):
+    format_version: int | None = None

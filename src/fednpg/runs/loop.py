@@ -1,24 +1,33 @@
 """The training loop: iterate, log, evaluate, checkpoint and stop."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fednpg.arrays import Tree, save_tree
 from fednpg.config import Settings
 from fednpg.engines.base import Engine
-from fednpg.experience.environments import Source
-from fednpg.federation.server import Server
+from fednpg.errors import AgentError
+from fednpg.experience.episodes import MAX_EPISODE_STEPS
+from fednpg.federation.exchange import TooFewAgents
+from fednpg.federation.server import Outcome, Server
 from fednpg.policy.saved import Policy
-from fednpg.runs.evaluation import run_episodes
+from fednpg.runs.evaluation import Evaluator, usual_trial
 from fednpg.runs.folder import RunFolder
+from fednpg.runs.keeper import Keeper
 from fednpg.runs.metrics import RECENT_EPISODES, Metrics, recent_return
 from fednpg.runs.watchers import watchers
 
-Callback = Callable[[Metrics], bool | None]
+Callback = Callable[[Metrics], bool | np.bool_ | None]
+
+MAX_FAILURES = 5  # attempts at one iteration in which too few agents reply
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,57 +61,94 @@ class Loop:
     settings: Settings
     engine: Engine
     server: Server
-    sources: Sequence[Source]
+    keeper: Keeper
+    evaluator: Evaluator | None
     history: list[Metrics]
+    _said_cut: bool = False
 
     def run(self, callback: Callback | None, progress: bool) -> Run:
-        folder, server = self.folder, self.server
-        folder.curve.unlink(missing_ok=True)  # a sweep takes a run with a curve as ended
-        folder.rewrite_metrics(self.history)
-        server.policy().save(folder.policy)
-        # One thread, as in the workers: the shared state must come out the same everywhere.
-        with threadpool_limits(1), watchers(folder, self.settings, self.history, progress) as show:
-            stopped_by, clock = reason_to_stop(self.settings, self.history), time.perf_counter()
-            try:
-                while not stopped_by:
-                    outcome = server.iterate()
-                    before, clock = clock, time.perf_counter()
-                    previous = self.history[-1] if self.history else None
-                    metrics = self._evaluated(Metrics.after(previous, outcome, clock - before))
-                    del outcome  # it holds every reply, and the next iteration needs the room
+        self.folder.curve.unlink(missing_ok=True)  # a sweep takes a run with a curve as ended
+        self.folder.rewrite_metrics(self.history)
+        self.keeper.keep_policy()
+        try:
+            if self.history and self.history[-1].eval_return is None:  # it may have failed
+                self.history[-1] = self._evaluated(self.history[-1])
+                self.folder.rewrite_metrics(self.history)
+            # One thread, as in the workers: the shared state must come out the same everywhere.
+            with threadpool_limits(1):
+                stopped_by = self._until_stopped(callback, progress)
+            self.keeper.keep_policy(final=True)
+            self.keeper.checkpoint()
+        except BaseException:
+            self.keeper.rescue()
+            raise
+        policy = self.keeper.policy
+        return Run(self.folder.path, self.settings, policy, tuple(self.history), stopped_by)
+
+    def _until_stopped(self, callback: Callback | None, progress: bool) -> str:
+        with watchers(self.folder, self.settings, self.history, progress) as show:
+            clock = time.perf_counter()
+            while not (stopped_by := reason_to_stop(self.settings, self.history)):
+                outcome = self._iterate()
+                before, clock = clock, time.perf_counter()
+                previous = self.history[-1] if self.history else None
+                metrics = Metrics.after(previous, outcome, clock - before)
+                del outcome  # it holds every reply, and the next iteration needs the room
+                try:
+                    metrics = self._evaluated(metrics)
+                finally:
                     self.history.append(metrics)
-                    folder.append_metrics(metrics)
-                    show(metrics)
-                    stopped_by = (
-                        "callback"
-                        if callback and callback(metrics) is False
-                        else reason_to_stop(self.settings, self.history)
-                    )
-                    due = metrics.iteration % self.settings.checkpoint_every == 0
-                    # After an iteration with too few agents, a long wait for them may follow.
-                    if stopped_by or due or (metrics.skipped and metrics.left_out):
-                        self._checkpoint()
-            except KeyboardInterrupt:
-                server.policy().save(folder.policy)
-                raise
-        return Run(folder.path, self.settings, server.policy(), tuple(self.history), stopped_by)
+                    self.folder.append_metrics(metrics)
+                    self.keeper.settle()
+                show(metrics)
+                if callback and _is_false(callback(metrics)):
+                    return "callback"
+                if metrics.iteration % self.settings.checkpoint_every == 0:
+                    self._save()
+        return stopped_by
+
+    def _iterate(self) -> Outcome:
+        """An attempt with too few agents does not count. The run is saved, and waits for more."""
+        failures = count(1)
+        while True:
+            try:
+                return self.server.iterate()
+            except TooFewAgents as error:
+                text = (
+                    f"iteration {len(self.history) + 1} had too few agents ({error}); if that goes "
+                    f"on, raise --timeout from {self.settings.timeout:g} s, or lower --min-agents"
+                )
+                if error.lost and next(failures) == MAX_FAILURES:
+                    raise AgentError(f"{MAX_FAILURES} times, {text}") from None
+                if error.lost:
+                    log.warning("%s", text)
+            self._save()
+            self.engine.wait()
+
+    def _save(self) -> None:
+        self.keeper.keep_policy()
+        self.keeper.checkpoint()
 
     def _evaluated(self, metrics: Metrics) -> Metrics:
-        if not self.settings.eval_every or metrics.iteration % self.settings.eval_every:
+        if self.evaluator is None or metrics.iteration % self.settings.eval_every:
             return metrics
         policy = self.server.policy()
-        score = run_episodes(policy, self.sources, self.settings.eval_episodes).return_mean
+        result = self.evaluator.run(usual_trial(policy, self.settings.eval_episodes))
+        if result.capped:
+            if not self._said_cut:
+                log.warning(
+                    "an evaluation with an episode that is cut at %d steps gets no score; "
+                    "give the environment a time limit, as with --env-arg max_episode_steps=N",
+                    MAX_EPISODE_STEPS,
+                )
+            self._said_cut = True
+            return metrics
+        score = result.return_mean
         if all(past.eval_return is None or past.eval_return < score for past in self.history):
-            policy.save(self.folder.best)
+            policy.write(self.folder.best)
         return replace(metrics, eval_return=score)
 
-    def _checkpoint(self) -> None:
-        self.folder.sync_metrics()  # a checkpoint must never be ahead of its metrics
-        tree: Tree = {"server": self.server.save(), "engine": self.engine.save()}
-        policy = self.server.policy()
-        details = {
-            "learning": self.settings.learning.model_dump(),
-            "spaces": policy.spaces.describe(),
-        }
-        save_tree(self.folder.checkpoint, "checkpoint", tree, details)
-        policy.save(self.folder.policy)
+
+def _is_false(verdict: object) -> bool:
+    """Python's False, or an array library's. Whatever else a callback returns means nothing."""
+    return verdict is False or (str(getattr(verdict, "dtype", "")).endswith("bool") and not verdict)

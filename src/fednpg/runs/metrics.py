@@ -71,14 +71,19 @@ _READER = TypeAdapter(Metrics)
 
 def read_metrics(path: Path) -> list[Metrics]:
     """Every whole line. A last line that is still being written, or was cut short, is left out."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    history = []
-    for number, line in enumerate(lines, 1):
+    *lines, last = (path.read_bytes() if path.exists() else b"").split(b"\n")
+    history: list[Metrics] = []
+    for number, line in enumerate([*lines, last], 1):
         try:
             history.append(_READER.validate_json(line))
         except ValidationError:
-            if line.strip() and number < len(lines):
+            if line.strip() and number <= len(lines):
                 raise InputError(f"line {number} of {path} is not a line of metrics") from None
+        if history and history[-1].iteration != len(history):
+            raise InputError(
+                f"{path} is damaged: line {number} has iteration {history[-1].iteration}, "
+                f"where {len(history)} is due"
+            )
     return history
 
 

@@ -1,40 +1,26 @@
-"""Starting and resuming runs. All input is checked before a file is written."""
+"""The calls that start and resume a run."""
 
+import logging
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fednpg.arrays import Tree, load_tree
-from fednpg.config import Learning, Settings, validated
-from fednpg.engines.base import Engine
-from fednpg.engines.local import LocalEngine
-from fednpg.errors import InputError, require
-from fednpg.experience.environments import EnvLike, Source, sources
-from fednpg.federation.protocol import Protocol
-from fednpg.federation.server import Server
-from fednpg.policy.saved import load
-from fednpg.policy.spaces import Spaces
-from fednpg.presets import resolve
-from fednpg.runs.curve import draw_curve
-from fednpg.runs.folder import RunFolder
-from fednpg.runs.loop import Callback, Loop, Run
-from fednpg.runs.metrics import Metrics, read_metrics
+from fednpg.config import INCIDENTAL, Settings
+from fednpg.engines.ray_address import chosen_address, why_unreachable
+from fednpg.errors import InputError
+from fednpg.experience.environments import EnvLike, sources
+from fednpg.presets import Request
+from fednpg.runs.folder import Port, RunFolder
+from fednpg.runs.launch import begin, carry_on
+from fednpg.runs.loop import Callback, Run
+from fednpg.runs.trust import Trust
 
 Envs = EnvLike | Sequence[EnvLike]
 
-MAX_TOTAL_PARAMETERS = 2 * 10**9  # agents × d
+RESUMABLE = INCIDENTAL | {"min_agents"}  # the settings that a resume may change
 
-
-@dataclass(frozen=True)
-class Port:
-    """Where a server meets its sites, and its folder of certificates. It is kept in run.json."""
-
-    listen: str
-    certs: str
-
-
-Agents = Sequence[Source] | Port  # the owner's own environments, or other owners' sites
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -63,143 +49,83 @@ def train(
         settings["env"] = tuple(env) if all(isinstance(one, str) for one in env) else None
     elif env is not None:
         settings["env"] = env if isinstance(env, str) else None
-    resolved = resolve(settings, config, preset)
+    request = Request.of(settings, config, preset)
+    if config is not None and _is_of_a_run(Path(config)):
+        origin, stored = RunFolder(Path(config).parent), request.settings()
+        if env is None:
+            Trust(origin).check_code(stored)
+        request.chosen.update(_placement(origin, stored, settings))
+    resolved = request.settings()
     environments = sources(resolved, env)
-    folder = RunFolder.for_new_run(out, resolved)
-    return begin(folder, resolved, environments, callback, progress)
+    return begin(RunFolder.for_new_run(out, resolved), request, environments, callback, progress)
 
 
 def resume(
     path: str | Path,
     *,
-    iterations: int | None = None,
     env: Envs | None = None,
-    workers: int | None = None,
+    listen: str | None = None,
+    certs: str | Path | None = None,
     callback: Callback | None = None,
     progress: bool = True,
+    **settings: Any,
 ) -> Run:
     """Carry a run on from its last checkpoint, exactly as if it had never stopped.
 
     Args:
         path: The run folder.
-        iterations: A new total, to extend the run.
         env: The factories again, if the run was started with some.
-        workers: A new number of workers, which does not change the result.
+        listen: For a served run, an address in place of the stored one.
+        certs: For a served run, a folder of certificates in place of the stored one.
+        settings: `iterations`, to extend the run, or any setting that says how it is carried out,
+            such as `workers`, `timeout` or `engine`.
     """
-    folder = RunFolder(path)
-    changes = {"iterations": iterations, "workers": workers}
-    settings = folder.read_settings(
-        **{name: value for name, value in changes.items() if value is not None}
-    )
-    if served := folder.read_record().get("serve"):
-        return carry_on(folder, settings, Port(**served), callback, progress)
-    if settings.env is None and env is None:
-        raise InputError(
-            f"{path} was started with a factory: call fednpg.resume(path, env=factory)"
-        )
-    return carry_on(folder, settings, sources(settings, env), callback, progress)
-
-
-def begin(
-    folder: RunFolder,
-    settings: Settings,
-    agents: Agents,
-    callback: Callback | None = None,
-    progress: bool = True,
-) -> Run:
-    """A new run on any engine."""
-    start = None
-    if settings.init_policy is not None:
-        start = load(settings.init_policy)
-        settings = validated(Settings, settings.model_dump() | start.architecture)
-    if settings.tensorboard:
-        require("tensorboardX", "tensorboard")
-    with _engine(folder, settings, agents) as engine:
-        protocol = _protocol(settings, engine, start.spaces if start else None)
-        engine.start(protocol, {})
-        with folder.locked():
-            folder.check_unused()
-            if start is not None:
-                start.save(folder.start)
-            notes = {"serve": vars(agents)} if isinstance(agents, Port) else {}
-            folder.create(settings, protocol.network.size, **notes)
-            server = Server(settings, protocol, engine, start)
-            run = Loop(folder, settings, engine, server, _own(agents), []).run(callback, progress)
-    return _drawn(run)
-
-
-def carry_on(
-    folder: RunFolder, settings: Settings, agents: Agents, callback: Callback | None, progress: bool
-) -> Run:
-    """An existing run on any engine. With no checkpoint yet, it starts over."""
-    with folder.locked():
-        start = load(folder.start) if settings.init_policy is not None else None
-        saved, spaces, history = _read_checkpoint(folder, settings)
-        with _engine(folder, settings, agents) as engine:
-            protocol = _protocol(settings, engine, spaces or (start.spaces if start else None))
-            engine.start(protocol, saved.pop("engine", {}))
-            server = Server(settings, protocol, engine, start)
-            if saved:
-                server.restore(saved.pop("server"))
-            folder.write_settings(settings)
-            loop = Loop(folder, settings, engine, server, _own(agents), history)
-            run = loop.run(callback, progress)
-    return _drawn(run)
-
-
-def _own(agents: Agents) -> Sequence[Source]:
-    return () if isinstance(agents, Port) else agents
-
-
-def _engine(folder: RunFolder, settings: Settings, agents: Agents) -> Engine:
-    engine: Engine
-    if isinstance(agents, Port):
-        sites = require("fednpg.engines.sites.engine", "sites")
-        engine = sites.SitesEngine(settings, agents.listen, Path(agents.certs), folder.sites)
-    elif settings.engine == "ray":
-        engine = require("fednpg.engines.ray_cluster", "ray").RayEngine(settings, agents)
-    else:
-        engine = LocalEngine(settings, agents)
-    return engine
-
-
-def _protocol(settings: Settings, engine: Engine, expected: Spaces | None) -> Protocol:
-    spaces = engine.open(expected)
-    if expected is not None and spaces != expected:
-        raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
-    protocol = Protocol(settings.learning, spaces)
-    if settings.agents * protocol.network.size > MAX_TOTAL_PARAMETERS:
-        raise InputError(
-            f"{settings.agents:,} agents with d = {protocol.network.size:,} pass the limit of "
-            f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
-        )
-    return protocol
-
-
-def _read_checkpoint(
-    folder: RunFolder, settings: Settings
-) -> tuple[Tree, Spaces | None, list[Metrics]]:
-    if not folder.checkpoint.exists():
-        return {}, None, []
-    saved, details = load_tree(folder.checkpoint, "checkpoint")
-    for name, value in validated(Learning, details["learning"]):
-        if getattr(settings, name) != value:
+    folder, changes = RunFolder(path), {key: it for key, it in settings.items() if it is not None}
+    if fixed := sorted(changes.keys() - RESUMABLE):
+        raise InputError(f"a resume cannot change {fixed[0]}, only {', '.join(sorted(RESUMABLE))}")
+    stored = folder.read_settings(**changes)
+    if served := folder.read_record().serve:
+        place = served.certs if certs is None else str(Path(certs).absolute())
+        port = Port(listen or served.listen, place)
+        if not (listen and certs):
+            Trust(folder).check_port(served)
+        return carry_on(folder, stored, port, callback, progress)
+    if listen or certs:
+        raise InputError(f"{path} was not served, so it takes no address or certificates")
+    if env is None:
+        if stored.env is None:
             raise InputError(
-                f"{folder.config} changes {name}, but the checkpoint was made with {value}"
+                f"{path} was started with a factory: call fednpg.resume(path, env=factory)"
             )
-    done = int(saved["server"]["iteration"]) - 1
-    if settings.iterations < done:
-        raise InputError(
-            f"the run has done {done} iterations already, more than {settings.iterations}"
-        )
-    history = read_metrics(folder.metrics)[:done]
-    if len(history) < done:
-        raise InputError(
-            f"{folder.metrics} has {len(history)} lines, but the checkpoint is at {done}"
-        )
-    return saved, Spaces.from_description(details["spaces"]), history
+        Trust(folder).check_code(stored)
+    placed = stored.model_copy(update=_placement(folder, stored, changes))
+    return carry_on(folder, placed, sources(placed, env), callback, progress)
 
 
-def _drawn(run: Run) -> Run:
-    draw_curve(run.metrics, RunFolder(run.path).curve)
-    return run
+def _is_of_a_run(config: Path) -> bool:
+    folder = RunFolder(config.parent)
+    return config == folder.config and folder.record.exists()
+
+
+def _placement(folder: RunFolder, stored: Settings, typed: dict[str, Any]) -> dict[str, Any]:
+    """What changes about where a stored run goes on. The policy is the same on every engine."""
+    if typed.get("ray_address"):
+        return {"engine": typed.get("engine", "ray")}
+    trusted = Trust(folder).chose_ray(stored)
+    if stored.engine != "ray":
+        return {} if trusted else {"ray_address": None}
+    if address := os.environ.get("RAY_ADDRESS"):
+        return {"ray_address": address}
+    if not trusted and "engine" in typed:
+        return {"ray_address": None}
+    where = chosen_address(stored)
+    why = why_unreachable(where) if trusted else "nothing shows that you chose it"
+    if why is None:
+        return {}
+    log.warning(
+        "the run goes on in local processes, and not on the Ray cluster %r: %s. "
+        "For a cluster, give --ray-address",
+        where,
+        why,
+    )
+    return {"engine": "local", "ray_address": None, "workers": typed.get("workers")}

@@ -1,73 +1,67 @@
-"""Recording episodes with no display."""
+"""Writing frames to a video file."""
 
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from fednpg.errors import InputError, require
-from fednpg.experience.environments import Env
+from fednpg.experience.episodes import Frame
+from fednpg.storage.files import check_replaceable, replacing
 
-_PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>')).close()"
+_MARK = b"made by fednpg"
+
+
+@dataclass(frozen=True)
+class _Format:
+    codec: str
+    pixels: str
+    # What ends a video of ours, in place of the last `dropped` bytes. Players skip it.
+    ending: bytes
+    dropped: int
+
+
+_FORMATS = {
+    ".mp4": _Format("libx264", "yuv420p", (8 + len(_MARK)).to_bytes(4) + b"free" + _MARK, 0),
+    ".gif": _Format("gif", "rgb8", b"!\xfe" + bytes([len(_MARK)]) + _MARK + b"\0;", 1),
+}
 
 
 @contextmanager
-def recording(path: Path) -> Iterator[Callable[[Env], None]]:
-    """Gives a function that adds an environment's current frame to the video."""
+def recording(path: Path) -> Iterator[Callable[[Frame], None]]:
+    """Gives a function that adds a frame to the video."""
     ffmpeg = require("imageio_ffmpeg", "video")
-    formats = {".mp4": ("libx264", "yuv420p"), ".gif": ("gif", "rgb8")}
-    if path.suffix.lower() not in formats:
+    if (form := _FORMATS.get(path.suffix.lower())) is None:
         raise InputError(f"a video is an .mp4 or a .gif file, not {path}")
-    codec, pixels = formats[path.suffix.lower()]
+    check_replaceable(path, "a video", _is_ours)
     path.parent.mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    writer: Generator[None, Any, None] | None = None
+    writer = None
 
-    def add_frame(env: Env) -> None:
+    def add(frame: Frame) -> None:
         nonlocal writer
-        if writer is None and hasattr(env.unwrapped, "mujoco_renderer"):
-            _choose_opengl()
-        frame: Any = env.render()
-        if np.ndim(frame) != 3:
-            raise InputError("the environment gives no picture with render_mode='rgb_array'")
         if writer is None:
             writer = ffmpeg.write_frames(
-                str(path.absolute()),
-                frame.shape[1::-1],
-                fps=env.metadata.get("render_fps", 30),
-                codec=codec,
-                pix_fmt_out=pixels,
+                str(partial.absolute()),
+                frame.pixels.shape[1::-1],
+                fps=frame.rate,
+                codec=form.codec,
+                pix_fmt_out=form.pixels,
                 macro_block_size=2,
                 ffmpeg_log_level="error",
+                output_params=["-f", path.suffix.lower()[1:]],
             )
-            writer.send(None)
-        writer.send(np.ascontiguousarray(frame, np.uint8))
+            stack.enter_context(closing(writer)).send(None)
+        writer.send(frame.pixels)
 
-    try:
-        yield add_frame
-    finally:
-        if writer is not None:
-            writer.close()
+    with replacing(path) as partial:
+        with ExitStack() as stack:
+            yield add
+        with partial.open("r+b") as file:
+            file.seek(-form.dropped, 2)
+            file.write(form.ending)
 
 
-def _choose_opengl() -> None:
-    """Try each backend in a process of its own, because one that fails can abort its process."""
-    backends = (
-        [os.environ["MUJOCO_GL"]] if os.environ.get("MUJOCO_GL") else ["egl", "osmesa", "glfw"]
-    )
-    for backend in backends:
-        variables = os.environ | {"MUJOCO_GL": backend}
-        if not subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE], env=variables, capture_output=True
-        ).returncode:
-            os.environ["MUJOCO_GL"] = backend
-            return
-    raise InputError(
-        f"MuJoCo cannot render with MUJOCO_GL={' or '.join(backends)}; install libosmesa6 "
-        "(Debian, Ubuntu) and set MUJOCO_GL=osmesa, or a GPU driver and MUJOCO_GL=egl"
-    )
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2 * len(_MARK)))
+        return _MARK in file.read()

@@ -15,6 +15,7 @@ from fednpg.config import Settings
 from fednpg.errors import require
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.metrics import Metrics, recent_return
+from fednpg.storage.files import make_subfolder
 
 Watcher = Callable[[Metrics], None]
 
@@ -83,9 +84,12 @@ def _status(history: Sequence[Metrics], iterations: int) -> str:
 
 @contextmanager
 def _tensorboard(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Watcher]:
+    for entry in make_subfolder(folder.tensorboard).iterdir():
+        if entry.is_symlink():  # it could bear the name that the writer is about to choose
+            entry.unlink()
     # purge_step hides what an earlier process logged after its last checkpoint.
     writer = require("tensorboardX", "tensorboard").SummaryWriter(
-        str(folder.path / "tensorboard"),
+        str(folder.tensorboard),
         purge_step=history[-1].env_steps + 1 if history else 0,
         flush_secs=5,
     )

@@ -10,7 +10,9 @@ from deployments import Deployment, says
 from toys import error_on_target
 
 import fednpg
-from fednpg.arrays import load_tree
+from fednpg.runs.checkpoint import Checkpoint
+from fednpg.runs.folder import RunFolder
+from fednpg.storage.tensors import load_tree
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
@@ -22,7 +24,7 @@ SLOWLY = "--env-arg=pause=0.0003"
 def test_sites_give_the_local_engines_run_and_list_what_they_sent(spawn, train, tmp_path, algo):
     deployment = Deployment(tmp_path, spawn)
     server = deployment.serve(f"--algo={algo}", "--iterations=6", "--participation=0.5")
-    sites = [deployment.join(name, f"--log={name}.jsonl") for name in "ba"]
+    sites = [deployment.join(name, f"--log={name}.jsonl", "--seed=0") for name in "ba"]
     assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
     assert outcome(deployment.run) == outcome(
         train(algo=algo, iterations=6, participation=0.5).path
@@ -39,7 +41,7 @@ def test_sites_give_the_local_engines_run_and_list_what_they_sent(spawn, train, 
 @both
 def test_sites_may_join_late_freeze_die_and_return(spawn, tmp_path, algo):
     deployment = Deployment(tmp_path, spawn)
-    flags = ["--agents=3", "--min-agents=2", "--timeout=3", "--checkpoint-every=5"]
+    flags = ["--agents=3", "--min-agents=2", "--timeout=3", "--checkpoint-every=1000"]
     server = deployment.serve(f"--algo={algo}", *flags, *ENDLESS)
     _, second = (deployment.join(name, SLOWLY) for name in "ab")
 
@@ -60,7 +62,7 @@ def test_sites_may_join_late_freeze_die_and_return(spawn, tmp_path, algo):
     goes_on_with(0, 2)
     third.kill()
     says(server, "waiting: 1 sites are ready, and the minimum is 2")
-    load_tree(deployment.run / "checkpoint.safetensors", "checkpoint")
+    assert Checkpoint.read(RunFolder(deployment.run)).done == len(logged(deployment.run))
 
     deployment.join("b", SLOWLY)
     back = goes_on_with(0, 1).iteration
@@ -72,6 +74,32 @@ def test_sites_may_join_late_freeze_die_and_return(spawn, tmp_path, algo):
         ledger = load_tree(deployment.run / "checkpoint.safetensors", "checkpoint")[0]
         duals = ledger["server"]["state"]["duals"]
         assert np.abs(duals.sum(axis=0)).max() < 1e-4 * np.abs(duals).max()
+
+
+def test_a_site_that_is_always_late_ends_the_run_with_advice_and_loses_no_iteration(
+    spawn, tmp_path
+):
+    deployment = Deployment(tmp_path, spawn)
+    server = deployment.serve("--timeout=0.3", "--iterations=5")
+    sites = [deployment.join("a"), deployment.join("b", "--env-arg=pause=0.01")]
+    assert server.wait(120) == 1
+    assert "raise --timeout from 0.3 s" in server.log.read_text().splitlines()[-1]
+    server = spawn("resume", deployment.run, "--timeout=20")
+    assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
+    assert [(it.agents, it.left_out) for it in logged(deployment.run)] == [((0, 1), ())] * 5
+
+
+def test_a_site_closes_its_environment_however_it_ends(spawn, tmp_path):
+    deployment = Deployment(tmp_path, spawn)
+    deployment.serve(*ENDLESS)
+    quitter, stuck = (
+        deployment.join(name, f"--env-arg=diary={name}.txt", *flags, env="toys:Faulty-v0")
+        for name, flags in {"a": ["--env-arg=fault=quit"], "b": ["--env-arg=fault=stick"]}.items()
+    )
+    assert (quitter.wait(120), "called sys.exit(0)" in quitter.log.read_text()) == (1, True)
+    stuck.send_signal(signal.SIGINT)
+    assert stuck.wait(30) == 130
+    assert {(tmp_path / f"{name}.txt").read_text() for name in "ab"} == {"made\nclosed\n"}
 
 
 @both

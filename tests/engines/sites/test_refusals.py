@@ -13,7 +13,6 @@ from deployments import Deployment, free_port, says
 from toys import Target
 
 from fednpg import InputError
-from fednpg.config import Learning
 from fednpg.engines.sites import authority, wire
 from fednpg.engines.sites.dial import dial
 from fednpg.federation import messages
@@ -22,7 +21,7 @@ from fednpg.federation.protocol import Protocol
 from fednpg.policy.spaces import Spaces
 
 SPACES = Spaces(Target.observation_space, Target.action_space)
-HELLO = wire.Hello(spaces=SPACES.describe(), process="the test").pack()
+HELLO = wire.Hello(spaces=SPACES.describe(), discount=0.99, min_steps=2, process="the test").pack()
 FLAGS = ["--min-agents=1", "--iterations=1000000", "--timeout=20"]
 
 both = pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
@@ -36,14 +35,7 @@ def refusal(site):
 def take_place(stream):
     stream.send(HELLO)
     welcome = wire.Welcome.unpack(stream.receive())
-    return Agent(welcome.agent, Target(), Protocol(welcome.learning, SPACES))
-
-
-@pytest.mark.parametrize("standardise", [True, False])
-def test_a_welcome_names_standardise_only_to_turn_it_off(standardise):
-    welcome = wire.Welcome(agent=0, learning=Learning(standardise=standardise))
-    assert wire.Welcome.unpack(welcome.pack()) == welcome
-    assert (b"standardise" in welcome.pack()) != standardise
+    return Agent(welcome.agent, Target(), Protocol(welcome.learning, SPACES), seed=0)
 
 
 @pytest.mark.slow
@@ -76,9 +68,9 @@ def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path, algo):
             stream.send(hello)
             stream.receive()
 
-    newer = json.dumps(json.loads(HELLO) | {"version": 2}).encode()
+    older = json.dumps(json.loads(HELLO) | {"version": 1}).encode()
     with pytest.raises(InputError, match="protocol versions differ"):
-        greet(deployment.credentials("other"), newer)
+        greet(deployment.credentials("other"), older)
     # join checks its own certificate's dates, so go round it to see that the server does too.
     chain, key = ((certs / "expired" / name).read_bytes() for name in ("cert.pem", "key.pem"))
     with pytest.raises(ConnectionError):

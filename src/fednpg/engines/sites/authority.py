@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from fednpg.arrays import write_atomically
 from fednpg.engines.sites.credentials import AUTHORITY, CERTIFICATE, KEY, REVOKED, name_of
+from fednpg.engines.sites.revocations import parse_lists
 from fednpg.errors import InputError
+from fednpg.storage.files import check_replaceable, write_atomically
 
 PEM = serialization.Encoding.PEM
 AUTHORITY_DAYS = 3650
@@ -62,6 +64,7 @@ def revoke(out: Path, sites: Sequence[str]) -> Path:
     if unknown := set(sites) - set(map(name_of, issued)):
         raise InputError(f"{out} issued no certificate to {', '.join(sorted(unknown))}")
     authority = Authority(out / "authority")
+    authority.check_list(out / "server")
     authority.revoke([one.serial_number for one in issued if name_of(one) in sites])
     return (
         authority.publish(out / "server")
@@ -116,12 +119,23 @@ class Authority:
             entries.setdefault(serial, x509.RevokedCertificateBuilder(serial, now).build())
         builder = x509.CertificateRevocationListBuilder(
             self._certificate.subject,
-            now,
+            now - _SKEW,
             now + timedelta(AUTHORITY_DAYS),
             [],
             list(entries.values()),
         )
         write_atomically(path, builder.sign(self._key, hashes.SHA256()).public_bytes(PEM))
+
+    def check_list(self, server: Path) -> None:
+        """The server's list may be replaced only if it is all this authority's."""
+
+        def is_ours(path: Path) -> bool:
+            with suppress(ValueError):
+                lists = parse_lists(path.read_bytes())
+                return all(it.is_signature_valid(self._key.public_key()) for it in lists)
+            return False
+
+        check_replaceable(server / REVOKED, "a revocation list", is_ours)
 
     def publish(self, server: Path) -> Path:
         if (self.folder / REVOKED).exists():

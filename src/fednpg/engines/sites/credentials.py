@@ -11,8 +11,6 @@ from fednpg.errors import InputError
 
 AUTHORITY, CERTIFICATE, KEY, REVOKED = "ca.pem", "cert.pem", "key.pem", "crl.pem"
 
-Serial = tuple[x509.Name, int]  # a certificate's issuer and serial number
-
 
 @dataclass(frozen=True)
 class Credentials:
@@ -38,30 +36,6 @@ class Credentials:
         if fault := out_of_date(certificate):
             raise InputError(f"{folder / CERTIFICATE} {fault}")
         return cls(folder, authority, chain, key)
-
-
-class Revocations:
-    """The server's revocation list, if it has one. It is read again whenever it changes."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path, self._content = folder / REVOKED, b""
-        self._serials: set[Serial] = set()
-        self.refresh()
-
-    def refresh(self) -> None:
-        content = _read(self._path) if self._path.exists() else b""
-        if content and content != self._content:
-            try:
-                revoked = x509.load_pem_x509_crl(content)
-            except ValueError as error:
-                raise InputError(f"{self._path} is not a PEM revocation list") from error
-            self._serials = {(revoked.issuer, entry.serial_number) for entry in revoked}
-            self._content = content
-
-    def fault(self, certificate: x509.Certificate) -> str | None:
-        if (certificate.issuer, certificate.serial_number) in self._serials:
-            return "was revoked"
-        return out_of_date(certificate)
 
 
 def out_of_date(certificate: x509.Certificate) -> str | None:

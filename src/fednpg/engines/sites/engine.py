@@ -10,7 +10,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
-from fednpg.arrays import Tree, write_atomically
+from fednpg.arrays import Tree
 from fednpg.config import Settings
 from fednpg.engines.base import Engine
 from fednpg.engines.sites import wire
@@ -18,8 +18,10 @@ from fednpg.engines.sites.credentials import Credentials
 from fednpg.engines.sites.hub import Hub
 from fednpg.engines.sites.link import Link
 from fednpg.errors import InputError
+from fednpg.experience.survey import Survey
 from fednpg.federation.protocol import Protocol
 from fednpg.policy.spaces import Spaces
+from fednpg.storage.files import write_atomically
 
 Result = TypeVar("Result")
 
@@ -31,34 +33,39 @@ log = logging.getLogger(__name__)
 
 
 class SitesEngine(Engine):
+    members = "sites"
+
     def __init__(self, settings: Settings, address: str, certs: Path, roster: Path) -> None:
         """`roster` is the file that lists the sites' names, in the order of their agents."""
         self._settings, self._address, self._roster_file = settings, address, roster
         self.minimum = settings.min_agents or settings.agents
         self._hub = Hub(Credentials.read(certs), settings.agents)
         self._roster = _read_roster(roster)[: settings.agents]
-        self._reply_limit = 0
+        self._protocol: Protocol  # set at the start
         self._asked: dict[int, Link] = {}  # the links of this iteration
         self._answers: Counter[int] = Counter()  # per agent, since it was welcomed
+        self._exchanged = False  # since `available` was last called
         self._refused: set[int] = set()
         self._refusals: Counter[int] = Counter()
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
-    def open(self, expected: Spaces | None) -> Spaces:
+    def open(self, expected: Spaces | None) -> list[Survey]:
         return self._run(self._gather(expected))
 
     def start(self, protocol: Protocol, saved: Tree) -> None:
-        self._reply_limit = protocol.largest_reply()
+        self._protocol = protocol
 
     def available(self) -> list[int]:
-        self._refusals = Counter({agent: self._refusals[agent] for agent in self._refused})
-        self._refused = set()
-        self._asked = self._run(self._wait_for_minimum())
+        if self._exchanged:
+            self._refusals = Counter({agent: self._refusals[agent] for agent in self._refused})
+            self._refused, self._exchanged = set(), False
+        self._asked = self._run(self._ready())
         return sorted(self._asked)
 
     def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:
+        self._exchanged = True
         return self._run(self._exchange(requests))
 
     def refuse(self, agent: int, reason: str) -> None:
@@ -71,7 +78,7 @@ class SitesEngine(Engine):
         if self._refusals[agent] >= MAX_REFUSALS:
             self._loop.call_soon_threadsafe(link.end, f"it keeps sending bad messages: {reason}")
 
-    def save(self) -> Tree:
+    def save(self, iteration: int) -> Tree:
         return {}  # an agent's state stays at its site
 
     def close(self, finished: bool) -> None:
@@ -86,7 +93,7 @@ class SitesEngine(Engine):
         finally:
             future.cancel()  # on Ctrl-C
 
-    async def _gather(self, expected: Spaces | None) -> Spaces:
+    async def _gather(self, expected: Spaces | None) -> list[Survey]:
         hub, agents = self._hub, self._settings.agents
         hub.spaces, hub.spaces_fixed = expected, expected is not None
         await hub.listen(self._address)
@@ -100,23 +107,13 @@ class SitesEngine(Engine):
             await asyncio.sleep(0.02)
         hub.spaces_fixed = True
         assert hub.spaces
-        return hub.spaces
+        return [Survey(hub.spaces, link.hello.discount) for link in hub.links.values()]
 
-    async def _wait_for_minimum(self) -> dict[int, Link]:
-        said = None
-        while True:
-            self._hub.check_certificates()
-            links = [link for link in self._hub.links.values() if not link.ended.done()]
-            self._welcome(links)
-            ready = {link.agent: link for link in links if link.agent is not None and not link.busy}
-            if len(ready) >= self.minimum:
-                return ready
-            if said != len(ready):
-                log.warning(
-                    "waiting: %d sites are ready, and the minimum is %d", len(ready), self.minimum
-                )
-            said = len(ready)
-            await asyncio.sleep(0.05)
+    async def _ready(self) -> dict[int, Link]:
+        self._hub.check_certificates()
+        links = [link for link in self._hub.links.values() if not link.ended.done()]
+        self._welcome(links)
+        return {link.agent: link for link in links if link.agent is not None and not link.busy}
 
     def _welcome(self, links: list[Link]) -> None:
         """A known name gets its old place. A new one gets a free place, or an absent site's."""
@@ -125,7 +122,7 @@ class SitesEngine(Engine):
             return
         places = {name: agent for agent, name in enumerate(self._roster)}
         absent = [agent for name, agent in places.items() if name not in self._hub.links]
-        learning = self._settings.learning
+        learning = self._protocol.learning
         for link in new:
             if link.name in places:
                 link.agent = places[link.name]
@@ -135,7 +132,9 @@ class SitesEngine(Engine):
             else:
                 link.agent = absent.pop()
                 self._roster[link.agent] = link.name
-            link.assembler.limit, self._answers[link.agent] = self._reply_limit, 0
+            link.assembler.limit, self._answers[link.agent] = self._protocol.largest_reply(), 0
+            if (least := link.hello.min_steps) > learning.steps_of(link.agent):
+                log.warning("site %r will leave: it needs --steps %d or more", link.name, least)
             link.send(wire.Welcome(agent=link.agent, learning=learning).pack())
         write_atomically(self._roster_file, json.dumps(self._roster, indent=2).encode() + b"\n")
 

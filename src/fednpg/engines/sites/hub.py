@@ -8,8 +8,9 @@ import grpc
 from cryptography import x509
 
 from fednpg.engines.sites import wire
-from fednpg.engines.sites.credentials import Credentials, Revocations, name_of
+from fednpg.engines.sites.credentials import Credentials, name_of
 from fednpg.engines.sites.link import Link
+from fednpg.engines.sites.revocations import Revocations
 from fednpg.errors import InputError
 from fednpg.policy.spaces import Spaces
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 class Hub:
     def __init__(self, credentials: Credentials, places: int) -> None:
         self._credentials, self._places = credentials, places
-        self._revocations = Revocations(credentials.folder)
+        self._revocations = Revocations(credentials)
         self.links: dict[str, Link] = {}
         self.spaces: Spaces | None = None
         self.spaces_fixed = False  # until they are, the sites that are connected decide
@@ -58,15 +59,18 @@ class Hub:
     def check_certificates(self) -> None:
         self._revocations.refresh()
         for link in self.links.values():
-            if fault := self._revocations.fault(link.certificate):
-                link.end(f"its certificate {fault}")
+            if fault := self._revocations.fault(link.chain):
+                link.end(fault)
 
     async def _join(self, _: Any, context: Any) -> None:
-        certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
+        peer = context.auth_context()
+        certificate = x509.load_pem_x509_certificate(peer["x509_pem_cert"][0])
+        above = b"".join(peer.get("x509_pem_cert_chain", ()))  # absent if it showed no others
+        shown = x509.load_pem_x509_certificates(above) if above else []
         name, refusal = certificate.subject.rfc4514_string(), None
         try:
             name = name_of(certificate)
-            link = Link(name, certificate, context)
+            link = Link(name, self._revocations.chain(certificate, shown), context)
             await self._admit(link)
             refusal = await self._serve(link)
         except InputError as error:
@@ -80,18 +84,18 @@ class Hub:
 
     async def _admit(self, link: Link) -> None:
         self._revocations.refresh()
-        if fault := self._revocations.fault(link.certificate):
-            raise InputError(f"its certificate {fault}")
+        if fault := self._revocations.fault(link.chain):
+            raise InputError(fault)
         try:
             async with asyncio.timeout(HELLO_SECONDS):
                 hello = wire.Hello.unpack(await link.receive() or b"")
         except TimeoutError:
             raise InputError(f"it said nothing for {HELLO_SECONDS:g} s") from None
-        spaces, link.process = Spaces.from_description(hello.spaces), hello.process
+        spaces, link.hello = Spaces.from_description(hello.spaces), hello
         if (self.spaces_fixed or self.links) and spaces != self.spaces:
             raise InputError(f"it has {spaces!s:.900}, but the federation has {self.spaces!s:.900}")
         if (earlier := self.links.get(link.name)) is not None:
-            if earlier.process != link.process:
+            if earlier.hello.process != hello.process:
                 raise InputError("a site with this name is already connected")
             earlier.end()
         elif len(self.links) >= self._places:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from cryptography import x509
@@ -14,9 +15,10 @@ MAX_STRAYS = 16  # messages in a row that answer no open request
 
 
 class Link:
-    def __init__(self, name: str, certificate: x509.Certificate, context: Any) -> None:
-        self.name, self.certificate, self._context = name, certificate, context
-        self.process = ""
+    def __init__(self, name: str, chain: Sequence[x509.Certificate], context: Any) -> None:
+        """`chain` is the site's certificate, then those of the authorities above it."""
+        self.name, self.chain, self._context = name, chain, context
+        self.hello: wire.Hello  # set when the site is admitted
         self.agent: int | None = None  # set when the site is welcomed
         self.assembler = wire.Assembler(wire.MAX_GREETING_BYTES)
         # Its result is why the site is refused, or None when it is simply let go.

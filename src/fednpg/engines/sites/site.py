@@ -2,18 +2,23 @@
 
 import logging
 import secrets
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Self
 
+from fednpg.engines.pool import CLOSE_SECONDS
 from fednpg.engines.sites import wire
 from fednpg.engines.sites.credentials import Credentials
 from fednpg.engines.sites.dial import Stream, dial, tls_refusal
-from fednpg.errors import AgentError, InputError, describe
-from fednpg.experience.environments import Env
+from fednpg.errors import AgentError, InputError
+from fednpg.experience.environments import Source
+from fednpg.experience.survey import Survey
 from fednpg.federation import messages
 from fednpg.federation.agent import Agent
 from fednpg.federation.protocol import Protocol
-from fednpg.policy.spaces import Spaces
 
 Record = Callable[[str, int], None]  # the kind and the bytes of a message that is being sent
 
@@ -22,15 +27,48 @@ RETRY_SECONDS = 0.5, 5.0  # the first and the longest pause
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a site's owner decides, whatever the server asks."""
+
+    min_steps: int
+    seed: int | None = None  # None keeps its episodes and actions secret
+
+
 class Site:
-    def __init__(self, env: Env, record: Record) -> None:
-        self._env, self._record = env, record
-        self._spaces = Spaces(env.observation_space, env.action_space)
-        self._hello = wire.Hello(spaces=self._spaces.describe(), process=secrets.token_hex(16))
+    """It closes its environment on leaving a `with` block, which needs the main thread."""
+
+    def __init__(self, source: Source, terms: Terms, record: Record) -> None:
+        self._source, self._terms, self._record = source, terms, record
+        with self._explained("cannot make the environment"):
+            self._env = source.make(terms.seed)
+        with ExitStack() as stack, self._explained("cannot reset the environment"):
+            stack.push(self)
+            survey = Survey.of(self._env)
+            stack.pop_all()
+        if survey.fault:
+            log.warning("%s", survey.fault)
+        self._spaces = survey.spaces
+        self._hello = wire.Hello(
+            spaces=survey.spaces.describe(),
+            discount=survey.discount,
+            min_steps=terms.min_steps,
+            process=secrets.token_hex(16),
+        )
         # These outlive a connection, so a site that returns keeps its critic and its episode.
         self._welcome: wire.Welcome | None = None
         self.agent: Agent | None = None
         self._heard = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, CLOSE_SECONDS)
+        with suppress(BaseException):  # its work is done, and how the run ended matters more
+            self._env.close()
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
     def run(self, address: str, credentials: Credentials, patience: float) -> None:
         """Take part until the run has finished, or the server is gone for `patience` seconds."""
@@ -56,6 +94,14 @@ class Site:
             time.sleep(pause)
             pause = min(1.5 * pause, RETRY_SECONDS[1])
 
+    @contextmanager
+    def _explained(self, context: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            kind = InputError if isinstance(error, InputError) else AgentError
+            raise kind(f"{context}: {self._source.explain(error)}") from None
+
     def _converse(self, stream: Stream) -> None:
         hello = self._hello.pack()
         stream.send(hello)
@@ -67,19 +113,23 @@ class Site:
             agent = self._take_place(wire.Welcome.unpack(greeting))
             stream.assembler.limit = agent.protocol.largest_request()
             while (request := stream.receive()) is not None:
-                try:
+                with self._explained(f"agent {agent.index}"):
                     reply = agent.handle(request)
-                except Exception as error:
-                    raise AgentError(f"agent {agent.index}: {describe(error)}") from error
                 self._record(messages.kind(reply).__name__, len(reply))
                 stream.send(reply)
         finally:
             self._heard = time.monotonic()
 
     def _take_place(self, welcome: wire.Welcome) -> Agent:
+        learning, terms = welcome.learning, self._terms
+        if (steps := learning.steps_of(welcome.agent)) < terms.min_steps:
+            raise InputError(
+                f"the server asks for batches of {steps} steps, under this site's --min-steps of "
+                f"{terms.min_steps}; a report on so few steps would give them away"
+            )
         if self.agent is None or welcome != self._welcome:
-            protocol = Protocol(welcome.learning, self._spaces)
-            self._welcome, self.agent = welcome, Agent(welcome.agent, self._env, protocol)
-        learning = welcome.learning
+            protocol = Protocol(learning, self._spaces)
+            self._welcome = welcome
+            self.agent = Agent(welcome.agent, self._env, protocol, terms.seed)
         log.info("joined as agent %d of %d, with %s", welcome.agent, learning.agents, learning.algo)
         return self.agent

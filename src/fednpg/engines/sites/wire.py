@@ -8,9 +8,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_serializer
+from pydantic import BaseModel, ConfigDict, Field
 
-from fednpg.config import Learning, validated
+from fednpg.config import MAX_STEPS, Learning, validated
 from fednpg.errors import InputError
 from fednpg.federation.messages import PROTOCOL_VERSION
 
@@ -55,6 +55,8 @@ class Greeting(BaseModel):
 
 class Hello(Greeting):
     spaces: dict[str, Any]
+    discount: float = Field(ge=0, le=1)  # the γ that suits the site's time limit
+    min_steps: int = Field(ge=2, le=MAX_STEPS)  # the smallest batch that it reports on
     # Random, and the same each time that one process dials. It lets that process replace its own
     # broken connection, while a second process with the same certificate is refused.
     process: str = Field(max_length=64)
@@ -63,11 +65,6 @@ class Hello(Greeting):
 class Welcome(Greeting):
     agent: int = Field(ge=0)
     learning: Learning
-
-    @field_serializer("learning")
-    def _known_to_older_sites(self, learning: Learning) -> dict[str, Any]:
-        """A site refuses a setting that it does not know, so this one travels only when used."""
-        return learning.model_dump(exclude={"standardise"} if learning.standardise else None)
 
 
 def frames(message: bytes) -> Iterator[bytes]:

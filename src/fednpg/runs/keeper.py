@@ -1,0 +1,57 @@
+"""Keeping a run's latest policy, and a checkpoint, on disk."""
+
+import time
+from contextlib import suppress
+
+from fednpg.config import Learning
+from fednpg.engines.base import Engine
+from fednpg.errors import FedNPGError, InputError
+from fednpg.federation.server import Server
+from fednpg.policy.saved import Policy, load
+from fednpg.runs.checkpoint import Checkpoint
+from fednpg.runs.folder import RunFolder
+
+WRITING_SHARE = 0.005  # of the time, for writing the policy between checkpoints
+
+
+class Keeper:
+    """It saves the last iteration that was completed, whatever has happened since."""
+
+    def __init__(
+        self, folder: RunFolder, learning: Learning, engine: Engine, server: Server
+    ) -> None:
+        self._folder, self._learning, self._engine, self._server = folder, learning, engine, server
+        self._settled = server.policy(), server.save()
+        self._next_write = 0.0
+        self._on_disk = 0  # after a crash, the policy there can be ahead of the checkpoint
+        with suppress(InputError):
+            self._on_disk = load(folder.policy).iterations
+
+    @property
+    def policy(self) -> Policy:
+        return self._settled[0]
+
+    def settle(self) -> None:
+        """An iteration is complete, and logged."""
+        self._settled = self._server.policy(), self._server.save()
+        if (began := time.monotonic()) >= self._next_write:
+            self.keep_policy()
+            self._next_write = began + (time.monotonic() - began) / WRITING_SHARE
+
+    def keep_policy(self, final: bool = False) -> None:
+        if final or self.policy.iterations >= self._on_disk:
+            self.policy.write(self._folder.policy)
+
+    def checkpoint(self) -> None:
+        policy, server = self._settled
+        self._folder.sync_metrics()  # a checkpoint must never be ahead of its metrics
+        agents = self._engine.save(policy.iterations + 1)
+        Checkpoint(self._learning, policy.spaces, server, agents).write(self._folder)
+
+    def rescue(self) -> None:
+        """After an error or an interrupt. If an agent is lost, the last checkpoint stays."""
+        with suppress(OSError):
+            self.keep_policy()
+        with suppress(OSError, FedNPGError):
+            self._engine.halt()
+            self.checkpoint()

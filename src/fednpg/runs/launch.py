@@ -1,0 +1,194 @@
+"""Bringing a run up on any engine. All input is checked before a file is written."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from fednpg.config import Settings, validated
+from fednpg.engines.base import Engine, common_spaces
+from fednpg.engines.local import LocalEngine
+from fednpg.errors import FedNPGError, InputError, require
+from fednpg.experience.environments import Source
+from fednpg.experience.survey import Survey
+from fednpg.federation.protocol import Protocol
+from fednpg.federation.server import Server
+from fednpg.policy.saved import Policy, load
+from fednpg.policy.spaces import Spaces
+from fednpg.presets import Request
+from fednpg.relevance import unused
+from fednpg.runs import trust
+from fednpg.runs.checkpoint import Checkpoint
+from fednpg.runs.curve import draw_curve
+from fednpg.runs.evaluation import Evaluator
+from fednpg.runs.fingerprint import fingerprint
+from fednpg.runs.folder import Port, RunFolder, RunRecord
+from fednpg.runs.keeper import Keeper
+from fednpg.runs.loop import Callback, Loop, Run, reason_to_stop
+from fednpg.runs.metrics import Metrics, read_metrics
+from fednpg.storage.tensors import FORMAT_VERSION
+
+MAX_TOTAL_PARAMETERS = 2 * 10**9  # agents × d
+
+Agents = Sequence[Source] | Port  # the owner's own environments, or other owners' sites
+
+log = logging.getLogger(__name__)
+
+
+def begin(
+    folder: RunFolder,
+    request: Request,
+    agents: Agents,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Run:
+    settings, port = request.settings(), agents if isinstance(agents, Port) else None
+    start = load(settings.init_policy) if settings.init_policy is not None else None
+    expected = start.spaces if start else None
+    with ExitStack() as stack:
+        engine, evaluator = _bring_up(stack, folder, settings, agents)
+        surveys = engine.open(expected)
+        settings = request.settings([survey.task for survey in surveys])
+        if start is not None:
+            settings = validated(Settings, settings.model_dump() | start.architecture)
+        settings, protocol = _settled(settings, surveys, expected)
+        _warn_of_unused(request, settings, surveys, served=port is not None)
+        engine.start(protocol, {})
+        server = Server(settings, protocol, engine, start)
+        _rehearse(evaluator, server.policy())
+
+        stack.enter_context(folder.locked())
+        folder.check_unused()
+        seals = trust.seals_of_code(settings) + trust.seals_of_places(settings, port)
+        factory = None if settings.env or isinstance(agents, Port) else fingerprint(agents)
+        folder.write_record(
+            RunRecord.new(protocol.network.size, serve=port, factory=factory, seals=seals)
+        )
+        if start is not None:
+            start.write(folder.start)
+        keeper = Keeper(folder, protocol.learning, engine, server)
+        keeper.checkpoint()
+        folder.write_settings(settings)
+        loop = Loop(folder, settings, engine, server, keeper, evaluator, [])
+        return _drawn(loop.run(callback, progress))
+
+
+def carry_on(
+    folder: RunFolder, settings: Settings, agents: Agents, callback: Callback | None, progress: bool
+) -> Run:
+    port = agents if isinstance(agents, Port) else None
+    with folder.locked(), ExitStack() as stack:
+        saved, history = _read_past(folder, settings)
+        start = load(folder.start) if settings.init_policy is not None and not saved else None
+        expected = saved.spaces if saved else start.spaces if start else None
+        engine, evaluator = _bring_up(stack, folder, settings, agents)
+        settings, protocol = _settled(settings, engine.open(expected), expected)
+        engine.start(protocol, saved.agents if saved else {})
+        server = Server(settings, protocol, engine, start)
+        if saved:
+            server.restore(saved.server)
+            if not (saved.agents or port):
+                log.warning("%s is missing, so the agents start afresh", folder.private)
+        _rehearse(evaluator, server.policy())
+
+        keeper = Keeper(folder, protocol.learning, engine, server)
+        folder.write_settings(settings)
+        keeper.checkpoint()  # in today's format, before the record says so
+        record = folder.read_record()
+        seals = sorted({*record.seals, *trust.seals_of_places(settings, port)})
+        news = {"format_version": FORMAT_VERSION, "serve": port, "seals": tuple(seals)}
+        folder.write_record(record.model_copy(update=news))
+        loop = Loop(folder, settings, engine, server, keeper, evaluator, history)
+        return _drawn(loop.run(callback, progress))
+
+
+def _bring_up(
+    stack: ExitStack, folder: RunFolder, settings: Settings, agents: Agents
+) -> tuple[Engine, Evaluator | None]:
+    if settings.tensorboard:
+        require("tensorboardX", "tensorboard")
+    engine: Engine
+    if isinstance(agents, Port):
+        if settings.eval_every:
+            raise InputError("a server has no environment to evaluate in; leave eval_every out")
+        sites = require("fednpg.engines.sites.engine", "sites")
+        engine = sites.SitesEngine(settings, agents.listen, Path(agents.certs), folder.sites)
+        return stack.enter_context(engine), None
+    if settings.engine == "ray":
+        engine = require("fednpg.engines.ray_cluster", "ray").RayEngine(settings, agents)
+    else:
+        engine = LocalEngine(settings, agents)
+    stack.enter_context(engine)
+    return engine, stack.enter_context(Evaluator(agents, settings)) if settings.eval_every else None
+
+
+def _settled(
+    settings: Settings, surveys: Sequence[Survey], expected: Spaces | None
+) -> tuple[Settings, Protocol]:
+    spaces = common_spaces(surveys)
+    if expected is not None and spaces != expected:
+        raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
+    settings = settings.settled(max(survey.discount for survey in surveys))
+    protocol = Protocol(settings.learning, spaces)
+    if settings.agents * protocol.network.size > MAX_TOTAL_PARAMETERS:
+        raise InputError(
+            f"{settings.agents:,} agents with d = {protocol.network.size:,} pass the limit of "
+            f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
+        )
+    return settings, protocol
+
+
+def _warn_of_unused(
+    request: Request, settings: Settings, surveys: Sequence[Survey], served: bool
+) -> None:
+    if shortfall := request.shortfall([survey.task for survey in surveys]):
+        log.warning("%s%s", shortfall, "; name it with --task" * served)
+    idle = unused(settings, served, discrete=bool(surveys[0].spaces.action_map.groups))
+    for name in sorted(request.typed & idle.keys()):
+        log.warning("%s has no effect %s", name, idle[name])
+
+
+def _rehearse(evaluator: Evaluator | None, policy: Policy) -> None:
+    try:
+        if evaluator is not None:
+            evaluator.rehearse(policy)
+    except FedNPGError as error:
+        raise type(error)(f"eval_every needs a second copy of the environment: {error}") from None
+
+
+def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None, list[Metrics]]:
+    history = read_metrics(folder.metrics)
+    if not folder.checkpoint.exists():
+        if _has_yet_to_checkpoint(folder, history):
+            return None, []
+        raise InputError(
+            f"{folder.checkpoint} is missing, so the run cannot be resumed; to carry its policy "
+            f"on in a new run, use fednpg train --init-policy {folder.path}"
+        )
+    saved = Checkpoint.read(folder)
+    for name, value in saved.learning:
+        if value is not None and getattr(settings, name) != value:
+            raise InputError(
+                f"{folder.config} changes {name}, but the checkpoint was made with {value}"
+            )
+    if settings.iterations < saved.done:
+        raise InputError(
+            f"the run has done {saved.done} iterations already, more than {settings.iterations}"
+        )
+    if len(history) < saved.done:
+        raise InputError(
+            f"{folder.metrics} has {len(history)} lines, but the checkpoint is at {saved.done}"
+        )
+    return saved, history[: saved.done]
+
+
+def _has_yet_to_checkpoint(folder: RunFolder, history: Sequence[Metrics]) -> bool:
+    """In format version 1 a run had no checkpoint until the first was due. It then starts over."""
+    stored = folder.read_settings()
+    due = len(history) >= stored.checkpoint_every or reason_to_stop(stored, history)
+    return folder.read_record().format_version == 1 and not due and not folder.curve.exists()
+
+
+def _drawn(run: Run) -> Run:
+    draw_curve(run.metrics, RunFolder(run.path).curve)
+    return run

@@ -1,0 +1,109 @@
+"""What a stored run may make us do. Its folder may have come from anyone.
+
+It may name installed code, or the user's own, but never brings any. An address in it is obeyed
+only if this user chose it, which a seal shows.
+"""
+
+import ipaddress
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from fednpg.config import Settings
+from fednpg.errors import InputError
+from fednpg.experience.environments import is_installed
+from fednpg.runs.folder import RECORD_FILE, Port, RunFolder
+from fednpg.storage.seals import is_sealed, seal
+
+
+def seals_of_code(settings: Settings) -> list[str]:
+    return seal(f"import {module}" for module in _modules(settings))
+
+
+def seals_of_places(settings: Settings, port: Port | None) -> list[str]:
+    if port is not None:
+        return seal([_serving(port)])
+    return seal([_joining(settings)] if settings.engine == "ray" else [])
+
+
+@dataclass(frozen=True)
+class Trust:
+    folder: RunFolder
+
+    def check_code(self, settings: Settings) -> None:
+        for module in _modules(settings):
+            if why := self._fault(module):
+                raise InputError(
+                    f"{self.folder.config} names the module {module!r}, which {why}. A stored run "
+                    "brings no code; if you trust this module, name the environment with --env"
+                )
+
+    def check_port(self, port: Port) -> None:
+        """With no seal, only what no other machine can reach, under the user's own certificates."""
+        harmless = _is_loopback(port.listen) and not self._holds(Path(port.certs))
+        if not (harmless or self._sealed(_serving(port))):
+            raise InputError(
+                f"{self.folder.record} says to listen on {port.listen!r} with {port.certs!r}, and "
+                "nothing shows that you chose that; give both --listen and --certs"
+            )
+
+    def chose_ray(self, settings: Settings) -> bool:
+        return self._sealed(_joining(settings))
+
+    def _fault(self, module: str) -> str | None:
+        package, *rest = module.split(".")
+        if package in sys.stdlib_module_names or "__main__" in rest:
+            return "is not an environment's"
+        for root in _roots(package):
+            if self._holds(root):
+                return "is in the run's folder"
+            if any(root.joinpath(*rest[:at], RECORD_FILE).exists() for at in range(len(rest) + 1)):
+                return "is in a run's folder"
+            # An archive can hold a run and, around it, a package.
+            around = self.folder.path.resolve().is_relative_to(root.resolve())
+            if around and not self._sealed(f"import {module}"):
+                return "is in a folder around the run's"
+        return None
+
+    def _holds(self, path: Path) -> bool:
+        """Whether it is in the folder, or is reached through a link that is."""
+        home = self.folder.path.resolve()
+        return any(it.resolve().is_relative_to(home) for it in (path, *path.absolute().parents))
+
+    def _sealed(self, claim: str) -> bool:
+        return is_sealed(claim, self.folder.read_record().seals)
+
+
+def _modules(settings: Settings) -> set[str]:
+    ids = (settings.env,) if isinstance(settings.env, str) else settings.env or ()
+    return {one.rpartition(":")[0] for one in ids} - {"", "__main__"}
+
+
+def _roots(package: str) -> Iterator[Path]:
+    """The file or folders that importing a package would run. Finding them runs nothing."""
+    spec = None
+    with suppress(ValueError):  # a module that was made in memory has no spec
+        installed = is_installed(package)
+        spec = find_spec(package) if installed else PathFinder.find_spec(package, [os.getcwd()])
+    if spec is not None:
+        yield from map(Path, spec.submodule_search_locations or filter(None, [spec.origin]))
+
+
+def _serving(port: Port) -> str:
+    return f"serve {port.listen!r} {port.certs!r}"
+
+
+def _joining(settings: Settings) -> str:
+    return f"ray {settings.ray_address!r}"
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

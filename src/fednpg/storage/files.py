@@ -1,0 +1,60 @@
+"""Writing files: whole or not at all, never through a link, and never over someone else's."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from fednpg.errors import InputError
+
+_EVERYONE, _OWNER = 0o666, 0o600
+
+
+@contextmanager
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+    """Gives a new empty file to fill, which then takes the place of `path`, or of a link there.
+
+    A full disk or a power cut leaves `path` as it was. Only its owner can read a `private` file.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        partial.touch(_OWNER if private else _EVERYONE, exist_ok=False)
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes, private: bool = False) -> None:
+    with replacing(path, private) as partial:
+        partial.write_bytes(content)
+
+
+def appending(path: Path, private: bool = False) -> BinaryIO:
+    """Open a file of ours to add to it. A link in its place is replaced."""
+    if path.is_symlink():
+        path.unlink()
+    mode = _OWNER if private else _EVERYONE
+    return open(path, "ab", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, mode))
+
+
+def make_subfolder(path: Path, private: bool = False) -> Path:
+    """A folder that we chose, within one that the user chose."""
+    if path.is_symlink():
+        raise InputError(f"{path} is a link, and nothing is written through one; remove it")
+    path.mkdir(0o700 if private else 0o777, exist_ok=True)
+    return path
+
+
+def check_replaceable(path: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
+    """A command replaces only an empty file, or its own earlier output."""
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
+        raise InputError(
+            f"{path} exists, and is not {kind} that fednpg wrote; move it, or choose another place"
+        )

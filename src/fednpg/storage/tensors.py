@@ -1,0 +1,104 @@
+"""The one file format in which arrays are stored."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fednpg.arrays import Array, Tree
+from fednpg.errors import InputError
+from fednpg.storage import version_1
+from fednpg.storage.files import write_atomically
+
+FORMAT_VERSION = 2
+
+
+def save_tree(path: Path, kind: str, tree: Tree, details: Any, private: bool = False) -> None:
+    """Write arrays as safetensors, marked with their kind, the format version and a checksum."""
+    leaves = dict(_leaves(tree))
+    header = {"kind": kind, "format_version": FORMAT_VERSION, "details": details}
+    header["sha256"] = _checksum(header, leaves)
+    # One metadata key: safetensors writes several in a random order, and equal runs must give
+    # equal files.
+    content = safetensors.numpy.save(leaves, {"fednpg": json.dumps(header)})
+    write_atomically(path, content, private)
+
+
+def load_tree(path: Path, kind: str) -> tuple[Tree, Any]:
+    """The arrays and the details that any release's `save_tree` wrote, in today's format."""
+    if not path.is_file():
+        raise InputError(f"there is no {kind} at {path}")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = _header(file)
+            if header.get("kind") != kind:
+                raise InputError(f"{path} is not a fednpg {kind}")
+            check_version(path, header.get("format_version"))
+            leaves = file.get_tensors()
+    except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
+        raise InputError(f"{path} is truncated, or is not a fednpg {kind} ({error})") from error
+    old, stated = header["format_version"] == 1, header.pop("sha256", None)
+    if stated != (version_1.checksum(leaves) if old else _checksum(header, leaves)):
+        raise InputError(f"{path} is damaged: its checksum does not match")
+    try:
+        tree, details = _tree(leaves), header["details"]
+        return version_1.migrated(kind, tree, details) if old else (tree, details)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: its header does not fit its arrays") from error
+
+
+def kind_of(path: Path) -> str | None:
+    """What a file says that it holds, if it is one of ours."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return _header(file).get("kind")
+    except (safetensors.SafetensorError, json.JSONDecodeError):
+        return None
+
+
+def check_version(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format version, so fednpg did not write it")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} "
+            "that this release reads; upgrade fednpg"
+        )
+
+
+def _header(file: Any) -> dict[str, Any]:
+    header = json.loads((file.metadata() or {}).get("fednpg", "{}"))
+    return header if isinstance(header, dict) else {}
+
+
+def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Array]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, np.asarray(value, order="C")
+
+
+def _tree(leaves: dict[str, Array]) -> Tree:
+    tree: Tree = {}
+    for name, leaf in leaves.items():
+        *parents, last = name.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[last] = leaf
+    return tree
+
+
+def _checksum(header: dict[str, Any], leaves: dict[str, Array]) -> str:
+    """Of all that gives the file its meaning: the header, and each array's name, type and shape."""
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, leaf in sorted(leaves.items()):
+        digest.update(f"{name} {leaf.dtype.name} {leaf.shape}".encode())
+        digest.update(leaf.data)
+    return digest.hexdigest()
