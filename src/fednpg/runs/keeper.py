@@ -1,6 +1,7 @@
 """Keeping a run's latest policy, and a checkpoint, on disk."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from fednpg.config import Learning
@@ -11,7 +12,7 @@ from fednpg.policy.saved import Policy, load
 from fednpg.runs.checkpoint import Checkpoint
 from fednpg.runs.folder import RunFolder
 
-WRITING_SHARE = 0.005  # of the time, for writing the policy between checkpoints
+POLICY_SECONDS = 0.5  # between two writes of the policy while a run goes on
 
 
 class Keeper:
@@ -22,7 +23,8 @@ class Keeper:
     ) -> None:
         self._folder, self._learning, self._engine, self._server = folder, learning, engine, server
         self._settled = server.policy(), server.save()
-        self._next_write = 0.0
+        self._writer, self._written = ThreadPoolExecutor(1), 0.0
+        self._writing: list[Future[None]] = []
         self._on_disk = 0  # after a crash, the policy there can be ahead of the checkpoint
         with suppress(InputError):
             self._on_disk = load(folder.policy).iterations
@@ -34,13 +36,16 @@ class Keeper:
     def settle(self) -> None:
         """An iteration is complete, and logged."""
         self._settled = self._server.policy(), self._server.save()
-        if (began := time.monotonic()) >= self._next_write:
-            self.keep_policy()
-            self._next_write = began + (time.monotonic() - began) / WRITING_SHARE
+        if time.monotonic() - self._written >= POLICY_SECONDS:
+            for earlier in self._writing:
+                earlier.result()  # its error, such as a full disk, ends the run
+            # Training need not wait for the disk.
+            self._writing = [self._writer.submit(self._write, self.policy)]
+            self._written = time.monotonic()
 
     def keep_policy(self, final: bool = False) -> None:
-        if final or self.policy.iterations >= self._on_disk:
-            self.policy.write(self._folder.policy)
+        wait(self._writing)
+        self._write(self.policy, final)
 
     def checkpoint(self) -> None:
         policy, server = self._settled
@@ -55,3 +60,7 @@ class Keeper:
         with suppress(OSError, FedNPGError):
             self._engine.halt()
             self.checkpoint()
+
+    def _write(self, policy: Policy, final: bool = False) -> None:
+        if final or policy.iterations >= self._on_disk:
+            policy.write(self._folder.policy)

@@ -104,7 +104,7 @@ class Loop:
                 if callback and _is_false(callback(metrics)):
                     return "callback"
                 if metrics.iteration % self.settings.checkpoint_every == 0:
-                    self._save()
+                    self.keeper.checkpoint()
         return stopped_by
 
     def _iterate(self) -> Outcome:
@@ -122,12 +122,9 @@ class Loop:
                     raise AgentError(f"{MAX_FAILURES} times, {text}") from None
                 if error.lost:
                     log.warning("%s", text)
-            self._save()
+            self.keeper.keep_policy()
+            self.keeper.checkpoint()
             self.engine.wait()
-
-    def _save(self) -> None:
-        self.keeper.keep_policy()
-        self.keeper.checkpoint()
 
     def _evaluated(self, metrics: Metrics) -> Metrics:
         if self.evaluator is None or metrics.iteration % self.settings.eval_every:
