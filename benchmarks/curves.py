@@ -4,9 +4,9 @@ import csv
 
 from tables import FOLDER
 
-from fednpg.report.grid import folder_name
-from fednpg.report.groups import Record
 from fednpg.runs.metrics import Metrics
+from fednpg.studies.grid import folder_name
+from fednpg.studies.groups import StoredRun
 
 COUNTS = ("iteration", "episodes", "env_steps", "bytes_up", "bytes_down")
 MEASURES = ("return_mean", "kl", "seconds")
@@ -44,4 +44,4 @@ def _read(run):
         )
         for row in rows
     ]
-    return Record(run, int(rows[0]["parameters"]), history)
+    return StoredRun(run, int(rows[0]["parameters"]), history)

@@ -14,9 +14,9 @@ import psutil
 from commands import free_port, pace, scratch, trained
 from tables import listed, write_table
 
+from fednpg.collectors.environments import Source, recipe
 from fednpg.engines.process_setup import prepare_this_process
 from fednpg.engines.sites.credentials import Credentials
-from fednpg.experience.environments import Source, recipe
 
 ENV = "Hopper-v5"
 ROUNDS = 3

@@ -15,8 +15,8 @@ from statistics import mean
 from studies import FIGURES, carry_out, seeded
 from tables import listed, write_table
 
-from fednpg.report.figures import Panel, draw_returns
-from fednpg.report.statistics import Curves, final_return
+from fednpg.studies.figures import Panel, draw_returns
+from fednpg.studies.statistics import Curves, final_return
 
 TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 LEAN = {"algo": "fednpg-lean"}

@@ -5,7 +5,7 @@ from statistics import mean
 from studies import carry_out, seeded
 from tables import listed, write_table
 
-from fednpg.report.statistics import final_return
+from fednpg.studies.statistics import final_return
 
 PLAN = {("Hopper-v4", "defaults"): seeded("Hopper-v4", iterations=488)} | {
     (env, "tuned preset"): seeded(env, preset="tuned", algo="fednpg-lean")

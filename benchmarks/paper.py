@@ -21,9 +21,9 @@ import curves
 from studies import FIGURES, carry_out
 from tables import FOLDER, listed, write_table
 
-from fednpg.report import tiers
-from fednpg.report.paper import NAMES, write_experiments
-from fednpg.report.statistics import final_return
+from fednpg.studies import tiers
+from fednpg.studies.paper import NAMES, write_experiments
+from fednpg.studies.statistics import final_return
 
 TIER = "standard"
 

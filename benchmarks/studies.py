@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from fednpg.presets import resolve
-from fednpg.report.grid import folder_name
-from fednpg.report.groups import Record
-from fednpg.report.sweep import run_sweep
+from fednpg.studies.grid import folder_name
+from fednpg.studies.groups import StoredRun
+from fednpg.studies.sweep import run_sweep
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 RUNS = Path("runs/benchmarks")
@@ -30,5 +30,5 @@ def carry_out(plan):
 
 def _record(run):
     """Benchmarks share runs, so each is cut to the length that was asked for."""
-    record = Record.read(folder(run))
-    return Record(run, record.parameters, record.history[: run.iterations])
+    record = StoredRun.read(folder(run))
+    return StoredRun(run, record.parameters, record.history[: run.iterations])

@@ -3,9 +3,10 @@
 import numpy as np
 from toys import SMALL, Target
 
+from fednpg.collectors.gymnasium_env import GymnasiumCollector
 from fednpg.federation.agent import Agent
 from fednpg.federation.exchange import Transport
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.federation.server import Server
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve
@@ -15,13 +16,18 @@ class Federation(Transport):
     def __init__(self, env=Target, **settings):
         self.settings = resolve(SMALL | settings).settled(0.99)
         spaces = Spaces(env().observation_space, env().action_space)
-        self.protocol = Protocol(self.settings.learning, spaces)
+        self.rules = Rules(self.settings.learning, spaces)
         # A protocol each, so that no agent borrows a result from another's cache.
         self.agents = [
-            Agent(index, env(), Protocol(self.settings.learning, spaces), self.settings.seed)
+            Agent(
+                index,
+                GymnasiumCollector(env(), self.settings.seed, index),
+                Rules(self.settings.learning, spaces),
+                self.settings.seed,
+            )
             for index in range(self.settings.agents)
         ]
-        self.server = Server(self.settings, self.protocol, self)
+        self.server = Server(self.settings, self.rules, self)
         self.tamper = lambda replies: replies
         self.traffic, self.refused = [], []
 
@@ -50,4 +56,4 @@ class Federation(Transport):
             np.concatenate([getattr(problem, name) for problem in problems])
             for name in ("inputs", "choices", "advantages")
         ]
-        return type(problems[0])(self.protocol.network, problems[0].parameters, *samples)
+        return type(problems[0])(self.rules.network, problems[0].parameters, *samples)

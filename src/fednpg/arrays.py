@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Tree = dict[str, Any]  # nested dicts whose leaves are arrays or numbers
+Saved = dict[str, Any]  # as a file holds it: nested dicts whose leaves are arrays or numbers
 
 
 def on_grid(values: Array, bits: int = 10) -> Array:

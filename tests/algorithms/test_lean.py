@@ -11,7 +11,7 @@ LEAN = {"algo": "fednpg-lean", "hidden": (64, 64), "agents": 4, "gamma": 0}
 def test_it_moves_under_one_bit_per_parameter():
     federation = Federation(**LEAN)
     moved = sum(it.bytes_up + it.bytes_down for it in federation.iterate(20))
-    assert 8 * moved / (20 * 4) < federation.protocol.network.size
+    assert 8 * moved / (20 * 4) < federation.rules.network.size
 
 
 @pytest.mark.parametrize("algo", ["fednpg-lean", "fednpg-admm"])

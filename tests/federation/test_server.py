@@ -96,7 +96,7 @@ def test_when_no_step_passes_the_line_search_the_parameters_stay():
     }
     assert federation.iterate(1)[0].step.skipped == "no step passed the line search"
     assert federation.parameters.tobytes() == before.tobytes()
-    vector = 4 * federation.protocol.network.size
+    vector = 4 * federation.rules.network.size
     assert sum(len(requests[0]) > vector for requests, _ in federation.traffic) == 1
 
 

@@ -6,7 +6,7 @@ import pytest
 from toys import SMALL_FLAGS
 
 import fednpg
-from fednpg.report.grid import folder_name, read_sweep
+from fednpg.studies.grid import folder_name, read_sweep
 
 TRAIN = ["train", "CartPole-v1", *SMALL_FLAGS, "--iterations=2"]
 RUN_FILES = ["config.toml", "run.json", "metrics.jsonl", "curve.png"] + [

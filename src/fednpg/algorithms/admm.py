@@ -5,37 +5,32 @@ and 13, which every algorithm shares, are in the federation package.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fednpg.algorithms.base import Algorithm, Ask, Layout, Proposal, Reply, Shared, Vector, pooled
 from fednpg.arrays import Array
-from fednpg.curvature.conjugate_gradients import solve
+from fednpg.learning.conjugate_gradients import solve
 
 if TYPE_CHECKING:
-    from fednpg.curvature.problem import LocalProblem
+    from fednpg.learning.surrogate import Surrogate
 
 
-@dataclass(frozen=True)
-class Consensus:
+class Consensus(NamedTuple):
     direction: Array
 
 
-@dataclass(frozen=True)
-class Dual:
+class Dual(NamedTuple):
     dual: Array
 
 
-@dataclass(frozen=True)
-class LocalSolution:
+class LocalSolution(NamedTuple):
     direction: Array
     gradient: Array
 
 
-@dataclass(frozen=True)
-class Ledger:
+class Ledger(NamedTuple):
     """The server's copy of every λ_i, and each agent's weight. It costs no traffic."""
 
     duals: Array
@@ -58,7 +53,7 @@ class ADMM(Algorithm):
         return Dual(self.zeros())
 
     def contribute(
-        self, state: Dual, shared: Shared, problem: "LocalProblem", agent: int
+        self, state: Dual, shared: Shared, problem: "Surrogate", agent: int
     ) -> tuple[Dual, LocalSolution]:
         penalty, damping, steps = self.learning.rho, self.learning.damping, self.learning.cg_steps
         gradient = problem.gradient  # 7

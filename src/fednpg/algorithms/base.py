@@ -17,26 +17,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fednpg.arrays import Array, Tree
+from fednpg.arrays import Array, Saved
 from fednpg.config import Learning
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 
 if TYPE_CHECKING:
-    from fednpg.curvature.problem import LocalProblem
+    from fednpg.learning.surrogate import Surrogate
 
 
-@dataclass(frozen=True)
-class Nothing:
+class Nothing(NamedTuple):
     """The state of a side that keeps none."""
 
 
-@dataclass(frozen=True)
-class Vector:
+class Vector(NamedTuple):
     values: Array
 
 
@@ -58,17 +56,17 @@ class Shared:
     carried: Any  # the algorithm's own float32 arrays
 
     def arrays(self) -> list[Array]:
-        return [self.parameters, *vars(self.normaliser).values(), *vars(self.carried).values()]
+        return [self.parameters, *vars(self.normaliser).values(), *self.carried]
 
-    def save(self) -> Tree:
+    def save(self) -> Saved:
         return {
             "iteration": self.iteration,
             "parameters": self.parameters,
             "normaliser": vars(self.normaliser),
-            "carried": vars(self.carried),
+            "carried": self.carried._asdict(),
         }
 
-    def restored(self, saved: Tree) -> "Shared":
+    def restored(self, saved: Saved) -> "Shared":
         """What `save` gave, with a carried state of this one's kind."""
         carried = type(self.carried)(**saved.get("carried", {}))
         normaliser = Normaliser(**saved["normaliser"])
@@ -140,11 +138,11 @@ class Algorithm(ABC):
 
     @abstractmethod
     def contribute(
-        self, state: Any, shared: Shared, problem: "LocalProblem", agent: int
+        self, state: Any, shared: Shared, problem: "Surrogate", agent: int
     ) -> tuple[Any, Any]:
         """The agent's next state, and its message."""
 
-    def answer(self, problem: "LocalProblem", question: Array) -> Array:
+    def answer(self, problem: "Surrogate", question: Array) -> Array:
         """The reply to the server's `ask`. Both have d numbers."""
         raise ValueError(f"{self.learning.algo} answers no questions")
 

@@ -1,8 +1,7 @@
 """FedNPG, the paper's baseline: each agent sends H_i and g_i, and y = (ΣH_i)⁻¹ Σg_i."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,19 +18,18 @@ from fednpg.algorithms.base import (
 )
 from fednpg.arrays import Array
 from fednpg.config import Learning
-from fednpg.curvature.conjugate_gradients import solve
 from fednpg.errors import InputError
+from fednpg.learning.conjugate_gradients import solve
 from fednpg.policy.network import PolicyNetwork
 
 if TYPE_CHECKING:
-    from fednpg.curvature.problem import LocalProblem
+    from fednpg.learning.surrogate import Surrogate
 
 MAX_SIZE = 8192
 MAX_ITERATION_BYTES = 4 * 10**9
 
 
-@dataclass(frozen=True)
-class Quadratic:
+class Quadratic(NamedTuple):
     triangle: Array  # the lower triangle of H_i, row by row
     gradient: Array
 
@@ -52,7 +50,7 @@ class Dense(Algorithm):
         return Layout(Quadratic, (size * (size + 1) // 2, size))
 
     def contribute(
-        self, state: Nothing, shared: Shared, problem: "LocalProblem", agent: int
+        self, state: Nothing, shared: Shared, problem: "Surrogate", agent: int
     ) -> tuple[Nothing, Quadratic]:
         lower = np.tri(self.network.size, dtype=bool)
         return state, Quadratic(problem.fisher_matrix()[lower], problem.gradient)

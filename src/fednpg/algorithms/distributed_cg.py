@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 
 from fednpg.algorithms.base import Algorithm, Ask, Nothing, Proposal, Reply, Shared, Vector, pooled
 from fednpg.arrays import Array
-from fednpg.curvature.conjugate_gradients import solve
+from fednpg.learning.conjugate_gradients import solve
 
 if TYPE_CHECKING:
-    from fednpg.curvature.problem import LocalProblem
+    from fednpg.learning.surrogate import Surrogate
 
 
 class DistributedCG(Algorithm):
     def contribute(
-        self, state: Nothing, shared: Shared, problem: "LocalProblem", agent: int
+        self, state: Nothing, shared: Shared, problem: "Surrogate", agent: int
     ) -> tuple[Nothing, Vector]:
         return state, Vector(problem.gradient)
 
-    def answer(self, problem: "LocalProblem", question: Array) -> Array:
+    def answer(self, problem: "Surrogate", question: Array) -> Array:
         return problem.fisher(question)
 
     def combine(

@@ -10,44 +10,39 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fednpg.algorithms.base import Algorithm, Ask, Layout, Nothing, Proposal, Reply, Shared, pooled
 from fednpg.arrays import Array, on_grid
 from fednpg.config import Learning
-from fednpg.curvature.kronecker import Basis, GaussianStates, kronecker_basis
-from fednpg.errors import InputError
+from fednpg.models.kronecker import Basis, check_width
+from fednpg.policy.fisher_model import GaussianStates, kronecker_basis
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
 
 if TYPE_CHECKING:
-    from fednpg.curvature.problem import LocalProblem
+    from fednpg.learning.surrogate import Surrogate
 
-MAX_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
 FEWEST_COORDINATES = 64
 MODEL_SHARE = 0.1  # numbers spent on the model of the states, per number of the gradient
 EARLY_REFRESHES = (2, 8, 32, 128)  # the states change fastest early; iteration 1 has no normaliser
 
 
-@dataclass(frozen=True)
-class Carried:
+class Carried(NamedTuple):
     direction: Array
     # The mean of the normalised states, then the lower triangle of their covariance's square root.
     state_model: Array
 
 
-@dataclass(frozen=True)
-class Sketch:
+class Sketch(NamedTuple):
     gradient: Array
     correction: Array  # to the model of the states; empty in most iterations
 
 
-@dataclass(frozen=True)
-class SeenStates:
+class SeenStates(NamedTuple):
     """Running first and second moments of an agent's normalised states, with their total weight."""
 
     weight: Array
@@ -58,11 +53,8 @@ class SeenStates:
 class Lean(Algorithm):
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
-        if max(network.widths) > MAX_WIDTH:
-            raise InputError(
-                f"fednpg-lean takes layers up to {MAX_WIDTH:,} wide, not {network.widths}"
-            )
-        self.features = features = network.widths[0]
+        check_width("fednpg-lean", mlp := network.mlp("fednpg-lean"))
+        self.features = features = mlp.widths[0]
         self.lower = np.tri(features, dtype=bool)
         self.kept = min(
             network.size, max(FEWEST_COORDINATES, round(learning.coordinates * network.size))
@@ -99,7 +91,7 @@ class Lean(Algorithm):
         return SeenStates(np.zeros(()), np.zeros(self.features), np.zeros(self.lower.shape))
 
     def contribute(
-        self, state: SeenStates, shared: Shared, problem: "LocalProblem", agent: int
+        self, state: SeenStates, shared: Shared, problem: "Surrogate", agent: int
     ) -> tuple[SeenStates, Sketch]:
         basis, kept = self.basis(shared)
         gradient = basis.coordinates(problem.gradient)[kept] / self._root(basis, kept)
@@ -143,11 +135,7 @@ class Lean(Algorithm):
         states = self._states(shared.carried.state_model.tobytes())
         random = Stream.SYNTHETIC_STATES.generator(self.learning.seed, shared.iteration)
         basis = kronecker_basis(self.network, shared.parameters, states, random)
-        threshold = np.partition(basis.curvature, -self.kept)[-self.kept]
-        above, level = (
-            np.flatnonzero(test(basis.curvature, threshold)) for test in (np.greater, np.equal)
-        )
-        return basis, np.r_[above, level][: self.kept]
+        return basis, basis.steepest(self.kept)
 
     def _root(self, basis: Basis, kept: Array) -> Array:
         return np.asarray(np.sqrt(np.maximum(basis.curvature[kept] + self.learning.damping, 1e-12)))

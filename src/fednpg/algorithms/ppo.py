@@ -1,7 +1,6 @@
 """FedPPO: each agent runs PPO (Schulman et al., 2017) on its batch; the changes are averaged."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,27 +10,20 @@ import numpy as np
 
 from fednpg.algorithms.base import Algorithm, Ask, Nothing, Proposal, Reply, Shared, Vector, pooled
 from fednpg.arrays import Array
-from fednpg.curvature.problem import LocalProblem
-from fednpg.experience.descent import Adam, descend, minibatches
+from fednpg.learning.descent import Adam, descend, initial_adam, minibatches
+from fednpg.learning.surrogate import Surrogate
 from fednpg.policy.distributions import distribution
-from fednpg.policy.network import Parts, PolicyNetwork
+from fednpg.policy.network import Parameters, PolicyNetwork
 from fednpg.streams import Stream
 
 
-@dataclass(frozen=True)
-class Optimiser:
-    updates: Array
-    first: Array
-    second: Array
-
-
 class FedPPO(Algorithm):
-    def initial_agent_state(self) -> Optimiser:
-        return Optimiser(*Adam.initial(self.network.size))
+    def initial_agent_state(self) -> Adam:
+        return initial_adam(self.network.size)
 
     def contribute(
-        self, state: Optimiser, shared: Shared, problem: LocalProblem, agent: int
-    ) -> tuple[Optimiser, Vector]:
+        self, state: Adam, shared: Shared, problem: Surrogate, agent: int
+    ) -> tuple[Adam, Vector]:
         learning = self.learning
         random = Stream.LOCAL_UPDATE.generator(learning.seed, agent, shared.iteration)
         rows = minibatches(len(problem.inputs), learning.ppo_batch, learning.ppo_epochs, random)
@@ -39,13 +31,13 @@ class FedPPO(Algorithm):
         parameters, adam = _improve(
             self.network,
             shared.parameters,
-            Adam(**vars(state)),
+            state,
             samples,
             rows,
             learning.ppo_lr,
             learning.ppo_clip,
         )
-        return Optimiser(*jax.device_get(adam)), Vector(np.asarray(parameters) - shared.parameters)
+        return jax.device_get(adam), Vector(np.asarray(parameters) - shared.parameters)
 
     def combine(
         self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
@@ -62,11 +54,11 @@ def _improve(
     rows: Any,
     rate: float,
     clip: float,
-) -> tuple[jax.Array, Adam]:
+) -> tuple[Array, Adam]:
     inputs, choices, advantages = samples
-    before = distribution(network, parameters, inputs).log_probability(choices)
+    before = distribution(network, network.unflatten(parameters), inputs).log_probability(choices)
 
-    def loss(current: Parts, row: jax.Array) -> jax.Array:
+    def loss(current: Parameters, row: jax.Array) -> jax.Array:
         after = distribution(network, current, inputs[row]).log_probability(choices[row])
         ratios = jnp.exp(jnp.minimum(after - before[row], 20))
         clipped = jnp.clip(ratios, 1 - clip, 1 + clip)

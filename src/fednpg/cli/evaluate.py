@@ -10,10 +10,10 @@ from fednpg.arguments import merged
 from fednpg.cli.env_args import EnvArgs, parse_env_args
 from fednpg.cli.options import given
 from fednpg.cli.stdout import prints_to_stderr
+from fednpg.collectors.environments import Source, sources
+from fednpg.collectors.episodes import MAX_EPISODE_STEPS, Trial
 from fednpg.config import Settings, validated
 from fednpg.errors import InputError
-from fednpg.experience.environments import Source, sources
-from fednpg.experience.episodes import MAX_EPISODE_STEPS, Trial
 from fednpg.policy.saved import load
 from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator
 from fednpg.runs.folder import RunFolder

@@ -11,10 +11,10 @@ import typer
 
 from fednpg.cli.env_args import EnvArgs, parse_env_args
 from fednpg.cli.stdout import prints_to_stderr
+from fednpg.collectors.environments import Source, recipe
 from fednpg.config import MAX_STEPS
 from fednpg.engines.process_setup import prepare_this_process
 from fednpg.errors import require
-from fednpg.experience.environments import Source, recipe
 from fednpg.runs.watchers import LOG_SECONDS
 from fednpg.storage.files import check_replaceable
 

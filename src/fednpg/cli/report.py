@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fednpg.report.groups import find_records
+from fednpg.studies.groups import find_records
 
 
 def report(
@@ -18,6 +18,6 @@ def report(
 ) -> None:
     """Compare runs in one page, with figures as PNG and the table as CSV."""
     records = find_records(folders)
-    from fednpg.report.comparison import write_report  # Matplotlib is slow to import
+    from fednpg.studies.comparison import write_report  # Matplotlib is slow to import
 
     print(write_report(records, out, target))

@@ -7,11 +7,11 @@ import typer
 
 from fednpg.cli.sweep import Jobs, conclude
 from fednpg.engines.process_setup import cores
-from fednpg.report.grid import by_folder
-from fednpg.report.page import check_page
-from fednpg.report.sweep import run_sweep, samples
-from fednpg.report.tiers import START_SECONDS, iteration_seconds, plan
 from fednpg.storage.files import make_subfolder
+from fednpg.studies.grid import by_folder
+from fednpg.studies.page import check_page
+from fednpg.studies.sweep import run_sweep, samples
+from fednpg.studies.tiers import START_SECONDS, iteration_seconds, plan
 
 
 def reproduce(
@@ -37,7 +37,7 @@ def reproduce(
     check_page(out)
     out.mkdir(parents=True, exist_ok=True)
     tally = run_sweep(runs, make_subfolder(out / "runs"), jobs, iteration_seconds)
-    from fednpg.report.paper import write_paper  # Matplotlib is slow to import
+    from fednpg.studies.paper import write_paper  # Matplotlib is slow to import
 
     print(write_paper(experiments, out / "runs", out, tier))
     conclude(tally)

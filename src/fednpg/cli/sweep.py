@@ -5,8 +5,8 @@ import typer
 
 from fednpg.cli.stdout import prints_to_stderr
 from fednpg.errors import AgentError
-from fednpg.report.grid import read_sweep
-from fednpg.report.sweep import Tally, run_sweep
+from fednpg.studies.grid import read_sweep
+from fednpg.studies.sweep import Tally, run_sweep
 
 Jobs = Annotated[int | None, typer.Option(min=1, help="Runs at a time. Unset: one per core.")]
 

@@ -6,11 +6,11 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from fednpg.arrays import Tree
+from fednpg.arrays import Saved
+from fednpg.collectors.survey import Survey
 from fednpg.errors import InputError
-from fednpg.experience.survey import Survey
 from fednpg.federation.exchange import Transport
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
 
 _NAMED_AGENTS = 8
@@ -35,11 +35,11 @@ class Engine(Transport):
         """
 
     @abstractmethod
-    def start(self, protocol: Protocol, saved: Tree) -> None:
+    def start(self, rules: Rules, saved: Saved) -> None:
         """Create the agents. `saved` is what `save` returned, or empty for a new run."""
 
     @abstractmethod
-    def save(self, iteration: int) -> Tree:
+    def save(self, iteration: int) -> Saved:
         """The state of each of the owner's agents before this iteration."""
 
     def halt(self) -> None:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from fednpg.arrays import Tree
+from fednpg.arrays import Saved
+from fednpg.collectors import episodes
+from fednpg.collectors.environments import Env, Source
+from fednpg.collectors.randomness import GlobalState, seed_globals
+from fednpg.collectors.survey import Survey
 from fednpg.config import Learning
 from fednpg.engines.pool import Failure, Piece
 from fednpg.errors import InputError, describe
-from fednpg.experience import episodes
-from fednpg.experience.environments import Env, Source
-from fednpg.experience.randomness import GlobalState, seed_globals
-from fednpg.experience.survey import Survey
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Host:
         self._envs: dict[int, Env] = {}
         self._agents: dict[int, Agent] = {}
         self._jobs: dict[int, tuple[Iterator[Any], GlobalState]] = {}
-        self._protocol: Protocol | None = None
+        self._rules: Rules | None = None
 
     def call(self, method: str, agent: int, argument: Any) -> Any:
         """The result of one of the methods below, or its `Failure`."""
@@ -45,14 +45,17 @@ class Host:
         # As Gymnasium's own classes, which any process can read.
         return replace(survey, spaces=Spaces.from_description(survey.spaces.describe()))
 
-    def start(self, agent: int, argument: tuple[Learning, Tree]) -> Piece:
-        from fednpg.federation.agent import Agent  # it loads JAX, which `play` does without
+    def start(self, agent: int, argument: tuple[Learning, Saved]) -> Piece:
+        # They load Numba and JAX, which `play` does without.
+        from fednpg.collectors.gymnasium_env import GymnasiumCollector
+        from fednpg.federation.agent import Agent
 
         (learning, saved), env = argument, self._envs[agent]
-        self._protocol = self._protocol or Protocol(
+        self._rules = self._rules or Rules(
             learning, Spaces(env.observation_space, env.action_space)
         )
-        self._agents[agent] = Agent(agent, env, self._protocol, learning.seed)
+        collector = GymnasiumCollector(env, learning.seed, agent)
+        self._agents[agent] = Agent(agent, collector, self._rules, learning.seed)
         return self._paused(agent, self._agents[agent].restore(saved)) if saved else Piece([], True)
 
     def play(self, agent: int, argument: tuple[bytes, int, episodes.Trial]) -> Piece:
@@ -83,7 +86,7 @@ class Host:
     def handle(self, agent: int, request: bytes) -> bytes:
         return self._agents[agent].handle(request)
 
-    def save(self, agent: int, iteration: int) -> Tree:
+    def save(self, agent: int, iteration: int) -> Saved:
         return self._agents[agent].save(iteration)
 
     def close(self, agent: int, _: None) -> None:

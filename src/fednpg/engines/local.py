@@ -16,12 +16,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from fednpg.collectors.environments import Source
 from fednpg.config import Settings
 from fednpg.engines.pool import CLOSE_SECONDS, Failure, Pool
 from fednpg.engines.process_setup import agent_environment, cores
 from fednpg.engines.worker import INTERRUPT
 from fednpg.errors import AgentError
-from fednpg.experience.environments import Source
 
 _PROGRAM = "from fednpg.engines.worker import main; main()"
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import cloudpickle
 
-from fednpg.arrays import Tree
+from fednpg.arrays import Saved
+from fednpg.collectors.environments import Source
+from fednpg.collectors.episodes import Episode, Frame, Trial
+from fednpg.collectors.survey import Survey
 from fednpg.config import Settings
 from fednpg.engines.base import Engine, announce
 from fednpg.errors import AgentError, FedNPGError, InputError
-from fednpg.experience.environments import Source
-from fednpg.experience.episodes import Episode, Frame, Trial
-from fednpg.experience.survey import Survey
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
 
 START_SECONDS = 60.0  # a worker's imports and compilation, which `timeout` does not count
@@ -69,8 +69,8 @@ class Pool(Engine):
         """The argument of `Host.open` for each agent."""
         return {agent: (source, self.settings.seed) for agent, source in self.sources.items()}
 
-    def start(self, protocol: Protocol, saved: Tree) -> None:
-        arguments = {agent: (protocol.learning, saved.get(str(agent), {})) for agent in self.agents}
+    def start(self, rules: Rules, saved: Saved) -> None:
+        arguments = {agent: (rules.learning, saved.get(str(agent), {})) for agent in self.agents}
         announce(dict(self._stream("start", arguments, START_SECONDS)))
 
     def play(self, agent: int, trial: Trial) -> Iterator[Episode | Frame]:
@@ -85,7 +85,7 @@ class Pool(Engine):
     def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:
         return self.call("handle", requests, self.settings.timeout)
 
-    def save(self, iteration: int) -> Tree:
+    def save(self, iteration: int) -> Saved:
         seconds = CLOSE_SECONDS if self._halted else self.settings.timeout + START_SECONDS
         trees = self.call("save", dict.fromkeys(self.agents, iteration), seconds)
         return {str(agent): tree for agent, tree in trees.items()}

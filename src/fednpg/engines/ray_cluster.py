@@ -19,14 +19,14 @@ import ray
 from ray._private import ray_constants
 from ray.exceptions import RayActorError
 
-from fednpg.arrays import Tree
+from fednpg.arrays import Saved
+from fednpg.collectors.environments import Source
 from fednpg.config import Settings
 from fednpg.engines.pool import START_SECONDS, Failure, Pool
 from fednpg.engines.process_setup import cores, prepare_this_process
 from fednpg.engines.ray_address import LOCAL, chosen_address, why_unreachable
 from fednpg.errors import AgentError, InputError
-from fednpg.experience.environments import Source
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 
 MAX_DEATHS = 3  # of one worker, with no checkpoint of its agents in between
 _INLINE_BYTES = 4096  # a shorter request rides in the call, which is faster than the object store
@@ -69,7 +69,7 @@ class RayEngine(Pool):
     def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
         super().__init__(settings, sources)
         self.minimum = settings.min_agents or 1
-        self._protocol: Protocol | None = None
+        self._rules: Rules | None = None
         self._ours = not ray.is_initialized()
         if self._ours:
             _connect(settings)
@@ -85,9 +85,9 @@ class RayEngine(Pool):
             _Worker(actor.remote(paths), self.agents[at::count]) for at in range(count)
         ]
 
-    def start(self, protocol: Protocol, saved: Tree) -> None:
-        super().start(protocol, saved)
-        self._protocol = protocol
+    def start(self, rules: Rules, saved: Saved) -> None:
+        super().start(rules, saved)
+        self._rules = rules
 
     def available(self) -> list[int]:
         for worker in self._workers:
@@ -132,7 +132,7 @@ class RayEngine(Pool):
 
     def _revive(self, worker: _Worker) -> None:
         worker.deaths += 1
-        if self._protocol is None or worker.deaths > MAX_DEATHS:
+        if self._rules is None or worker.deaths > MAX_DEATHS:
             raise AgentError(f"the worker of agents {worker.agents} keeps dying")
         log.warning(
             "the worker of agents %s died; they start afresh once Ray restarts it", worker.agents
@@ -140,8 +140,8 @@ class RayEngine(Pool):
         self._create_agents(worker)
 
     def _create_agents(self, worker: _Worker) -> None:
-        assert self._protocol
-        afresh: dict[int, Any] = dict.fromkeys(worker.agents, (self._protocol.learning, {}))
+        assert self._rules
+        afresh: dict[int, Any] = dict.fromkeys(worker.agents, (self._rules.learning, {}))
         worker.revival = [worker.submit("open", self.recipes()), worker.submit("start", afresh)]
 
     def _check_revival(self, worker: _Worker) -> None:

@@ -1,1 +1,1 @@
-"""The protocol: messages and their codec, an agent, and the server that drives agents."""
+"""An agent, the server that drives agents, and the messages between them."""

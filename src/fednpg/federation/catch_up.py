@@ -8,20 +8,20 @@ import msgpack
 import numpy as np
 
 from fednpg.algorithms.base import Shared
-from fednpg.arrays import Tree
+from fednpg.arrays import Saved
 from fednpg.federation.messages import DIGEST_BYTES, Begin, Resync, Update
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 
 MAX_UPDATES = 64  # replaying more would keep an agent from its deadline
 _NEW, _UNKNOWN = 0, -1
 
 
 class CatchUp:
-    def __init__(self, protocol: Protocol, from_seed: bool) -> None:
+    def __init__(self, rules: Rules, from_seed: bool) -> None:
         """`from_seed` is whether agents can compute the first shared state themselves."""
-        self._protocol = protocol
+        self._rules = rules
         # The last iteration that each agent completed. It holds that iteration's broadcast.
-        self._last = np.full(protocol.learning.agents, _NEW if from_seed else _UNKNOWN)
+        self._last = np.full(rules.learning.agents, _NEW if from_seed else _UNKNOWN)
         self._log: deque[Update] = deque(maxlen=MAX_UPDATES)
 
     def requests(self, shared: Shared, agents: Sequence[int]) -> dict[int, Begin | Resync]:
@@ -37,14 +37,14 @@ class CatchUp:
         self._last[list(completed)] = iteration
         self._log.append(update)
         # Keep no more than a snapshot's worth. A returning agent holds the oldest broadcast.
-        while _size(islice(self._log, 1, None)) > self._protocol.snapshot_size():
+        while _size(islice(self._log, 1, None)) > self._rules.snapshot_size():
             self._log.popleft()
 
-    def save(self) -> Tree:
+    def save(self) -> Saved:
         log = np.frombuffer(msgpack.packb(list(self._log)), np.uint8)
         return {"last": self._last.copy(), "log": log}
 
-    def restore(self, saved: Tree) -> None:
+    def restore(self, saved: Saved) -> None:
         self._last = np.array(saved["last"])
         self._log.extend(Update(*fields) for fields in msgpack.unpackb(saved["log"].tobytes()))
 
@@ -52,7 +52,7 @@ class CatchUp:
         missed = shared.iteration - max(last, 1)
         if last == _UNKNOWN or missed > len(self._log):
             known = None if last == _UNKNOWN else last
-            return Resync(shared.iteration, self._protocol.snapshot(shared), known)
+            return Resync(shared.iteration, self._rules.snapshot(shared), known)
         updates = list(self._log)[len(self._log) - missed :]
         if last != _NEW:
             updates[0] = updates[0]._replace(broadcast=None)

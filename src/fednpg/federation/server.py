@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from fednpg import trees
 from fednpg.algorithms.base import Reply, Vector, pooled
-from fednpg.arrays import Array, Tree
+from fednpg.arrays import Array, Saved
 from fednpg.config import Settings
 from fednpg.errors import InputError
 from fednpg.federation import moments, step_size
 from fednpg.federation.catch_up import CatchUp
 from fednpg.federation.exchange import OUT_OF_SYNC, Exchanges, Expected, TooFewAgents, Transport
 from fednpg.federation.messages import Answer, Measure, Message, Probe, Question, Report, Update
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.federation.step_size import Step
 from fednpg.policy.normaliser import Moments
 from fednpg.policy.saved import Policy
@@ -47,20 +48,20 @@ class Server:
     def __init__(
         self,
         settings: Settings,
-        protocol: Protocol,
+        rules: Rules,
         transport: Transport,
         start: Policy | None = None,
     ) -> None:
-        self._settings, self._protocol, self._transport = settings, protocol, transport
-        self._algorithm = protocol.algorithm
-        self.shared = protocol.initial
+        self._settings, self._rules, self._transport = settings, rules, transport
+        self._algorithm = rules.algorithm
+        self.shared = rules.initial
         self.state = self._algorithm.initial_server_state()
-        self._catch_up = CatchUp(protocol, from_seed=start is None)
+        self._catch_up = CatchUp(rules, from_seed=start is None)
         self._void_bytes = 0, 0  # up and down, in attempts that did not count
         self._samples = np.zeros(settings.agents)
         # The latest moments of each agent's observations. The last row is the starting policy's.
         rows = settings.agents + 1
-        self._counts, self._moments = np.zeros(rows), np.zeros((rows, 2, protocol.spaces.features))
+        self._counts, self._moments = np.zeros(rows), np.zeros((rows, 2, rules.spaces.features))
         if start is not None:
             self.shared = replace(
                 self.shared, parameters=start.parameters, normaliser=start.normaliser
@@ -71,10 +72,10 @@ class Server:
             )
 
     def policy(self) -> Policy:
-        protocol, shared = self._protocol, self.shared
+        rules, shared = self._rules, self.shared
         return Policy(
-            protocol.spaces,
-            protocol.network,
+            rules.spaces,
+            rules.network,
             shared.parameters,
             shared.normaliser,
             self._counts.sum(),
@@ -107,7 +108,7 @@ class Server:
 
         update = Update(step.size, self._pool_moments(participants), broadcast)
         self._catch_up.record(iteration, update, completed)
-        self.shared = self._protocol.advance(self.shared, update)
+        self.shared = self._rules.advance(self.shared, update)
         return Outcome(
             iteration,
             participants,
@@ -118,20 +119,20 @@ class Server:
             exchanges.bytes_down,
         )
 
-    def save(self) -> Tree:
+    def save(self) -> Saved:
         """Later iterations change nothing in what this returns."""
         return {
             "shared": self.shared.save(),
-            "state": vars(self.state),
+            "state": trees.saved(self.state),
             "catch_up": self._catch_up.save(),
             "samples": self._samples,
             "counts": self._counts,
             "moments": self._moments,
         }
 
-    def restore(self, saved: Tree) -> None:
+    def restore(self, saved: Saved) -> None:
         self.shared = self.shared.restored(saved["shared"])
-        self.state = replace(self.state, **saved.get("state", {}))
+        self.state = trees.restored(self.state, saved.get("state", {}))
         self._catch_up.restore(saved["catch_up"])
         self._samples, self._counts, self._moments = (
             np.array(saved[name]) for name in ("samples", "counts", "moments")
@@ -153,7 +154,7 @@ class Server:
             self._catch_up.forget(agents)
 
     def _collect(self, exchanges: Exchanges, agents: list[int]) -> dict[int, Participant]:
-        protocol, shared, iteration = self._protocol, self.shared, self.shared.iteration
+        rules, shared, iteration = self._rules, self.shared, self.shared.iteration
 
         def read(agent: int, report: Report) -> Participant:
             if report.samples != (steps := self._settings.steps_of(agent)):
@@ -162,12 +163,12 @@ class Server:
                 report.return_mean is None
             ):
                 raise InputError("a report's episodes do not fit its samples and return")
-            message = protocol.decode(
+            message = rules.decode(
                 report.payload, self._algorithm.uplink(iteration), iteration, 0, agent
             )
             seen = (
                 moments.decode(report.moments, shared.normaliser)
-                if protocol.moments_due(iteration)
+                if rules.moments_due(iteration)
                 else None
             )
             return Participant(
@@ -178,7 +179,7 @@ class Server:
 
     def _step(self, exchanges: Exchanges, replies: list[Reply], needed: int) -> tuple[bytes, Step]:
         """The broadcast, and the step to take along its direction."""
-        protocol, shared = self._protocol, self.shared
+        rules, shared = self._rules, self.shared
         samples = {reply.agent: reply.samples for reply in replies}
 
         def enough(received: list[Reply]) -> list[Reply]:
@@ -197,14 +198,14 @@ class Server:
             key = (shared.iteration, exchanges.count)
 
             def read(agent: int, answer: Answer) -> Any:
-                return protocol.decode(answer.payload, protocol.vector, *key, agent)
+                return rules.decode(answer.payload, rules.vector, *key, agent)
 
-            return run(Question(protocol.encode(Vector(vector), *key)), Answer, read)
+            return run(Question(rules.encode(Vector(vector), *key)), Answer, read)
 
         proposal = self._algorithm.combine(self.state, shared, enough(replies), ask)
-        payload = protocol.encode(proposal.broadcast, shared.iteration)
+        payload = rules.encode(proposal.broadcast, shared.iteration)
         try:
-            broadcast, _, _ = protocol.received(shared, payload)
+            broadcast, _, _ = rules.received(shared, payload)
         except InputError:
             return b"", Step(skipped="the direction is too large or not finite")
         self.state = self._algorithm.record(self.state, replies, broadcast)

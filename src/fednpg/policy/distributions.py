@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fednpg.policy.network import Parts, PolicyNetwork
+from fednpg.arrays import Array
+from fednpg.policy.network import Parameters, PolicyNetwork
 
 
 class Gaussian(NamedTuple):
@@ -51,9 +52,9 @@ class Categorical(NamedTuple):
 
 
 def distribution(
-    network: PolicyNetwork, parameters: jax.Array | Parts, inputs: jax.Array
+    network: PolicyNetwork, parameters: Parameters, inputs: Array
 ) -> Gaussian | Categorical:
-    outputs = network.outputs(parameters, inputs, jnp)
+    outputs = jnp.asarray(network.apply(parameters, inputs, jnp))
     if network.groups:
         return Categorical(tuple(jax.nn.log_softmax(outputs[:, span]) for span in network.spans))
-    return Gaussian(outputs, network.log_std(parameters))
+    return Gaussian(outputs, jnp.asarray(parameters.log_std))

@@ -58,11 +58,11 @@ def export_onnx(policy: Policy, path: Path) -> None:
         graph.clip(scaled, -policy.normaliser.clip, policy.normaliser.clip), np.float32
     )
 
-    network = policy.network
-    for depth, layer in enumerate(network.layers(policy.parameters)):
+    network, mlp = policy.network, policy.network.mlp("ONNX")
+    for depth, layer in enumerate(mlp.unflatten(policy.parameters)):
         if depth:
-            value = graph.add(network.activation.capitalize(), value)
-        value = graph.add("Gemm", value, layer[:-1], layer[-1])
+            value = graph.add(mlp.activation.capitalize(), value)
+        value = graph.add("Gemm", value, layer.weights, layer.bias)
     if network.squash:
         value = graph.add("Tanh", value)
     if network.groups:

@@ -56,11 +56,11 @@ class Policy:
     @property
     def architecture(self) -> dict[str, Any]:
         """The settings that fix the network's shape."""
-        network = self.network
+        mlp = self.network.mlp("a policy file")
         return {
-            "hidden": network.widths[1:-1],
-            "activation": network.activation,
-            "squash": network.squash,
+            "hidden": mlp.widths[1:-1],
+            "activation": mlp.activation,
+            "squash": self.network.squash,
         }
 
     @property

@@ -5,7 +5,7 @@ An agent's state holds its recent observations, actions and rewards, so it is ke
 
 from dataclasses import dataclass
 
-from fednpg.arrays import Tree
+from fednpg.arrays import Saved
 from fednpg.config import Learning, validated
 from fednpg.errors import InputError
 from fednpg.policy.spaces import Spaces
@@ -18,8 +18,8 @@ from fednpg.storage.tensors import load_tree, save_tree
 class Checkpoint:
     learning: Learning
     spaces: Spaces
-    server: Tree
-    agents: Tree  # empty for sites, which keep their own
+    server: Saved
+    agents: Saved  # empty for sites, which keep their own
 
     @property
     def done(self) -> int:

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from fednpg.collectors.environments import Source
+from fednpg.collectors.episodes import Episode, Frame, Trial
 from fednpg.config import Settings
 from fednpg.engines.local import LocalEngine
 from fednpg.errors import FedNPGError
-from fednpg.experience.environments import Source
-from fednpg.experience.episodes import Episode, Frame, Trial
 from fednpg.policy.saved import Policy
 
 FIRST_SEED = 10_000

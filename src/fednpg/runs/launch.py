@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from fednpg.collectors.environments import Source
+from fednpg.collectors.survey import Survey
 from fednpg.config import Settings, validated
 from fednpg.engines.base import Engine, common_spaces
 from fednpg.engines.local import LocalEngine
 from fednpg.errors import FedNPGError, InputError, require
-from fednpg.experience.environments import Source
-from fednpg.experience.survey import Survey
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.federation.server import Server
 from fednpg.policy.saved import Policy, load
 from fednpg.policy.spaces import Spaces
@@ -51,10 +51,10 @@ def begin(
         settings = request.settings([survey.task for survey in surveys])
         if start is not None:
             settings = validated(Settings, settings.model_dump() | start.architecture)
-        settings, protocol = _settled(settings, surveys, expected)
+        settings, rules = _settled(settings, surveys, expected)
         _warn_of_unused(request, settings, surveys, served=port is not None)
-        engine.start(protocol, {})
-        server = Server(settings, protocol, engine, start)
+        engine.start(rules, {})
+        server = Server(settings, rules, engine, start)
         _rehearse(evaluator, server.policy())
 
         stack.enter_context(folder.locked())
@@ -62,11 +62,11 @@ def begin(
         seals = trust.seals_of_code(settings) + trust.seals_of_places(settings, port)
         factory = None if settings.env or isinstance(agents, Port) else fingerprint(agents)
         folder.write_record(
-            RunRecord.new(protocol.network.size, serve=port, factory=factory, seals=seals)
+            RunRecord.new(rules.network.size, serve=port, factory=factory, seals=seals)
         )
         if start is not None:
             start.write(folder.start)
-        keeper = Keeper(folder, protocol.learning, engine, server)
+        keeper = Keeper(folder, rules.learning, engine, server)
         keeper.checkpoint()
         folder.write_settings(settings)
         loop = Loop(folder, settings, engine, server, keeper, evaluator, [])
@@ -82,16 +82,16 @@ def carry_on(
         start = load(folder.start) if settings.init_policy is not None and not saved else None
         expected = saved.spaces if saved else start.spaces if start else None
         engine, evaluator = _bring_up(stack, folder, settings, agents)
-        settings, protocol = _settled(settings, engine.open(expected), expected)
-        engine.start(protocol, saved.agents if saved else {})
-        server = Server(settings, protocol, engine, start)
+        settings, rules = _settled(settings, engine.open(expected), expected)
+        engine.start(rules, saved.agents if saved else {})
+        server = Server(settings, rules, engine, start)
         if saved:
             server.restore(saved.server)
             if not (saved.agents or port):
                 log.warning("%s is missing, so the agents start afresh", folder.private)
         _rehearse(evaluator, server.policy())
 
-        keeper = Keeper(folder, protocol.learning, engine, server)
+        keeper = Keeper(folder, rules.learning, engine, server)
         folder.write_settings(settings)
         keeper.checkpoint()  # in today's format, before the record says so
         record = folder.read_record()
@@ -124,18 +124,18 @@ def _bring_up(
 
 def _settled(
     settings: Settings, surveys: Sequence[Survey], expected: Spaces | None
-) -> tuple[Settings, Protocol]:
+) -> tuple[Settings, Rules]:
     spaces = common_spaces(surveys)
     if expected is not None and spaces != expected:
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
     settings = settings.settled(max(survey.discount for survey in surveys))
-    protocol = Protocol(settings.learning, spaces)
-    if settings.agents * protocol.network.size > MAX_TOTAL_PARAMETERS:
+    rules = Rules(settings.learning, spaces)
+    if settings.agents * rules.network.size > MAX_TOTAL_PARAMETERS:
         raise InputError(
-            f"{settings.agents:,} agents with d = {protocol.network.size:,} pass the limit of "
+            f"{settings.agents:,} agents with d = {rules.network.size:,} pass the limit of "
             f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
         )
-    return settings, protocol
+    return settings, rules
 
 
 def _warn_of_unused(

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from fednpg.collectors.episodes import MAX_EPISODE_STEPS
 from fednpg.config import Settings
 from fednpg.engines.base import Engine
 from fednpg.errors import AgentError
-from fednpg.experience.episodes import MAX_EPISODE_STEPS
 from fednpg.federation.exchange import TooFewAgents
 from fednpg.federation.server import Outcome, Server
 from fednpg.policy.saved import Policy

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fednpg.collectors.environments import EnvLike, sources
 from fednpg.config import INCIDENTAL, Settings
 from fednpg.engines.ray_address import chosen_address, why_unreachable
 from fednpg.errors import InputError
-from fednpg.experience.environments import EnvLike, sources
 from fednpg.presets import Request
 from fednpg.runs.folder import Port, RunFolder
 from fednpg.runs.launch import begin, carry_on

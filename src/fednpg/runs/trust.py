@@ -14,9 +14,9 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from fednpg.collectors.environments import is_installed
 from fednpg.config import Settings
 from fednpg.errors import InputError
-from fednpg.experience.environments import is_installed
 from fednpg.runs.folder import RECORD_FILE, Port, RunFolder
 from fednpg.storage.seals import is_sealed, seal
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fednpg.collectors.episodes import Frame
 from fednpg.errors import InputError, require
-from fednpg.experience.episodes import Frame
 from fednpg.storage.files import check_replaceable, replacing
 
 _MARK = b"made by fednpg"

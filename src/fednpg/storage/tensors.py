@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fednpg.arrays import Array, Tree
+from fednpg.arrays import Array, Saved
 from fednpg.errors import InputError
 from fednpg.storage import version_1
 from fednpg.storage.files import write_atomically
@@ -18,7 +18,7 @@ from fednpg.storage.files import write_atomically
 FORMAT_VERSION = 2
 
 
-def save_tree(path: Path, kind: str, tree: Tree, details: Any, private: bool = False) -> None:
+def save_tree(path: Path, kind: str, tree: Saved, details: Any, private: bool = False) -> None:
     """Write arrays as safetensors, marked with their kind, the format version and a checksum."""
     leaves = dict(_leaves(tree))
     header = {"kind": kind, "format_version": FORMAT_VERSION, "details": details}
@@ -29,7 +29,7 @@ def save_tree(path: Path, kind: str, tree: Tree, details: Any, private: bool = F
     write_atomically(path, content, private)
 
 
-def load_tree(path: Path, kind: str) -> tuple[Tree, Any]:
+def load_tree(path: Path, kind: str) -> tuple[Saved, Any]:
     """The arrays and the details that any release's `save_tree` wrote, in today's format."""
     if not path.is_file():
         raise InputError(f"there is no {kind} at {path}")
@@ -76,7 +76,7 @@ def _header(file: Any) -> dict[str, Any]:
     return header if isinstance(header, dict) else {}
 
 
-def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Array]]:
+def _leaves(tree: Saved, prefix: str = "") -> Iterator[tuple[str, Array]]:
     for name, value in tree.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{name}/")
@@ -84,8 +84,8 @@ def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Array]]:
             yield prefix + name, np.asarray(value, order="C")
 
 
-def _tree(leaves: dict[str, Array]) -> Tree:
-    tree: Tree = {}
+def _tree(leaves: dict[str, Array]) -> Saved:
+    tree: Saved = {}
     for name, leaf in leaves.items():
         *parents, last = name.split("/")
         branch = tree

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fednpg.arrays import Array, Tree
+from fednpg.arrays import Array, Saved
 
 _CLIP = np.array(10.0)  # every policy clipped its inputs here, with a normaliser or without
 
@@ -18,21 +18,30 @@ def checksum(leaves: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def migrated(kind: str, tree: Tree, details: Any) -> tuple[Tree, Any]:
+def migrated(kind: str, tree: Saved, details: Any) -> tuple[Saved, Any]:
     if kind == "policy":
         normaliser = tree["normaliser"] | {"clip": _CLIP}
         return tree | {"normaliser": normaliser}, details | {"iterations": 0}
     features, algo = tree["server"]["moments"].shape[-1], details["learning"]["algo"]
 
-    def party(saved: Tree) -> Tree:
+    def party(saved: Saved) -> Saved:
         rest = {name: value for name, value in saved.items() if name != "iteration"}
         return rest | {"shared": _shared(saved["iteration"], saved["shared"], features, algo)}
 
-    agents = {agent: party(saved) for agent, saved in tree.get("engine", {}).items()}
+    def own(saved: Saved) -> Saved:
+        critic = saved["critic"] | {"adam": _adam(saved["critic"]["adam"])}
+        state = _adam(saved["state"]) if algo == "fedppo" else saved.get("state", {})
+        return party(saved) | {"critic": critic, "state": state}
+
+    agents = {agent: own(saved) for agent, saved in tree.get("engine", {}).items()}
     return {"server": party(tree["server"]), "agents": agents}, details
 
 
-def _shared(iteration: Array, snapshot: Array, features: int, algo: str) -> Tree:
+def _adam(saved: Saved) -> Saved:
+    return {"count": saved["updates"], "mu": saved["first"], "nu": saved["second"]}
+
+
+def _shared(iteration: Array, snapshot: Array, features: int, algo: str) -> Saved:
     """A snapshot was θ, the normaliser's mean and scale, and the algorithm's arrays, as bytes."""
     model = 4 * (features + features * (features + 1) // 2) if algo == "fednpg-lean" else 0
     directed = algo in ("fednpg-admm", "fednpg-lean")

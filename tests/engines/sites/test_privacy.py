@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from deployments import Deployment, says
 
+from fednpg.collectors.base import Behaviour
+from fednpg.collectors.gymnasium_env import GymnasiumCollector
 from fednpg.engines.sites.engine import SitesEngine
-from fednpg.experience.rollout import Sampler
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.federation.server import Server
 from fednpg.presets import resolve
 
@@ -23,18 +24,18 @@ def first_report(deployment, *flags):
     private = [f"--env-arg=g={GRAVITY}", "--env-arg=diary=steps.txt"]
     with SitesEngine(SETTINGS, *place) as engine:
         deployment.join("a", *private, *flags, env="toys:Watched-v0")
-        protocol = Protocol(SETTINGS.learning, engine.open(None)[0].spaces)
-        engine.start(protocol, {})
-        return protocol, Server(SETTINGS, protocol, engine).iterate().participants[0]
+        rules = Rules(SETTINGS.learning, engine.open(None)[0].spaces)
+        engine.start(rules, {})
+        return rules, Server(SETTINGS, rules, engine).iterate().participants[0]
 
 
-def replay(protocol, gravity):
+def replay(rules, gravity):
     """The site's batch, if it had this gravity and drew from the run's seed."""
     sampler, shared = (
-        Sampler(gym.make("Pendulum-v1", g=gravity), SETTINGS.seed, 0),
-        protocol.initial,
+        GymnasiumCollector(gym.make("Pendulum-v1", g=gravity), SETTINGS.seed, 0),
+        rules.initial,
     )
-    return sampler.collect(protocol.network, shared.parameters, shared.normaliser, 512, 1)
+    return sampler.collect(Behaviour(rules.network, shared.parameters, shared.normaliser), 512, 1)
 
 
 def steps_rebuilt(batch, truth):
@@ -45,9 +46,9 @@ def steps_rebuilt(batch, truth):
 
 @pytest.mark.parametrize("flags", [[f"--seed={SETTINGS.seed}"], []], ids=["seeded", "defaults"])
 def test_it_can_replay_a_site_only_if_the_site_has_the_runs_seed(spawn, tmp_path, flags):
-    protocol, report = first_report(Deployment(tmp_path, spawn, "a"), *flags)
+    rules, report = first_report(Deployment(tmp_path, spawn, "a"), *flags)
     truth = np.loadtxt(tmp_path / "steps.txt")
-    batches = {gravity: replay(protocol, gravity) for gravity in np.arange(650, 850) / 100}
+    batches = {gravity: replay(rules, gravity) for gravity in np.arange(650, 850) / 100}
     misfits = {g: abs(it.returns.mean() - report.return_mean) for g, it in batches.items()}
     guess = min(misfits, key=misfits.get)
     if flags:

@@ -13,11 +13,12 @@ from deployments import Deployment, free_port, says
 from toys import Target
 
 from fednpg import InputError
+from fednpg.collectors.gymnasium_env import GymnasiumCollector
 from fednpg.engines.sites import authority, wire
 from fednpg.engines.sites.dial import dial
 from fednpg.federation import messages
 from fednpg.federation.agent import Agent
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
 
 SPACES = Spaces(Target.observation_space, Target.action_space)
@@ -35,7 +36,12 @@ def refusal(site):
 def take_place(stream):
     stream.send(HELLO)
     welcome = wire.Welcome.unpack(stream.receive())
-    return Agent(welcome.agent, Target(), Protocol(welcome.learning, SPACES), seed=0)
+    return Agent(
+        welcome.agent,
+        GymnasiumCollector(Target(), 0, welcome.agent),
+        Rules(welcome.learning, SPACES),
+        seed=0,
+    )
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ _FINAL = (
 )
 
 
-class Stream:
+class Connection:
     def __init__(self, channel: Any) -> None:
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         join = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
@@ -50,11 +50,11 @@ class Stream:
 
 
 @contextmanager
-def dial(address: str, credentials: Credentials) -> Iterator[Stream]:
+def dial(address: str, credentials: Credentials) -> Iterator[Connection]:
     """Raises `InputError` for a refusal, and `ConnectionError` where another try may work."""
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.chain)
     with grpc.secure_channel(f"dns:///{address}", tls, _OPTIONS) as channel:
-        stream = Stream(channel)
+        stream = Connection(channel)
         try:
             yield stream
         except grpc.RpcError as error:

@@ -10,7 +10,8 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
-from fednpg.arrays import Tree
+from fednpg.arrays import Saved
+from fednpg.collectors.survey import Survey
 from fednpg.config import Settings
 from fednpg.engines.base import Engine
 from fednpg.engines.sites import wire
@@ -18,8 +19,7 @@ from fednpg.engines.sites.credentials import Credentials
 from fednpg.engines.sites.hub import Hub
 from fednpg.engines.sites.link import Link
 from fednpg.errors import InputError
-from fednpg.experience.survey import Survey
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
 from fednpg.storage.files import write_atomically
 
@@ -41,7 +41,7 @@ class SitesEngine(Engine):
         self.minimum = settings.min_agents or settings.agents
         self._hub = Hub(Credentials.read(certs), settings.agents)
         self._roster = _read_roster(roster)[: settings.agents]
-        self._protocol: Protocol  # set at the start
+        self._rules: Rules  # set at the start
         self._asked: dict[int, Link] = {}  # the links of this iteration
         self._answers: Counter[int] = Counter()  # per agent, since it was welcomed
         self._exchanged = False  # since `available` was last called
@@ -54,8 +54,8 @@ class SitesEngine(Engine):
     def open(self, expected: Spaces | None) -> list[Survey]:
         return self._run(self._gather(expected))
 
-    def start(self, protocol: Protocol, saved: Tree) -> None:
-        self._protocol = protocol
+    def start(self, rules: Rules, saved: Saved) -> None:
+        self._rules = rules
 
     def available(self) -> list[int]:
         if self._exchanged:
@@ -78,7 +78,7 @@ class SitesEngine(Engine):
         if self._refusals[agent] >= MAX_REFUSALS:
             self._loop.call_soon_threadsafe(link.end, f"it keeps sending bad messages: {reason}")
 
-    def save(self, iteration: int) -> Tree:
+    def save(self, iteration: int) -> Saved:
         return {}  # an agent's state stays at its site
 
     def close(self, finished: bool) -> None:
@@ -122,7 +122,7 @@ class SitesEngine(Engine):
             return
         places = {name: agent for agent, name in enumerate(self._roster)}
         absent = [agent for name, agent in places.items() if name not in self._hub.links]
-        learning = self._protocol.learning
+        learning = self._rules.learning
         for link in new:
             if link.name in places:
                 link.agent = places[link.name]
@@ -132,7 +132,7 @@ class SitesEngine(Engine):
             else:
                 link.agent = absent.pop()
                 self._roster[link.agent] = link.name
-            link.assembler.limit, self._answers[link.agent] = self._protocol.largest_reply(), 0
+            link.assembler.limit, self._answers[link.agent] = self._rules.largest_reply(), 0
             if (least := link.hello.min_steps) > learning.steps_of(link.agent):
                 log.warning("site %r will leave: it needs --steps %d or more", link.name, least)
             link.send(wire.Welcome(agent=link.agent, learning=learning).pack())

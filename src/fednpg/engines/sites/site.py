@@ -9,18 +9,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
 
+from fednpg.collectors.environments import Source
+from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.survey import Survey
 from fednpg.engines.pool import CLOSE_SECONDS
 from fednpg.engines.sites import wire
 from fednpg.engines.sites.credentials import Credentials
-from fednpg.engines.sites.dial import Stream, dial, tls_refusal
+from fednpg.engines.sites.dial import Connection, dial, tls_refusal
 from fednpg.errors import AgentError, InputError
-from fednpg.experience.environments import Source
-from fednpg.experience.survey import Survey
 from fednpg.federation import messages
 from fednpg.federation.agent import Agent
-from fednpg.federation.protocol import Protocol
+from fednpg.federation.rules import Rules
 
-Record = Callable[[str, int], None]  # the kind and the bytes of a message that is being sent
+Recorder = Callable[[str, int], None]  # the kind and the bytes of a message that is being sent
 
 RETRY_SECONDS = 0.5, 5.0  # the first and the longest pause
 
@@ -38,7 +39,7 @@ class Terms:
 class Site:
     """It closes its environment on leaving a `with` block, which needs the main thread."""
 
-    def __init__(self, source: Source, terms: Terms, record: Record) -> None:
+    def __init__(self, source: Source, terms: Terms, record: Recorder) -> None:
         self._source, self._terms, self._record = source, terms, record
         with self._explained("cannot make the environment"):
             self._env = source.make(terms.seed)
@@ -102,7 +103,7 @@ class Site:
             kind = InputError if isinstance(error, InputError) else AgentError
             raise kind(f"{context}: {self._source.explain(error)}") from None
 
-    def _converse(self, stream: Stream) -> None:
+    def _converse(self, stream: Connection) -> None:
         hello = self._hello.pack()
         stream.send(hello)
         greeting = stream.receive()
@@ -111,7 +112,7 @@ class Site:
             return
         try:
             agent = self._take_place(wire.Welcome.unpack(greeting))
-            stream.assembler.limit = agent.protocol.largest_request()
+            stream.assembler.limit = agent.rules.largest_request()
             while (request := stream.receive()) is not None:
                 with self._explained(f"agent {agent.index}"):
                     reply = agent.handle(request)
@@ -128,8 +129,9 @@ class Site:
                 f"{terms.min_steps}; a report on so few steps would give them away"
             )
         if self.agent is None or welcome != self._welcome:
-            protocol = Protocol(learning, self._spaces)
+            rules = Rules(learning, self._spaces)
             self._welcome = welcome
-            self.agent = Agent(welcome.agent, self._env, protocol, terms.seed)
+            collector = GymnasiumCollector(self._env, terms.seed, welcome.agent)
+            self.agent = Agent(welcome.agent, collector, rules, terms.seed)
         log.info("joined as agent %d of %d, with %s", welcome.agent, learning.agents, learning.algo)
         return self.agent

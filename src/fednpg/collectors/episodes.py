@@ -1,0 +1,61 @@
+"""Whole episodes of a saved policy, in an environment made for the purpose."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fednpg.arrays import Array
+from fednpg.collectors.environments import Env, time_limit
+from fednpg.collectors.randomness import seed_globals
+from fednpg.collectors.rendering import Camera
+from fednpg.errors import AgentError, InputError
+from fednpg.policy.saved import Policy
+from fednpg.policy.spaces import Spaces
+from fednpg.streams import Stream
+
+MAX_EPISODE_STEPS = 10_000  # in an environment with no time limit
+
+
+@dataclass(frozen=True)
+class Trial:
+    policy: Policy
+    seeds: Sequence[int]  # one per episode
+    deterministic: bool = True
+    max_steps: int | None = None
+    filmed: bool = False
+
+
+@dataclass(frozen=True)
+class Episode:
+    seed: int
+    total: float
+    length: int
+    cut: bool  # it had not ended at the cap on steps
+
+
+@dataclass(frozen=True)
+class Frame:
+    pixels: Array
+    rate: float  # frames a second
+
+
+def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
+    """It pauses before each step, with the frame if the trial is filmed."""
+    spaces = Spaces(env.observation_space, env.action_space)
+    if spaces != trial.policy.spaces:
+        raise InputError(f"the policy has {trial.policy.spaces}, but the environment has {spaces}")
+    cap = (time_limit(env) or MAX_EPISODE_STEPS) if trial.max_steps is None else trial.max_steps
+    camera = Camera(env) if trial.filmed else None
+    for seed in trial.seeds:
+        policy = replace(trial.policy, random=Stream.ACTIONS.generator(seed))
+        seed_globals(seed)
+        observation, _ = env.reset(seed=seed)
+        total, length, over = 0.0, 0, False
+        while not over and length < cap:
+            yield Frame(camera.picture(), camera.rate) if camera else None
+            action, _ = policy.predict(observation, deterministic=trial.deterministic)
+            observation, reward, terminated, truncated, _ = env.step(action)
+            total, length, over = total + float(reward), length + 1, terminated or truncated
+        if not math.isfinite(total):
+            raise AgentError("the environment gave a reward with NaN or infinity")
+        yield Episode(seed, total, length, not over)

@@ -1,1 +1,0 @@
-"""What an agent does alone: step its environment, and judge its actions."""

@@ -1,0 +1,47 @@
+"""Minibatch Adam as one compiled loop, for the critics and for FedPPO."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fednpg.arrays import Array
+from fednpg.models.base import Model, Weights
+
+Adam: TypeAlias = optax.ScaleByAdamState  # over flat vectors
+
+
+def initial_adam(size: int) -> Adam:
+    return Adam(np.zeros((), np.int32), np.zeros(size, np.float32), np.zeros(size, np.float32))
+
+
+def minibatches(samples: int, smallest: int, epochs: int, random: np.random.Generator) -> Array:
+    """Rows of sample indices, all one size. An epoch leaves out the few that do not fill a row."""
+    count = max(1, samples // smallest)
+    size = samples // count
+    orders = [random.permutation(samples)[: count * size] for _ in range(epochs)]
+    return np.reshape(orders, (-1, size)).astype(np.int32)
+
+
+def descend(
+    model: Model[Weights],
+    loss: Callable[[Weights, jax.Array], jax.Array],
+    parameters: Array,
+    adam: Adam,
+    rows: jax.Array,
+    rate: float,
+) -> tuple[Array, Adam]:
+    """Take one Adam step on `loss(parameters, row)` per row. Call it under `jax.jit`."""
+
+    def step(carry: Any, row: jax.Array) -> tuple[Any, None]:
+        current, state = carry
+        change, state = optax.scale_by_adam().update(jax.grad(loss)(current, row), state)
+        return (jax.tree.map(lambda old, by: old - rate * by, current, change), state), None
+
+    state = Adam(adam.count, model.unflatten(adam.mu), model.unflatten(adam.nu))
+    (weights, state), _ = jax.lax.scan(step, (model.unflatten(parameters), state), rows)
+    flat, first, second = (model.flatten(it, jnp) for it in (weights, state.mu, state.nu))
+    return flat, Adam(state.count, first, second)

@@ -1,0 +1,1 @@
+"""Networks: functions from a tree of weights and some inputs to outputs."""

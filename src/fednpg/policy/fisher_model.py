@@ -1,0 +1,57 @@
+"""A Kronecker model of a policy's Fisher matrix, computed from θ and synthetic states."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fednpg.arrays import Array
+from fednpg.models.kronecker import Basis, Spectrum
+from fednpg.policy.network import PolicyNetwork
+
+SYNTHETIC_STATES = 512
+
+
+@dataclass(frozen=True)
+class GaussianStates:
+    mean: Array
+    root: Array  # of the covariance
+
+    @cached_property
+    def spectrum(self) -> Spectrum:
+        """Of the first layer's A. It is known exactly, and a sample of a wide one is poor."""
+        rows = np.block([[self.root, np.zeros((len(self.mean), 1))], [self.mean, 1.0]])
+        return Spectrum.of(rows.T @ rows)
+
+
+def kronecker_basis(
+    network: PolicyNetwork, parameters: Array, model: GaussianStates, random: np.random.Generator
+) -> Basis:
+    mlp, parameters = network.mlp("a Kronecker model"), parameters.astype(float)
+    states = model.mean + random.standard_normal((SYNTHETIC_STATES, len(model.mean))) @ model.root
+    layers = mlp.unflatten(parameters)
+    *inputs, outputs = mlp.activations(layers, states)
+    scores = mlp.backward(layers, inputs, _output_scores(network, parameters, outputs, random))
+    rows = (np.column_stack([it, np.ones(len(it))]) / np.sqrt(len(it)) for it in inputs[1:])
+    inner = [model.spectrum, *(Spectrum.of(it.T @ it) for it in rows)]
+    outer = [Spectrum.of(it.T @ it / len(it)) for it in scores]
+    # The Fisher information of a log standard deviation is 2.
+    return Basis.of(
+        mlp, list(zip(inner, outer, strict=True)), np.full(network.size - mlp.size, 2.0)
+    )
+
+
+def _output_scores(
+    network: PolicyNetwork, parameters: Array, outputs: Array, random: np.random.Generator
+) -> Array:
+    """Random vectors whose covariance is the Fisher matrix at the last layer's outputs."""
+    scores = random.standard_normal(outputs.shape)
+    if not network.groups:
+        scores *= np.exp(-network.log_std(parameters))
+        return np.asarray(scores * (1 - np.tanh(outputs) ** 2) if network.squash else scores)
+    for span in network.spans:
+        odds = np.exp(outputs[:, span] - outputs[:, span].max(axis=1, keepdims=True))
+        chances = odds / odds.sum(axis=1, keepdims=True)
+        weighted = np.sqrt(chances) * scores[:, span]
+        scores[:, span] = weighted - chances * weighted.sum(axis=1, keepdims=True)
+    return scores

@@ -1,0 +1,95 @@
+"""A sweep file: settings at the top, and one or more grids of lists laid over them."""
+
+import hashlib
+import itertools
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fednpg.arguments import merged
+from fednpg.collectors.environments import sources
+from fednpg.config import INCIDENTAL, Settings, read_toml
+from fednpg.errors import InputError, unknown
+from fednpg.presets import Request
+from fednpg.relevance import unused
+
+MAX_RUNS = 10_000
+
+log = logging.getLogger(__name__)
+
+
+def read_sweep(path: Path) -> list[Settings]:
+    """Every run of the file, checked."""
+    fixed = read_toml(path)
+    grids = fixed.pop("grid", None) or [{}]
+    grids = grids if isinstance(grids, list) else [grids]
+    _check_keys(fixed)
+    for grid in grids:
+        _check_grid(path, grid)
+    count = sum(math.prod(map(len, grid.values())) for grid in grids)
+    if count > MAX_RUNS:
+        raise InputError(f"{path} has {count:,} runs; the limit is {MAX_RUNS:,}")
+    runs, used = [], set[str]()
+    notices: dict[str | None, None] = {}
+    for grid in grids:
+        for values in itertools.product(*grid.values()):
+            chosen = _laid_over(fixed, dict(zip(grid, values, strict=True)))
+            preset = chosen.pop("preset", None)
+            request = Request.of(chosen, None, preset)
+            runs.append(request.settings())
+            sources(runs[-1])  # refuses an unknown environment
+            used |= chosen.keys() - unused(runs[-1]).keys()
+            notices[request.shortfall()] = None
+    for name in sorted(set(fixed).union(*grids) - used - {"preset"}):
+        notices[f"{name} has no effect on any run of {path}"] = None
+    for notice in filter(None, notices):
+        log.warning("%s", notice)
+    return runs
+
+
+def by_folder(runs: Iterable[Settings]) -> dict[str, Settings]:
+    """Each distinct run under its folder's name. Of two that differ in length, the longer stays."""
+    return {folder_name(run): run for run in sorted(runs, key=lambda run: run.iterations)}
+
+
+def folder_name(run: Settings) -> str:
+    """The same for the same run in any sweep, so that a file can grow and keep its results."""
+    identity = run.model_dump(mode="json", exclude=set(INCIDENTAL), exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+    task = re.sub(r"[^\w-]+", "-", run.env if isinstance(run.env, str) else "mixed")[:60]
+    return f"{task}-{run.algo}-n{run.agents}-seed{run.seed}-{digest}"
+
+
+def _laid_over(fixed: dict[str, Any], point: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge, and so do the agents' own, one by one."""
+    chosen = merged(fixed, point)
+    lists = [layer.get("agent_env_args") for layer in (fixed, point)]
+    with suppress(TypeError, ValueError, AttributeError):  # then the grid's stand, or are refused
+        chosen["agent_env_args"] = [merged(*pair) for pair in zip(*lists, strict=True)]
+    return chosen
+
+
+def _check_keys(table: dict[str, Any]) -> None:
+    known = [*Settings.model_fields, "preset"]
+    for key in table:
+        if key not in known:
+            raise unknown("key", key, [*known, "grid"])
+
+
+def _check_grid(path: Path, grid: Any) -> None:
+    if not isinstance(grid, dict) or not grid:
+        raise InputError(f"{path} has an empty grid; add [grid] and a list, such as seed = [0, 1]")
+    _check_keys(grid)
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f"{key} in the grid of {path} must be a list of one or more values")
+        if len(set(map(repr, values))) < len(values):
+            raise InputError(
+                f"{key} in the grid of {path} repeats a value; a setting that is itself a list "
+                "needs two levels, as in hidden = [[64, 64]]"
+            )

@@ -1,0 +1,173 @@
+"""Finding runs, and grouping those that differ only in their seed."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fednpg.arguments import flattened
+from fednpg.config import ARGUMENTS, INCIDENTAL, Settings
+from fednpg.errors import InputError
+from fednpg.policy.saved import load
+from fednpg.runs.folder import RECORD_FILE, RunFolder
+from fednpg.runs.metrics import Metrics, read_metrics
+
+# A label uses these settings before any other.
+_FOREMOST = ("env", "algo", "agents", "participation")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """What a run folder says, finished or not."""
+
+    settings: Settings
+    parameters: int
+    history: Sequence[Metrics]
+    factory: str | None = None  # its fingerprint
+    start: str | None = None  # the digest of the policy that it started from
+
+    @classmethod
+    def read(cls, path: Path) -> "StoredRun":
+        folder = RunFolder(path)
+        record, start = folder.read_record(), folder.start
+        return cls(
+            folder.read_settings(),
+            record.parameters,
+            read_metrics(folder.metrics),
+            record.factory,
+            load(start).digest if start.exists() else None,
+        )
+
+    def traits(self) -> dict[str, Any]:
+        """All that makes it an experiment of its own. Each argument of its environment is one."""
+        values = {name: it for name, it in self.settings if name not in {*INCIDENTAL, "seed"}}
+        arguments = {name: it for name in ARGUMENTS if (it := values.pop(name))}
+        return (
+            {name: values[name] for name in _FOREMOST}
+            | values
+            | {key: repr(it) for key, it in sorted(flattened(arguments).items())}
+            | {"factory": self.factory, "start": self.start}
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    task: str
+    label: str
+    differing: dict[str, str]  # its value of each setting that differs between the groups
+    records: Sequence[StoredRun]
+
+    @property
+    def shortest(self) -> int:
+        return min(len(record.history) for record in self.records)
+
+
+def find_records(folders: Iterable[Path]) -> list[StoredRun]:
+    """Every run at or below the folders that has logged an iteration."""
+    paths = set()
+    for folder in folders:
+        if not (found := set(_runs_in(folder))):
+            raise InputError(f"there is no run in {folder}")
+        paths |= found
+    records = []
+    for path in sorted(paths):
+        record = StoredRun.read(path) if RunFolder(path).config.exists() else None
+        if record and record.history:
+            records.append(record)
+        else:
+            log.warning("%s has no iteration yet, and is left out", path)
+    if not records:
+        raise InputError("no run has finished an iteration yet")
+    return records
+
+
+def grouped(records: Sequence[StoredRun]) -> list[Group]:
+    traits = [record.traits() for record in records]
+    names = list(dict.fromkeys(name for one in traits for name in one))
+    order = sorted(range(len(records)), key=lambda at: [_order(traits[at].get(n)) for n in names])
+    members: dict[tuple[str, ...], list[StoredRun]] = {}
+    for at in order:
+        key = tuple(_text(traits[at].get(name)) for name in names)
+        members.setdefault(key, []).append(records[at])
+    rows, seeds = [], []
+    for key, alike in members.items():
+        for number, one_of_each in enumerate(_without_repeated_seeds(alike), 1):
+            rows.append(dict(zip(names, key, strict=True)) | {"repeat": str(number)})
+            seeds.append(one_of_each)
+    _blank_shared_arguments(rows)
+    differing = [name for name in [*names[1:], "repeat"] if len({row[name] for row in rows}) > 1]
+    telling = _telling(rows, differing)
+    return [
+        Group(
+            row["env"] or "unnamed environment",
+            ", ".join(row[n] if n == "algo" else f"{n} = {row[n]}" for n in telling or ["algo"]),
+            {name: row[name] for name in differing},
+            own,
+        )
+        for row, own in zip(rows, seeds, strict=True)
+    ]
+
+
+def _runs_in(folder: Path) -> Iterator[Path]:
+    """Links are followed, but no folder is entered twice."""
+    entered = set()
+    for parent, children, files in os.walk(folder, followlinks=True):
+        if (path := Path(parent).resolve()) in entered:
+            children.clear()
+        elif RECORD_FILE in files:
+            yield path
+        entered.add(path)
+
+
+def _without_repeated_seeds(records: Sequence[StoredRun]) -> list[list[StoredRun]]:
+    """Copies of a run count once. Runs that share a seed, yet differ, go to different groups."""
+    by_seed: dict[int, list[StoredRun]] = {}
+    for record in sorted(records, key=lambda it: (it.settings.seed, -len(it.history))):
+        distinct = by_seed.setdefault(record.settings.seed, [])
+        if not any(_starts(record, longer) for longer in distinct):
+            distinct.append(record)
+    repeats = range(max(map(len, by_seed.values())))
+    return [[runs[at] for runs in by_seed.values() if at < len(runs)] for at in repeats]
+
+
+def _starts(record: StoredRun, longer: StoredRun) -> bool:
+    pairs = zip(record.history, longer.history, strict=False)
+    return all(replace(one, seconds=other.seconds) == other for one, other in pairs)
+
+
+def _blank_shared_arguments(rows: list[dict[str, str]]) -> None:
+    """An argument may be a password. It is shown only where it tells a task's runs apart."""
+    for task in {row["env"] for row in rows}:
+        own = [row for row in rows if row["env"] == task]
+        for name in (name for name in own[0] if name.startswith(ARGUMENTS)):
+            if len({row[name] for row in own}) == 1:
+                for row in own:
+                    row[name] = ""
+
+
+def _telling(rows: list[dict[str, str]], names: list[str]) -> list[str]:
+    """The settings that tell groups apart, without those that merely follow from earlier ones."""
+    chosen: list[str] = []
+
+    def distinct(names: list[str]) -> int:
+        return len({tuple(row[name] for name in ["env", *names]) for row in rows})
+
+    for name in names:
+        if distinct([*chosen, name]) > distinct(chosen):
+            chosen.append(name)
+    return chosen
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_text, value))
+    return "" if value is None else str(value)
+
+
+def _order(value: Any) -> tuple[list[float], str]:
+    parts = value if isinstance(value, tuple) else (value,)
+    return [part for part in parts if isinstance(part, int | float)], _text(value)

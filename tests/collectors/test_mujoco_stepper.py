@@ -1,0 +1,67 @@
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from fednpg.collectors.mujoco_stepper import accelerated
+
+TASKS = ("Swimmer", "HalfCheetah", "Hopper", "Walker2d", "Humanoid")
+CASES = [
+    *((f"{task}-v{version}", {}) for task in TASKS for version in (4, 5)),
+    ("Ant-v5", {}),
+    ("Ant-v5", {"include_cfrc_ext_in_observation": False, "healthy_z_range": (0.5, 0.8)}),
+    ("Hopper-v4", {"terminate_when_unhealthy": False, "healthy_reward": 2.0}),
+    ("Hopper-v5", {"terminate_when_unhealthy": False, "frame_skip": 2, "ctrl_cost_weight": 1}),
+    ("Walker2d-v5", {"exclude_current_positions_from_observation": False}),
+    ("Humanoid-v5", {"include_cinert_in_observation": False, "contact_cost_range": (0, 0.01)}),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+@pytest.mark.parametrize(("name", "arguments"), CASES)
+def test_its_steps_equal_gymnasiums(name, arguments):
+    stock, other = (gym.make(name, max_episode_steps=120, **arguments) for _ in range(2))
+    fast = accelerated(other)
+    assert fast is not other
+    stock.action_space.seed(0)
+    for episode in range(4):
+        np.testing.assert_array_equal(fast.reset(seed=episode)[0], stock.reset(seed=episode)[0])
+        over = False
+        while not over:
+            action = stock.action_space.sample()
+            expected, found = stock.step(action), fast.step(action)
+            np.testing.assert_array_equal(found[0], expected[0])
+            assert found[1] == pytest.approx(expected[1], abs=1e-6)
+            assert found[2:4] == expected[2:4]
+            over = any(expected[2:4])
+
+
+@pytest.mark.parametrize(
+    ("name", "member"),
+    [("Hopper-v5", "_get_rew"), ("Ant-v5", "_get_obs"), ("Swimmer-v4", "do_simulation")],
+)
+def test_a_task_with_a_replaced_method_keeps_its_own_step(name, member, monkeypatch):
+    patched, stock = gym.make(name), gym.make(name)
+    original = getattr(type(stock.unwrapped), member)
+    setattr(patched.unwrapped, member, functools.partial(original, patched.unwrapped))
+    assert (accelerated(patched) is patched, accelerated(stock) is stock) == (True, False)
+    disguised = functools.wraps(original)(lambda *arguments: original(*arguments))
+    monkeypatch.setattr(type(stock.unwrapped), member, disguised)
+    assert accelerated(stock) is stock
+
+
+def test_a_replaced_property_or_a_wrappers_replaced_step_is_respected(monkeypatch):
+    outer, hopper = gym.make("Hopper-v5"), gym.make("Hopper-v5")
+    outer.step = lambda action: None
+    assert accelerated(outer) is outer
+    monkeypatch.setattr(type(hopper.unwrapped), "is_healthy", property(lambda _: True))
+    assert accelerated(hopper) is hopper
+
+
+def test_a_wrapped_or_subclassed_task_keeps_its_own_step():
+    class Mine(type(gym.make("Hopper-v5").unwrapped)):
+        pass
+
+    for env in (gym.wrappers.ClipAction(gym.make("Hopper-v5")), Mine(), gym.make("Reacher-v5")):
+        assert accelerated(env) is env

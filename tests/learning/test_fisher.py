@@ -1,0 +1,112 @@
+import jax
+import numpy as np
+import pytest
+
+from fednpg.learning.conjugate_gradients import solve
+from fednpg.learning.surrogate import Surrogate
+from fednpg.models.mlp import MLP
+from fednpg.policy.distributions import distribution
+from fednpg.policy.fisher_model import GaussianStates, kronecker_basis
+from fednpg.policy.network import PolicyNetwork
+
+NETWORKS = {
+    "gaussian": PolicyNetwork(MLP((3, 5, 2), "tanh"), 2, (), False),
+    "squashed": PolicyNetwork(MLP((3, 5, 2), "relu"), 2, (), True),
+    "categorical": PolicyNetwork(MLP((3, 5, 5), "tanh"), 5, (2, 3), False),
+}
+
+
+def make_problem(network, samples=40):
+    random = np.random.default_rng(0)
+    parameters = random.normal(0, 0.5, network.size).astype(np.float32)
+    inputs = random.normal(size=(samples, 3)).astype(np.float32)
+    noisy = network.outputs(parameters, inputs) + network.noise(parameters, samples, random)
+    advantages = random.normal(size=samples).astype(np.float32)
+    return Surrogate(
+        network, parameters, inputs, network.mode(noisy).astype(np.float32), advantages
+    )
+
+
+def dense_fisher(network, parameters, inputs):
+    """JᵀMJ in float64 NumPy: J by central differences, and M from the textbook."""
+    parameters = parameters.astype(float)
+    differences = [
+        network.outputs(parameters + step, inputs) - network.outputs(parameters - step, inputs)
+        for step in 1e-6 * np.eye(network.size)
+    ]
+    jacobians = np.stack(differences, axis=-1) / 2e-6
+    fisher = np.diag(2.0 * (np.arange(network.size) >= network.model.size))
+    for jacobian, outputs in zip(jacobians, network.outputs(parameters, inputs), strict=True):
+        metric = np.zeros((len(outputs), len(outputs)))
+        for span in network.spans:
+            chances = np.exp(outputs[span]) / np.exp(outputs[span]).sum()
+            metric[span, span] = np.diag(chances) - np.outer(chances, chances)
+        if not network.groups:
+            metric = np.diag(np.exp(-2 * network.log_std(parameters)))
+        fisher += jacobian.T @ metric @ jacobian / len(inputs)
+    return fisher
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_products_equal_the_dense_fisher_matrix_and_the_hessian_of_the_kl(name):
+    network = NETWORKS[name]
+    problem = make_problem(network)
+    products = np.array([problem.fisher(unit) for unit in np.eye(network.size)])
+    dense = dense_fisher(network, problem.parameters, problem.inputs)
+    with jax.enable_x64():
+        start, inputs = problem.parameters.astype(float), problem.inputs.astype(float)
+
+        def kl(new):
+            old = distribution(network, network.unflatten(start), inputs)
+            return old.kl(distribution(network, network.unflatten(new), inputs)).mean()
+
+        hessian = np.array(jax.jit(jax.hessian(kl))(start))
+    for matrix in (products, hessian, problem.fisher_matrix()):
+        np.testing.assert_allclose(matrix, dense, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_gradient_is_the_slope_of_the_measured_gain(name):
+    problem = make_problem(NETWORKS[name])
+    steps = 1e-3 * np.eye(len(problem.parameters), dtype=np.float32)
+    up, down = (
+        np.array([problem.measure(problem.parameters + sign * step)[0] for step in steps])
+        for sign in (1, -1)
+    )
+    np.testing.assert_allclose(problem.gradient, (up - down) / 2e-3, atol=2e-3)
+
+
+def test_conjugate_gradients_equal_a_dense_solve():
+    random = np.random.default_rng(0)
+    factor, target = random.normal(size=(30, 12)), random.normal(size=12)
+    matrix = factor.T @ factor
+    expected = np.linalg.solve(matrix + 0.1 * np.eye(12), target)
+    np.testing.assert_allclose(solve(matrix.dot, target, 0.1, 30), expected, rtol=1e-5)
+
+
+def test_a_singular_matrix_gives_a_zero_solution():
+    assert not solve(np.zeros((3, 3)).dot, np.ones(3), 0.0, 10).any()
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_kronecker_basis_is_orthonormal(name):
+    problem, random = make_problem(NETWORKS[name]), np.random.default_rng(1)
+    basis = kronecker_basis(
+        problem.network, problem.parameters, GaussianStates(np.zeros(3), np.eye(3)), random
+    )
+    vector = random.normal(size=problem.network.size)
+    np.testing.assert_allclose(basis.vector(basis.coordinates(vector)), vector, atol=1e-10)
+    assert np.linalg.norm(basis.coordinates(vector)) == pytest.approx(np.linalg.norm(vector))
+
+
+def test_the_kronecker_model_of_a_linear_gaussian_policy_is_its_fisher_matrix(monkeypatch):
+    monkeypatch.setattr("fednpg.policy.fisher_model.SYNTHETIC_STATES", 20_000)
+    network = PolicyNetwork(MLP((3, 2), "tanh"), 2, (), False)
+    problem, random = make_problem(network, 20_000), np.random.default_rng(1)
+    mean, root = np.array([1.0, 0, -2]), np.array([[1, 0.5, 0], [0.5, 2, 0], [0, 0, 0.3]])
+    problem.inputs = (mean + problem.inputs @ root).astype(np.float32)
+    basis = kronecker_basis(network, problem.parameters, GaussianStates(mean, root), random)
+    vectors = np.array([basis.vector(unit) for unit in np.eye(network.size)])
+    fisher = problem.fisher_matrix()
+    modelled = vectors.T * basis.curvature @ vectors
+    np.testing.assert_allclose(modelled, fisher, atol=0.03 * fisher.max())
