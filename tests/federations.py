@@ -5,23 +5,25 @@ from toys import SMALL, Target
 
 from fednpg.collectors.gymnasium_env import GymnasiumCollector
 from fednpg.federation.agent import Agent
-from fednpg.federation.exchange import Transport
 from fednpg.federation.rules import Rules
 from fednpg.federation.server import Server
+from fednpg.federation.transport import Transport
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve
 
 
 class Federation(Transport):
     def __init__(self, env=Target, **settings):
-        self.settings = resolve(SMALL | settings).settled(0.99)
-        spaces = Spaces(env().observation_space, env().action_space)
+        """`env` makes each agent's environment, or is a list with a factory for each."""
+        envs = env if isinstance(env, list) else [env]
+        spaces = Spaces(envs[0]().observation_space, envs[0]().action_space)
+        self.settings = resolve(SMALL | settings).settled(0.99, spaces.features)
         self.rules = Rules(self.settings.learning, spaces)
         # A protocol each, so that no agent borrows a result from another's cache.
         self.agents = [
             Agent(
                 index,
-                GymnasiumCollector(env(), self.settings.seed, index),
+                GymnasiumCollector(envs[index % len(envs)](), self.settings.seed, index),
                 Rules(self.settings.learning, spaces),
                 self.settings.seed,
             )
@@ -51,7 +53,7 @@ class Federation(Transport):
 
     def pooled_problem(self):
         """The last iteration's samples, as if one agent had drawn them all."""
-        problems = [agent.problem for agent in self.agents]
+        problems = [agent.work.problem for agent in self.agents]
         samples = [
             np.concatenate([getattr(problem, name) for problem in problems])
             for name in ("inputs", "choices", "advantages")

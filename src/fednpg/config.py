@@ -33,6 +33,8 @@ MAX_AGENTS = 10_000
 MAX_STEPS = 1_000_000
 MAX_FILE_BYTES = 1 << 20
 GAE_LAMBDA = 0.9
+MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
+LEAN_OWN_STEPS = 512  # from this batch on, fednpg-lean saves a shared critic's bytes
 ARGUMENTS = ("env_args", "agent_env_args")
 # These change how a run is carried out and watched, or how far it goes, but not its path.
 INCIDENTAL = frozenset(
@@ -73,13 +75,15 @@ class Learning(BaseModel):
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
     standardise: bool = True
-    """Standardise each agent's advantages and critic targets, so that any reward scale works."""
+    """Standardise the federation's advantages, so that any scale or unit of reward works."""
     gamma: float | None = Field(None, ge=0, le=1)
     """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """λ of the advantages. Unset: 0.9."""
     rho: float = Field(0.1, gt=0)
     """ρ, the penalty of fednpg-admm."""
+    mean_gradient: bool = True
+    """Let fednpg-admm's agents solve against the mean gradient, which small batches need."""
     damping: float = Field(0.03, ge=0)
     """What is added to the diagonal of each Fisher matrix."""
     cg_steps: int = Field(10, ge=1, le=200)
@@ -90,16 +94,18 @@ class Learning(BaseModel):
     """The share of the d coordinates that fednpg-lean sends."""
     momentum: float = Field(0.5, ge=0, lt=1)
     """How much of its last direction fednpg-lean keeps."""
+    critic: Literal["shared", "own"] | None = None
+    """One critic, fitted through sums, or one per agent. Unset: shared, but see the method."""
     critic_hidden: Layers = (64, 64)
     """The widths of each critic's hidden layers."""
     critic_lr: float = Field(2e-3, gt=0, le=1)
-    """The critics' Adam learning rate."""
+    """An own critic's Adam learning rate."""
     critic_epochs: int = Field(10, ge=1, le=100)
-    """A critic's passes over each batch."""
+    """An own critic's passes over each batch."""
     critic_batch: int = Field(64, ge=2)
-    """The critics' smallest minibatch."""
+    """An own critic's smallest minibatch."""
     critic_memory: int = Field(2048, ge=0, le=MAX_STEPS)
-    """How many recent steps a critic learns from, in whole batches and at least one."""
+    """How many recent steps an own critic learns from, in whole batches and at least one."""
     ppo_lr: float = Field(1e-3, gt=0, le=1)
     """The Adam learning rate of fedppo."""
     ppo_epochs: int = Field(10, ge=1, le=100)
@@ -210,9 +216,12 @@ class Settings(Learning):
     def has_arguments(self) -> bool:
         return bool(self.env_args or any(self.agent_env_args))
 
-    def settled(self, discount: float) -> Self:
-        """With one γ and one λ for the whole federation. `discount` is what suits its tasks."""
-        unset = {"gamma": discount, "gae_lambda": GAE_LAMBDA}
+    def settled(self, discount: float, features: int) -> Self:
+        """With what is unset chosen for the federation. `discount` is what suits its tasks."""
+        frugal = self.algo == "fednpg-lean" and min(self.steps) >= LEAN_OWN_STEPS
+        too_wide = max((features, *self.critic_hidden)) > MAX_KRONECKER_WIDTH
+        critic = "own" if frugal or too_wide else "shared"
+        unset = {"gamma": discount, "gae_lambda": GAE_LAMBDA, "critic": critic}
         return self.model_copy(
             update={name: value for name, value in unset.items() if getattr(self, name) is None}
         )

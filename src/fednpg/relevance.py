@@ -4,13 +4,14 @@ from fednpg.config import Settings
 
 _NATURAL = ("fednpg-admm", "fednpg-lean", "fednpg", "fednpg-cg")
 OF_ALGORITHMS = {  # the settings that only some algorithms use
-    "rho": ("fednpg-admm",),
+    **dict.fromkeys(("rho", "mean_gradient"), ("fednpg-admm",)),
     "cg_steps": ("fednpg-admm", "fednpg", "fednpg-cg"),
     **dict.fromkeys(("coordinates", "momentum"), ("fednpg-lean",)),
     **dict.fromkeys(("ppo_lr", "ppo_epochs", "ppo_batch", "ppo_clip"), ("fedppo",)),
     **dict.fromkeys(("damping", "std_rate", "delta", "delta_halflife"), _NATURAL),
     **dict.fromkeys(("true_curvature", "line_search"), _NATURAL),
 }
+_OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
 _OF_RAY = ("ray_address", "ray_cpus", "ray_gpus")
 OF_OWN_AGENTS = ("engine", "workers", "eval_every", "eval_episodes", *_OF_RAY)
 
@@ -25,6 +26,7 @@ def unused(settings: Settings, served: bool = False, discrete: bool = False) -> 
         "on the local engine": not served
         and settings.engine == "local"
         and (*_OF_RAY, "min_agents"),
+        "with a shared critic": settings.critic == "shared" and _OF_OWN_CRITICS,
         "without eval_every": not settings.eval_every and ("eval_episodes",),
         "with init_policy": settings.init_policy and ("hidden", "activation", "squash", "log_std"),
         "with discrete actions": discrete and ("squash", "log_std", "std_rate"),

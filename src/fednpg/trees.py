@@ -19,8 +19,19 @@ def leaves(tree: object) -> list[Array]:
 
 
 def rebuilt(like: T, arrays: Iterable[Array]) -> T:
-    """A tree with the structure of `like`."""
-    return cast(T, optree.tree_structure(cast(Any, like)).unflatten(arrays))
+    """A tree with the structure of `like`. Where that has a plain number, so has this."""
+    olds, structure = optree.tree_flatten(cast(Any, like))
+    pairs = zip(olds, arrays, strict=True)
+    return cast(
+        T,
+        structure.unflatten(
+            new.item() if isinstance(old, int | float) else new for old, new in pairs
+        ),
+    )
+
+
+def scaled(tree: T, factor: float) -> T:
+    return cast(T, optree.tree_map(lambda leaf: leaf * factor, cast(Any, tree)))
 
 
 def saved(tree: object) -> Saved:

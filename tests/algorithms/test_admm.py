@@ -5,39 +5,52 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fednpg.algorithms.admm import ADMM
-from fednpg.algorithms.base import Reply
+from fednpg.algorithms.admm import ADMM, LocalSolution
+from fednpg.algorithms.base import Pooled, Sent
 from fednpg.config import Learning
 
 N, D, RHO = 8, 6, 1.0
 
 
 class Quadratic:
-    def __init__(self, samples=(1,) * N):
+    def __init__(self, samples=(1,) * N, mean_gradient=False):
         random = np.random.default_rng(0)
         factors = random.normal(size=(N, 10, D))
         self.fishers = factors.transpose(0, 2, 1) @ factors / 10
         self.gradients, self.samples = random.normal(size=(N, D)), samples
-        learning = Learning(agents=N, rho=RHO, damping=0, cg_steps=50)
+        learning = Learning(agents=N, rho=RHO, damping=0, cg_steps=50, mean_gradient=mean_gradient)
         self.admm = ADMM(learning, SimpleNamespace(size=D))
-        self.states = [self.admm.initial_agent_state()] * N
-        self.ledger = self.admm.initial_server_state()
-        self.shared = SimpleNamespace(carried=self.admm.initial_carried())
+        self.shared = SimpleNamespace(carried=self.admm.carried)
+        self.states, self.balance = [self.admm.agent_state] * N, self.admm.server_state
 
     def iterate(self, drawn):
-        admm, replies = self.admm, []
-        for agent in drawn:
-            product = self.fishers[agent].dot
-            problem = SimpleNamespace(
-                gradient=self.gradients[agent], linearised=lambda p=product: p
+        admm, shared, sent = self.admm, self.shared, {}
+        weights = [self.samples[agent] for agent in drawn]
+        problems = {
+            agent: SimpleNamespace(
+                gradient=self.gradients[agent], linearised=lambda a=agent: self.fishers[a].dot
             )
-            _, message = admm.contribute(self.states[agent], self.shared, problem, agent)
-            replies.append(Reply(agent, self.samples[agent], message))
-        broadcast = admm.combine(self.ledger, self.shared, replies, None).broadcast
-        self.ledger = admm.record(self.ledger, replies, broadcast)
-        for it in replies:
-            self.states[it.agent] = admm.settle(self.states[it.agent], it.message, broadcast)
-        direction, self.shared.carried = admm.direction(self.shared, broadcast)
+            for agent in drawn
+        }
+
+        def mean(vectors):
+            return np.dot(weights, vectors) / sum(weights)
+
+        def ask(question):
+            for agent, problem in problems.items():
+                answer = admm.answer(self.states[agent], shared, problem, question)
+                sent[agent] = Sent(sent[agent].term, answer)
+            return Pooled(mean([it.answer for it in sent.values()]), sum(weights))
+
+        for agent, problem in problems.items():
+            sent[agent] = Sent(admm.contribute(self.states[agent], shared, problem, agent)[1])
+        terms = LocalSolution(*map(mean, zip(*(it.term for it in sent.values()), strict=True)))
+        self.balance, proposal = admm.combine(
+            self.balance, shared, Pooled(terms, sum(weights)), ask
+        )
+        for agent in drawn:
+            self.states[agent] = admm.settle(self.states[agent], sent[agent], proposal.broadcast)
+        direction, shared.carried = admm.direction(shared, proposal.broadcast)
         return direction
 
     def dual_sum(self):
@@ -49,10 +62,15 @@ class Quadratic:
         return np.linalg.solve(fisher, weights @ self.gradients[agents])
 
 
+@pytest.mark.parametrize("mean_gradient", [False, True])
 @pytest.mark.parametrize("drawn", [8, 6, 4])
 @pytest.mark.parametrize("samples", [(1,) * N, range(1, N + 1)])
-def test_it_converges_to_the_pooled_direction_and_the_duals_sum_to_zero(drawn, samples):
-    quadratic, random = Quadratic(samples), np.random.default_rng(1)
+def test_it_converges_to_the_pooled_direction_and_the_duals_sum_to_zero(
+    drawn, samples, mean_gradient
+):
+    quadratic, random = Quadratic(samples, mean_gradient), np.random.default_rng(1)
+    if mean_gradient:  # the mean of those drawn is a sample of it, which never settles
+        quadratic.gradients[:] = quadratic.gradients if drawn == N else quadratic.gradients[0]
     for _ in range(300):
         direction = quadratic.iterate(sorted(random.choice(N, drawn, replace=False)))
         assert quadratic.dual_sum() < 1e-4
@@ -74,8 +92,8 @@ def test_after_an_agent_leaves_for_good_it_converges_to_the_answer_of_the_rest()
     quadratic = Quadratic()
     for _ in range(20):
         quadratic.iterate(range(N))
-    quadratic.ledger = quadratic.admm.forget(quadratic.ledger, [0])
-    quadratic.states[0] = quadratic.admm.initial_agent_state()
+    quadratic.balance = quadratic.admm.server_state
+    quadratic.states = [quadratic.admm.restarted(state) for state in quadratic.states]
     for _ in range(200):
         direction = quadratic.iterate(range(1, N))
         assert quadratic.dual_sum() < 1e-4

@@ -33,8 +33,10 @@ def test_it_learns_through_the_codec_with_fewer_bytes(train, algo):
 
 
 @pytest.mark.parametrize("participation", [1, 0.5])
-def test_a_resumed_run_equals_one_left_alone(train, algo, participation):
-    settings = {"algo": algo, "agents": 4, "participation": participation, "critic_memory": 192}
+@pytest.mark.parametrize("critic", ["shared", "own"])
+def test_a_resumed_run_equals_one_left_alone(train, algo, participation, critic):
+    settings = {"algo": algo, "agents": 4, "participation": participation, "critic": critic}
+    settings |= {"critic_memory": 192}
     whole, half = train(iterations=10, **settings), train(iterations=5, **settings)
     fednpg.resume(half.path, iterations=10, progress=False)
     assert outcome(half.path) == outcome(whole.path)
@@ -48,13 +50,14 @@ def test_the_order_of_replies_changes_nothing(algo):
     assert forward.parameters.tobytes() == backward.parameters.tobytes()
 
 
-def test_every_agent_that_returns_holds_the_servers_parameters(algo):
-    federation = Federation(algo=algo, agents=4, participation=0.25)
+@pytest.mark.parametrize("bits", [3, 32])
+def test_every_agent_that_returns_holds_the_servers_state(algo, bits):
+    federation = Federation(algo=algo, agents=4, participation=0.25, bits=bits)
     for _ in range(25):
-        expected = federation.parameters
+        expected = federation.server.shared
         (result,) = federation.iterate(1)
         (agent,) = result.participants
-        assert federation.agents[agent].shared.parameters.tobytes() == expected.tobytes()
+        assert federation.agents[agent].replica.shared.snapshot() == expected.snapshot()
         assert not result.repaired
 
 
@@ -85,15 +88,15 @@ def test_the_counted_bytes_are_the_bytes_sent(algo):
         sum(len(message) for pair in federation.traffic for message in pair[side].values())
         for side in (0, 1)
     )
-    assert sum(it.bytes_down for it in results) == down
-    assert sum(it.bytes_up for it in results) == up
+    assert sum(it.traffic.down for it in results) == down
+    assert sum(it.traffic.up for it in results) == up
 
 
 def test_no_message_holds_a_trajectory(algo):
-    """A message's size is the same for a batch four times as long, bar its counts of steps."""
+    """A message's size is the same for a batch four times as long."""
     sizes = []
     for steps in (64, 256):
         federation = Federation(algo=algo, steps=steps)
         federation.iterate(2)
         sizes.append(max(len(it) for _, replies in federation.traffic for it in replies.values()))
-    assert sizes[1] - sizes[0] <= 2
+    assert sizes[0] == sizes[1]

@@ -5,12 +5,12 @@ import pytest
 from federations import Federation
 from toys import error_on_target
 
-LEAN = {"algo": "fednpg-lean", "hidden": (64, 64), "agents": 4, "gamma": 0}
+LEAN = {"algo": "fednpg-lean", "hidden": (64, 64), "agents": 4, "gamma": 0, "critic": "own"}
 
 
 def test_it_moves_under_one_bit_per_parameter():
     federation = Federation(**LEAN)
-    moved = sum(it.bytes_up + it.bytes_down for it in federation.iterate(20))
+    moved = sum(it.traffic.up + it.traffic.down for it in federation.iterate(20))
     assert 8 * moved / (20 * 4) < federation.rules.network.size
 
 
@@ -19,15 +19,18 @@ def test_a_mismatch_is_noticed_and_repaired(algo):
     federation = Federation(algo=algo)
     federation.iterate(3)
     agent = federation.agents[1]
-    agent.shared = replace(agent.shared, parameters=np.nextafter(agent.shared.parameters, 9))
+    shared = agent.replica.shared
+    off = replace(shared, parameters=np.nextafter(shared.parameters, 9))
+    agent.replica = replace(agent.replica, shared=off)
     expected = federation.parameters
     (repair,) = federation.iterate(1)
     assert (repair.repaired, list(repair.participants)) == ([1], [0, 1])
-    assert agent.shared.parameters.tobytes() == expected.tobytes()
+    assert agent.replica.shared.parameters.tobytes() == expected.tobytes()
     assert not any(it.repaired for it in federation.iterate(3))
 
 
-def test_an_agent_whose_arithmetic_differs_in_the_last_bits_costs_few_bytes(monkeypatch):
+@pytest.mark.parametrize("critic", ["own", "shared"])
+def test_an_agent_whose_arithmetic_differs_in_the_last_bits_costs_few_bytes(monkeypatch, critic):
     """Its matrices are off by a few units in the last place, going into and out of each eigh."""
     random, eigh, calls = np.random.default_rng(0), np.linalg.eigh, []
 
@@ -39,7 +42,7 @@ def test_an_agent_whose_arithmetic_differs_in_the_last_bits_costs_few_bytes(monk
         values, vectors = eigh(jitter(matrix))
         return jitter(values), jitter(vectors) * random.choice([-1, 1], len(values))
 
-    same, mixed = Federation(**LEAN), Federation(**LEAN)
+    same, mixed = (Federation(**LEAN | {"critic": critic}) for _ in range(2))
     handle = mixed.agents[1].handle
 
     def on_another_cpu(request):
@@ -52,4 +55,4 @@ def test_an_agent_whose_arithmetic_differs_in_the_last_bits_costs_few_bytes(monk
     assert calls
     assert all(len(it.participants) == 4 for it in odd)
     assert error_on_target(mixed.server.policy()) < 0.06
-    assert sum(it.bytes_down for it in odd) < 1.1 * sum(it.bytes_down for it in plain)
+    assert sum(it.traffic.down for it in odd) < 1.1 * sum(it.traffic.down for it in plain)

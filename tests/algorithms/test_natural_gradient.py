@@ -58,12 +58,12 @@ def test_the_true_curvature_meets_the_radius_in_spite_of_damping():
 
 
 def test_admm_sends_two_vectors_up_and_little_else():
-    federation = Federation(hidden=(64, 64))
+    federation = Federation(hidden=(64, 64), critic="own")
     vectors = 2 * 4 * federation.rules.network.size
-    assert all(0 < it.bytes_up / 2 - vectors < 2000 for it in federation.iterate(3))
+    assert all(0 < it.traffic.up / 2 - vectors < 2000 for it in federation.iterate(3))
 
 
 def test_the_dense_method_sends_its_matrix():
     federation = Federation(algo="fednpg")
     size = federation.rules.network.size
-    assert federation.iterate(1)[0].bytes_up / 2 > 4 * (size * (size + 1) / 2 + size)
+    assert federation.iterate(1)[0].traffic.up / 2 > 4 * (size * (size + 1) / 2 + size)

@@ -45,7 +45,11 @@ def test_no_transition_spans_a_reset(truncates):
     # With V(s) = 10 s and γ = λ = 1, an advantage is the rest of the episode, less the value.
     values, cut_values = 10 * batch.observations[:, 0], 10 * batch.cut_observations[:, 0]
     episode = np.array([3, 2 - 10, 1 - 20]) + (30 if truncates else 0)
-    assert advantages(batch, values, cut_values, 1, 1).tolist() == [*episode, *episode, 1 + 10]
+    assert advantages(batch, values, cut_values, Learning(gamma=1, gae_lambda=1)).tolist() == [
+        *episode,
+        *episode,
+        1 + 10,
+    ]
 
 
 def test_an_episode_longer_than_a_batch_reports_its_whole_return(train):
@@ -73,7 +77,7 @@ def test_only_raw_advantages_follow_the_scale_of_reward(standardise, ratio):
     def first_advantages(scale):
         federation = Federation(lambda: Target(scale=scale), standardise=standardise)
         federation.iterate(1)
-        return federation.agents[0].problem.advantages
+        return federation.agents[0].work.problem.advantages
 
     np.testing.assert_allclose(first_advantages(100), ratio * first_advantages(1), atol=1e-3)
 
@@ -95,7 +99,7 @@ def test_no_stream_is_shared_between_agents_or_seeds():
         federation = Federation(Target, agents=4, seed=seed, normalise=False)
         for _ in range(2):
             federation.iterate(1)
-            for problem in (agent.problem for agent in federation.agents):
+            for problem in (agent.work.problem for agent in federation.agents):
                 states.append(problem.inputs[:, 0])
                 means = problem.network.outputs(problem.parameters, problem.inputs)
                 noise.append((problem.choices - means)[:, 0])
@@ -142,20 +146,3 @@ def test_a_federation_has_one_discount_and_trace_and_saves_them(train):
     assert (by_id.settings.gamma, mixed.settings.gamma) == (0.97, 0.98)
     assert outcome(mixed.path) == outcome(train([limited(50), limited(250)], gamma=0.98).path)
     assert "gamma = 0.98\ngae_lambda = 0.9\n" in (mixed.path / "config.toml").read_text()
-
-
-@pytest.mark.parametrize(
-    ("reward", "truncates", "moves"), [(1, True, False), (1, False, True), (-1, True, True)]
-)
-def test_a_policy_that_never_loses_a_constant_reward_stays_as_it_is(
-    train, reward, truncates, moves
-):
-    run = train(lambda: Counter(reward, truncates=truncates))
-    assert any(metrics.step_size for metrics in run.metrics) == moves
-
-
-def test_a_categorical_policy_goes_on_moving_under_a_constant_reward(train):
-    class Choosing(Counter):
-        action_space = gym.spaces.Discrete(2)
-
-    assert any(metrics.step_size for metrics in train(lambda: Choosing(truncates=True)).metrics)

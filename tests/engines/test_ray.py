@@ -96,5 +96,5 @@ def test_it_outlives_a_node_and_takes_its_agents_back(train, cluster, algo, capl
     assert error_on_target(run.policy) < 0.1
     if algo == "fednpg-admm":
         agents = Checkpoint.read(RunFolder(run.path)).agents
-        duals = np.array([agent["state"]["dual"] for agent in agents.values()])
+        duals = np.array([agent["state"]["algorithm"]["dual"] for agent in agents.values()])
         assert np.abs(duals.sum(axis=0)).max() < 1e-4 * np.abs(duals).max()

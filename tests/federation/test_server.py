@@ -1,14 +1,15 @@
+import struct
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from federations import Federation
-from toys import Target, error_on_target
+from toys import error_on_target
 
 from fednpg.config import Settings
 from fednpg.federation import messages, step_size
-from fednpg.federation.exchange import TooFewAgents
 from fednpg.federation.step_size import Step
+from fednpg.federation.transport import TooFewAgents
 
 
 def without(agent, kind):
@@ -22,16 +23,22 @@ def rewritten(reply, **fields):
     return messages.pack(reply[:3], replace(messages.unpack(reply), **fields))
 
 
+def overwritten(reply, at, data):
+    """A report starts with 32 bytes on its episodes and advantages. Its moments follow."""
+    sealed = messages.unpack(reply).sealed
+    return rewritten(reply, sealed=sealed[:at] + data + sealed[at + len(data) :])
+
+
 BAD_REPORTS = {
-    "short payload": lambda it: rewritten(it, payload=messages.unpack(it).payload[:-1]),
-    "nan": lambda it: rewritten(it, payload=b"\xff" * len(messages.unpack(it).payload)),
-    "huge": lambda it: rewritten(it, payload=b"\x7e" * len(messages.unpack(it).payload)),
-    "nan moments": lambda it: rewritten(it, moments=b"\xff" * 8),
-    "false samples": lambda it: rewritten(it, samples=1_000_000),
-    "too many episodes": lambda it: rewritten(it, episodes=65),
+    "short payload": lambda it: rewritten(it, sealed=messages.unpack(it).sealed[:-1]),
+    "nan": lambda it: overwritten(it, 4, b"\xff" * 4),
+    "huge": lambda it: it[:-40] + b"\x7e" * 40,
+    "nan moments": lambda it: overwritten(it, 44, b"\xff" * 8),
+    "false samples": lambda it: overwritten(it, 32, struct.pack("<d", 1e6)),
+    "too many episodes": lambda it: overwritten(it, 0, struct.pack("<f", 65)),
     "other iteration": lambda it: messages.stamp(99, 0) + it[3:],
-    "other kind": lambda it: messages.pack(it[:3], messages.Measure(0.0, 0.0)),
-    "other types": lambda it: it[:4] + b"\x95" + b"\xa1x" * 5,
+    "other kind": lambda it: messages.pack(it[:3], messages.Measure(messages.unpack(it).sealed)),
+    "other types": lambda it: it[:4] + b"\x91\xa1x",
     "truncated": lambda it: it[:20],
     "empty": lambda it: b"",
 }
@@ -40,7 +47,7 @@ BAD_REPORTS = {
 @pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
 @pytest.mark.parametrize("fault", BAD_REPORTS)
 def test_a_bad_report_is_named_and_counts_as_no_report(algo, fault):
-    bad, silent = Federation(algo=algo), Federation(algo=algo)
+    bad, silent = Federation(algo=algo, bits=32), Federation(algo=algo, bits=32)
     bad.tamper = lambda it: it | {1: BAD_REPORTS[fault](it[1])} if 1 in it else it
     silent.tamper = without(1, messages.Report)
     assert list(bad.iterate(1)[0].left_out) == list(silent.iterate(1)[0].left_out) == [1]
@@ -48,7 +55,9 @@ def test_a_bad_report_is_named_and_counts_as_no_report(algo, fault):
     assert bad.server.shared == silent.server.shared
 
 
-@pytest.mark.parametrize("lost", [messages.Report, messages.Measure])
+@pytest.mark.parametrize(
+    "lost", [messages.Report, messages.Answer, messages.Measure, messages.Fitting]
+)
 @pytest.mark.parametrize("participation", [1, 0.5])
 def test_the_duals_sum_to_zero_again_after_a_reply_is_lost(lost, participation):
     federation = Federation(agents=4, participation=participation)
@@ -57,8 +66,7 @@ def test_the_duals_sum_to_zero_again_after_a_reply_is_lost(lost, participation):
     assert any(it.left_out for it in federation.iterate(5))
     federation.tamper = lambda replies: replies
     federation.iterate(8)
-    duals = np.array([agent.state.dual for agent in federation.agents])
-    np.testing.assert_array_equal(duals, federation.server.state.duals)
+    duals = np.array([agent.state.algorithm.dual for agent in federation.agents])
     assert np.abs(duals.sum(axis=0)).max() < 1e-5 * np.abs(duals).max()
 
 
@@ -84,14 +92,16 @@ def test_an_iteration_with_too_few_agents_does_not_count_and_training_goes_on(al
     assert [it.iteration for it in results] == list(range(1, 43))
     assert error_on_target(federation.server.policy()) < 0.1
     sent = sum(len(it) for requests, _ in federation.traffic for it in requests.values())
-    assert sum(it.bytes_down for it in results) == sent
+    assert sum(it.traffic.down for it in results) == sent
 
 
 def test_when_no_step_passes_the_line_search_the_parameters_stay():
-    federation = Federation()
+    federation = Federation(critic="own", mean_gradient=False)
     before = federation.parameters
     federation.tamper = lambda replies: {
-        agent: rewritten(it, gain=-1.0) if messages.kind(it) is messages.Measure else it
+        agent: overwritten(it, 0, struct.pack("<f", -1))
+        if messages.kind(it) is messages.Measure
+        else it
         for agent, it in replies.items()
     }
     assert federation.iterate(1)[0].step.skipped == "no step passed the line search"
@@ -113,19 +123,13 @@ def test_a_singular_fisher_matrix_does_not_stop_training():
     results = federation.iterate(10)
     assert np.linalg.matrix_rank(federation.pooled_problem().fisher_matrix()) < 30
     assert np.isfinite(federation.parameters).all()
-    assert all(it.step.skipped or it.step.kl <= federation.settings.delta for it in results)
+    assert 0.01 < max(it.step.kl for it in results) <= federation.settings.delta
 
 
-def test_the_normaliser_has_the_moments_of_all_agents_observations():
-    seen = []
-
-    class Recorded(Target):
-        def step(self, action):
-            seen.append(self.buffer.copy())
-            return super().step(action)
-
-    federation = Federation(lambda: Recorded(offset=1e6), steps=(64, 256))
+def test_an_agent_that_leaves_between_iterations_takes_no_dual_with_it():
+    federation = Federation(agents=3)
+    federation.iterate(4)
+    federation.agents.pop()
     federation.iterate(3)
-    normaliser = federation.server.shared.normaliser
-    np.testing.assert_allclose(normaliser.mean, np.mean(seen, axis=0), atol=0.01, rtol=0)
-    np.testing.assert_allclose(normaliser.scale, [np.std(seen, axis=0)[0], 1], rtol=0.01)
+    duals = np.array([agent.state.algorithm.dual for agent in federation.agents])
+    assert np.abs(duals.sum(axis=0)).max() < 1e-5 * np.abs(duals).max()

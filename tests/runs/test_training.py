@@ -23,8 +23,7 @@ def test_the_run_folder_repeats_the_run(train, tmp_path):
 def test_agents_that_differ_find_the_optimum_weighted_by_their_samples(train):
     arguments = [{"slope": 0.8}, {"slope": 0.0}]
     run = train(agent_env_args=arguments, steps=(256, 64), iterations=60, gamma=0)
-    # Each agent standardises its own advantages, which favours the one nearer its optimum.
-    assert error_on_target(run.policy, 0.8) < error_on_target(run.policy, 0.0) / 3
+    assert error_on_target(run.policy, 0.8 * 256 / 320) < 0.04
     larger, smaller = run.metrics[-1].agent_returns
     assert larger > smaller
 
@@ -61,9 +60,9 @@ def test_it_stops_at_a_target_return(train):
 
 
 def test_it_stops_at_a_byte_budget(train):
-    run = train(iterations=100, byte_budget=5000)
+    run = train(iterations=100, byte_budget=50_000)
     assert run.stopped_by == "byte_budget"
-    assert run.metrics[-2].bytes_total < 5000 <= run.metrics[-1].bytes_total
+    assert run.metrics[-2].bytes_total < 50_000 <= run.metrics[-1].bytes_total
 
 
 def test_tensorboard_logs_hold_each_iterations_return(train):

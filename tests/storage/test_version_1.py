@@ -12,6 +12,8 @@ from checks import logged
 from deployments import Deployment
 
 import fednpg
+from fednpg.runs.checkpoint import Checkpoint
+from fednpg.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "fixtures" / "version-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -73,7 +75,27 @@ def test_its_checkpoint_holds_its_policy(stored, name):
 
 def test_its_sweep_is_recognised_as_done(stored, command):
     code, out, err = command("sweep", stored / "sweep.toml", "--out", stored / "sweep")
-    assert (code, out, err) == (0, "0 finished, 5 done before, 0 failed\n", "")
+    assert (code, out) == (0, "0 finished, 5 done before, 0 failed\n")
+    assert err.count("has mean_gradient = False, not True. Move") == 4
+
+
+def test_its_config_means_what_it_did_wherever_it_is(train, tmp_path):
+    config = shutil.copy(STORED / "fednpg-admm/config.toml", tmp_path)
+    settings = train(None, config=config).settings
+    assert (settings.critic, settings.mean_gradient) == ("own", False)
+
+
+@pytest.mark.usefixtures("train")
+def test_its_agents_keep_their_duals(stored):
+    def duals():
+        agents = Checkpoint.read(RunFolder(stored / "half")).agents
+        return np.array([agents[it]["state"]["algorithm"]["dual"] for it in sorted(agents)])
+
+    before = duals()
+    (last,) = fednpg.resume(stored / "half", iterations=5, progress=False).metrics[4:]
+    assert [agent for agent in range(4) if (duals() != before)[agent].any()] == list(last.agents)
+    fednpg.resume(stored / "half", iterations=12, progress=False)
+    assert np.abs(duals().sum(axis=0)).max() < 1e-4 * np.abs(before).max()
 
 
 @pytest.mark.slow

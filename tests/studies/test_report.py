@@ -64,7 +64,9 @@ def test_curves_do_not_lag_and_short_episodes_do_not_outweigh_long_ones():
     ]
     np.testing.assert_allclose(smoothed(history), returns, rtol=0.06)
     line = [replace(it, return_mean=it.iteration) for it in history]
-    np.testing.assert_allclose(smoothed(line), np.arange(1, 41))
+    np.testing.assert_allclose(smoothed(line)[:-3], np.arange(1, 38))
+    lucky = [*history[:-1], replace(history[-1], return_mean=900)]
+    assert smoothed(lucky)[-1] == 600
 
 
 def test_a_target_is_not_reached_by_the_seeds_that_happen_to_run_longest(command, tmp_path):

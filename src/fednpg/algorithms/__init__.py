@@ -2,12 +2,12 @@
 
 import pkgutil
 
-from fednpg.algorithms.base import Algorithm
+from fednpg.algorithms.base import AnyAlgorithm
 from fednpg.config import ALGORITHMS, Learning
 from fednpg.policy.network import PolicyNetwork
 
 
-def build(learning: Learning, network: PolicyNetwork) -> Algorithm:
+def build(learning: Learning, network: PolicyNetwork) -> AnyAlgorithm:
     # Imported on demand: FedPPO needs JAX, which a server otherwise never loads.
-    kind: type[Algorithm] = pkgutil.resolve_name(f"{__name__}.{ALGORITHMS[learning.algo]}")
+    kind: type[AnyAlgorithm] = pkgutil.resolve_name(f"{__name__}.{ALGORITHMS[learning.algo]}")
     return kind(learning, network)

@@ -2,19 +2,30 @@
 
 `direction` is y, or y_i at an agent; `dual` is λ_i; `gradient` is g_i; the penalty is ρ. Lines 3
 and 13, which every algorithm shares, are in the federation package.
+
+With `mean_gradient`, line 8 waits for the mean of the g_i, and uses it in place of g_i. The
+solution is the same. But a small batch's g_i lies where its own H_i is large, so that its y_i
+comes out too short.
 """
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fednpg.algorithms.base import Algorithm, Ask, Layout, Proposal, Reply, Shared, Vector, pooled
+from fednpg.aggregation.layout import Layout, vectors
+from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Sent, Shared
 from fednpg.arrays import Array
+from fednpg.config import Learning
 from fednpg.learning.conjugate_gradients import solve
+from fednpg.policy.network import PolicyNetwork
 
 if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
+
+
+class LocalSolution(NamedTuple):
+    direction: Array  # empty with `mean_gradient`, where it is an answer
+    gradient: Array
 
 
 class Consensus(NamedTuple):
@@ -25,76 +36,72 @@ class Dual(NamedTuple):
     dual: Array
 
 
-class LocalSolution(NamedTuple):
-    direction: Array
-    gradient: Array
+class Balance(NamedTuple):
+    """Σ n_i λ_i is `total` − ρ · `samples` · y, once the broadcast y is known as it arrived."""
+
+    total: Array
+    samples: float
 
 
-class Ledger(NamedTuple):
-    """The server's copy of every λ_i, and each agent's weight. It costs no traffic."""
+class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
+    def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
+        super().__init__(learning, network)
+        zeros = np.zeros(network.size, np.float32)
+        self.agent_state, self.carried = Dual(zeros), Consensus(zeros)
+        self.server_state = Balance(zeros.astype(float), 0.0)
 
-    duals: Array
-    samples: Array
+    def uplink(self, iteration: int) -> Layout[LocalSolution]:
+        size = self.network.size
+        return vectors(LocalSolution, 0 if self.learning.mean_gradient else size, size)
 
+    def downlink(self, iteration: int) -> Layout[Consensus]:
+        return vectors(Consensus, self.network.size)
 
-class ADMM(Algorithm):
-    def uplink(self, iteration: int) -> Layout:
-        return Layout(LocalSolution, (self.network.size, self.network.size))
-
-    def initial_carried(self) -> Consensus:
-        return Consensus(self.zeros())
-
-    def direction(self, shared: Shared, broadcast: Vector) -> tuple[Array, Consensus]:
-        return broadcast.values, Consensus(broadcast.values)
+    def direction(self, shared: Shared[Consensus], broadcast: Consensus) -> tuple[Array, Consensus]:
+        return broadcast.direction, broadcast
 
     # The agent half.
 
-    def initial_agent_state(self) -> Dual:
-        return Dual(self.zeros())
-
     def contribute(
-        self, state: Dual, shared: Shared, problem: "Surrogate", agent: int
+        self, state: Dual, shared: Shared[Consensus], problem: "Surrogate", agent: int
     ) -> tuple[Dual, LocalSolution]:
-        penalty, damping, steps = self.learning.rho, self.learning.damping, self.learning.cg_steps
         gradient = problem.gradient  # 7
-        target = gradient - state.dual + penalty * shared.carried.direction
-        direction = solve(problem.linearised(), target, penalty + damping, steps)  # 8
-        return state, LocalSolution(direction, gradient)  # 9
+        if self.learning.mean_gradient:
+            return state, LocalSolution(np.empty(0), gradient)
+        return state, LocalSolution(self.answer(state, shared, problem, gradient), gradient)  # 9
 
-    def settle(self, state: Dual, sent: LocalSolution, broadcast: Vector) -> Dual:
+    def answer(
+        self, state: Dual, shared: Shared[Consensus], problem: "Surrogate", question: Array
+    ) -> Array:
+        """y_i, for the gradient in question."""
+        penalty, damping, steps = self.learning.rho, self.learning.damping, self.learning.cg_steps
+        target = question - state.dual + penalty * shared.carried.direction
+        return solve(problem.linearised(), target, penalty + damping, steps)  # 8
+
+    def settle(self, state: Dual, sent: Sent[LocalSolution], broadcast: Consensus) -> Dual:
         """Line 6, run at the end of the iteration that y_i went into.
 
         The paper runs it at the start of the agent's next one. With every agent drawn the two are
         the same. Under selection the paper's pairs an old y_i with a newer y, and diverges.
         """
-        return Dual(state.dual + self.learning.rho * (sent.direction - broadcast.values))  # 6
+        own = sent.term.direction if sent.answer is None else sent.answer
+        return Dual(state.dual + self.learning.rho * (own - broadcast.direction))  # 6
+
+    def restarted(self, state: Dual) -> Dual:
+        """A lost agent's λ_i is unknown to the rest, so only zeros are sure to sum to zero."""
+        return self.agent_state
 
     # The server half.
 
-    def initial_server_state(self) -> Ledger:
-        agents = self.learning.agents
-        return Ledger(np.zeros((agents, self.network.size), np.float32), np.zeros(agents))
-
     def combine(
-        self, state: Ledger, shared: Shared, replies: Sequence[Reply], ask: Ask
-    ) -> Proposal:
-        direction = pooled(replies, "direction")  # 12
+        self, state: Balance, shared: Shared[Consensus], terms: Pooled[LocalSolution], ask: Ask
+    ) -> tuple[Balance, Proposal[Consensus]]:
+        penalty, gradient = self.learning.rho, terms.mean.gradient
+        mean_gradient = self.learning.mean_gradient
+        local = ask(gradient) if mean_gradient else Pooled(terms.mean.direction, terms.samples)
         # ADMM's full update of y has a term in Σλ_i, which the paper drops because it is zero.
-        # It is not after an agent is lost or y is quantised, and the term then makes it zero again.
-        imbalance = np.einsum("i,ij->j", state.samples, state.duals)
-        direction += imbalance / (self.learning.rho * sum(reply.samples for reply in replies))
-        return Proposal(Vector(direction), float(pooled(replies, "gradient") @ direction))
-
-    def record(self, state: Ledger, replies: Sequence[Reply], broadcast: Vector) -> Ledger:
-        duals, samples = state.duals.copy(), state.samples.copy()
-        for reply in replies:
-            duals[reply.agent] = self.settle(
-                Dual(duals[reply.agent]), reply.message, broadcast
-            ).dual
-            samples[reply.agent] = reply.samples
-        return Ledger(duals, samples)
-
-    def forget(self, state: Ledger, agents: Sequence[int]) -> Ledger:
-        duals = state.duals.copy()
-        duals[list(agents)] = 0
-        return Ledger(duals, state.samples)
+        # It is not once y is quantised, and the term then makes it zero again.
+        imbalance = state.total - penalty * state.samples * shared.carried.direction.astype(float)
+        direction = local.mean + imbalance / (penalty * local.samples)  # 12
+        balance = Balance(imbalance + penalty * local.samples * local.mean, float(local.samples))
+        return balance, Proposal(Consensus(direction), float(gradient @ direction))

@@ -2,82 +2,61 @@
 
 One iteration calls, in order:
 
-    agent     contribute   from its fresh batch, the vectors to send up
-    server    combine      from those, the vectors to send down; it may `ask` agents for more
-    everyone  direction    from the vectors sent down, the direction of the step
-    agent     settle       } each side's state, now that the direction is known
-    server    record       }
+    agent     contribute   from its fresh batch, its term
+    server    combine      from the terms' mean, the broadcast; it may `ask` for more means
+    everyone  direction    from the broadcast, the direction of the step
+    agent     settle       its state, now that the direction is known
 
-The methods are pure. States and messages are frozen dataclasses of arrays. Under `--bits`, every
-method sees a message as its receiver decoded it, so the two sides stay consistent.
+The methods are pure, and states and messages are trees. A mean is weighted by samples, and the
+server half never sees one agent's term. Under `--bits`, `direction` and `settle` see each message
+as its receiver decoded it, so the two sides stay consistent.
 """
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from fednpg.arrays import Array, Saved
+from fednpg import trees
+from fednpg.aggregation.layout import Layout, Nothing, vectors
+from fednpg.arrays import Array
 from fednpg.config import Learning
+from fednpg.learning.shared_critic import CriticState
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 
 if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
-
-class Nothing(NamedTuple):
-    """The state of a side that keeps none."""
+Term = TypeVar("Term")
+Broadcast = TypeVar("Broadcast")
+AgentState = TypeVar("AgentState")
+ServerState = TypeVar("ServerState")
+Carried = TypeVar("Carried")
 
 
 class Vector(NamedTuple):
     values: Array
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A message's class, and the length of each of its fields."""
-
-    kind: type
-    lengths: tuple[int, ...]
-
-
 @dataclass(frozen=True, eq=False)
-class Shared:
+class Shared(Generic[Carried]):
     """What the server and every agent that is up to date hold, bit for bit, in one iteration."""
 
     iteration: int
     parameters: Array
     normaliser: Normaliser
-    carried: Any  # the algorithm's own float32 arrays
-
-    def arrays(self) -> list[Array]:
-        return [self.parameters, *vars(self.normaliser).values(), *self.carried]
-
-    def save(self) -> Saved:
-        return {
-            "iteration": self.iteration,
-            "parameters": self.parameters,
-            "normaliser": vars(self.normaliser),
-            "carried": self.carried._asdict(),
-        }
-
-    def restored(self, saved: Saved) -> "Shared":
-        """What `save` gave, with a carried state of this one's kind."""
-        carried = type(self.carried)(**saved.get("carried", {}))
-        normaliser = Normaliser(**saved["normaliser"])
-        return Shared(int(saved["iteration"]), saved["parameters"], normaliser, carried)
+    critic: CriticState | Nothing
+    carried: Carried  # the algorithm's
+    restarts: int = 0  # how often an agent was lost, and every agent's algorithm restarted
 
     @cached_property
     def digest(self) -> bytes:
-        digest = hashlib.sha256(self.iteration.to_bytes(8))
-        for array in self.arrays():
-            digest.update(array.data)
-        return digest.digest()
+        return hashlib.sha256(self.snapshot()).digest()
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -85,82 +64,99 @@ class Shared:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shared) and self.digest == other.digest
 
+    def blocks(self) -> dict[str, object]:
+        """As a tree."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def snapshot(self) -> bytes:
+        return b"".join(np.asarray(leaf).tobytes() for leaf in trees.leaves(self.blocks()))
+
 
 @dataclass(frozen=True)
-class Reply:
-    agent: int
+class Pooled(Generic[Term]):
+    mean: Term
     samples: int
-    message: Any
 
 
 @dataclass(frozen=True)
-class Proposal:
-    broadcast: Any
+class Sent(Generic[Term]):
+    """An agent's messages, as they entered the means."""
+
+    term: Term
+    answer: Array | None = None  # its last
+
+
+@dataclass(frozen=True)
+class Proposal(Generic[Broadcast]):
+    broadcast: Broadcast
     # An estimate of yᵀHy for the direction y, such as gᵀy. None if y is the step itself.
     curvature: float | None
 
 
-Ask = Callable[[Array], Sequence[Reply]]
+Ask = Callable[[Array], Pooled[Array]]
 
 
-def pooled(replies: Sequence[Reply], field: str) -> Array:
-    """The mean of one field, weighted by samples, in float64 and in the order of the agents."""
-    total = np.zeros(np.shape(getattr(replies[0].message, field)))
-    for reply in replies:
-        total += np.multiply(getattr(reply.message, field), reply.samples, dtype=float)
-    return total / sum(reply.samples for reply in replies)
+class Algorithm(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried]):
+    # The state that each side starts with.
+    agent_state: AgentState
+    server_state: ServerState
+    carried: Carried
 
-
-class Algorithm(ABC):
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         self.learning, self.network = learning, network
 
-    def zeros(self) -> Array:
-        return np.zeros(self.network.size, np.float32)
+    @abstractmethod
+    def uplink(self, iteration: int) -> Layout[Term]: ...
 
-    def uplink(self, iteration: int) -> Layout:
-        return Layout(Vector, (self.network.size,))
+    @abstractmethod
+    def downlink(self, iteration: int) -> Layout[Broadcast]: ...
 
-    def downlink(self, iteration: int) -> Layout:
-        return Layout(Vector, (self.network.size,))
+    def largest_uplink(self) -> Layout[Term]:
+        """It sets the limit on a site's messages."""
+        return self.uplink(1)
 
-    def initial_carried(self) -> Any:
-        return Nothing()
-
-    def direction(self, shared: Shared, broadcast: Any) -> tuple[Array, Any]:
+    @abstractmethod
+    def direction(self, shared: Shared[Carried], broadcast: Broadcast) -> tuple[Array, Carried]:
         """The float32 direction that a broadcast stands for, and the next carried state."""
-        return broadcast.values, shared.carried
 
     # The agent half.
 
-    def initial_agent_state(self) -> Any:
-        return Nothing()
-
     @abstractmethod
     def contribute(
-        self, state: Any, shared: Shared, problem: "Surrogate", agent: int
-    ) -> tuple[Any, Any]:
-        """The agent's next state, and its message."""
+        self, state: AgentState, shared: Shared[Carried], problem: "Surrogate", agent: int
+    ) -> tuple[AgentState, Term]: ...
 
-    def answer(self, problem: "Surrogate", question: Array) -> Array:
+    def answer(
+        self, state: AgentState, shared: Shared[Carried], problem: "Surrogate", question: Array
+    ) -> Array:
         """The reply to the server's `ask`. Both have d numbers."""
         raise ValueError(f"{self.learning.algo} answers no questions")
 
-    def settle(self, state: Any, sent: Any, broadcast: Any) -> Any:
+    def settle(self, state: AgentState, sent: Sent[Term], broadcast: Broadcast) -> AgentState:
+        return state
+
+    def restarted(self, state: AgentState) -> AgentState:
+        """Some agent was lost, and the server half is back at its first state."""
         return state
 
     # The server half.
 
-    def initial_server_state(self) -> Any:
-        return Nothing()
-
     @abstractmethod
-    def combine(self, state: Any, shared: Shared, replies: Sequence[Reply], ask: Ask) -> Proposal:
-        """`replies` is in the order of the agents, and never empty."""
+    def combine(
+        self, state: ServerState, shared: Shared[Carried], terms: Pooled[Term], ask: Ask
+    ) -> tuple[ServerState, Proposal[Broadcast]]: ...
 
-    def record(self, state: Any, replies: Sequence[Reply], broadcast: Any) -> Any:
-        return state
 
-    def forget(self, state: Any, agents: Sequence[int]) -> Any:
-        """These agents were lost. If they return, it is with their initial state."""
-        return state
+AnyAlgorithm = Algorithm[Any, Any, Any, Any, Any]
+
+
+class Direct(Algorithm[Term, Vector, AgentState, Nothing, Nothing]):
+    """An algorithm whose server keeps nothing, and broadcasts the direction itself."""
+
+    server_state = carried = Nothing()
+
+    def downlink(self, iteration: int) -> Layout[Vector]:
+        return vectors(Vector, self.network.size)
+
+    def direction(self, shared: Shared[Nothing], broadcast: Vector) -> tuple[Array, Nothing]:
+        return broadcast.values, Nothing()

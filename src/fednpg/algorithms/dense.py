@@ -1,21 +1,11 @@
 """FedNPG, the paper's baseline: each agent sends H_i and g_i, and y = (ΣH_i)⁻¹ Σg_i."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fednpg.algorithms.base import (
-    Algorithm,
-    Ask,
-    Layout,
-    Nothing,
-    Proposal,
-    Reply,
-    Shared,
-    Vector,
-    pooled,
-)
+from fednpg.aggregation.layout import Layout, Nothing, vectors
+from fednpg.algorithms.base import Ask, Direct, Pooled, Proposal, Shared, Vector
 from fednpg.arrays import Array
 from fednpg.config import Learning
 from fednpg.errors import InputError
@@ -34,10 +24,12 @@ class Quadratic(NamedTuple):
     gradient: Array
 
 
-class Dense(Algorithm):
+class Dense(Direct[Quadratic, Nothing]):
+    agent_state = Nothing()
+
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
-        total = 4 * learning.agents * sum(self.uplink(1).lengths)
+        total = 4 * learning.agents * (network.size * (network.size + 3) // 2)
         if network.size > MAX_SIZE or total > MAX_ITERATION_BYTES:
             raise InputError(
                 f"fednpg would send {total / 1e9:,.1f} GB of matrices an iteration for "
@@ -45,22 +37,22 @@ class Dense(Algorithm):
                 "Use --algo fednpg-cg, which takes the same steps"
             )
 
-    def uplink(self, iteration: int) -> Layout:
+    def uplink(self, iteration: int) -> Layout[Quadratic]:
         size = self.network.size
-        return Layout(Quadratic, (size * (size + 1) // 2, size))
+        return vectors(Quadratic, size * (size + 1) // 2, size)
 
     def contribute(
-        self, state: Nothing, shared: Shared, problem: "Surrogate", agent: int
+        self, state: Nothing, shared: Shared[Nothing], problem: "Surrogate", agent: int
     ) -> tuple[Nothing, Quadratic]:
         lower = np.tri(self.network.size, dtype=bool)
         return state, Quadratic(problem.fisher_matrix()[lower], problem.gradient)
 
     def combine(
-        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
-    ) -> Proposal:
+        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Quadratic], ask: Ask
+    ) -> tuple[Nothing, Proposal[Vector]]:
         lower = np.tri(self.network.size, dtype=bool)
         fisher = np.empty(lower.shape)
-        fisher[lower] = fisher.T[lower] = pooled(replies, "triangle")
-        gradient = pooled(replies, "gradient")
+        fisher[lower] = fisher.T[lower] = terms.mean.triangle
+        gradient = terms.mean.gradient
         direction = solve(fisher.dot, gradient, self.learning.damping, self.learning.cg_steps)
-        return Proposal(Vector(direction), float(gradient @ direction))
+        return state, Proposal(Vector(direction), float(gradient @ direction))

@@ -1,9 +1,9 @@
 """FedNPG without its matrices: the server runs conjugate gradients, and agents return H_i v."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fednpg.algorithms.base import Algorithm, Ask, Nothing, Proposal, Reply, Shared, Vector, pooled
+from fednpg.aggregation.layout import Layout, Nothing
+from fednpg.algorithms.base import Ask, Direct, Pooled, Proposal, Shared, Vector
 from fednpg.arrays import Array
 from fednpg.learning.conjugate_gradients import solve
 
@@ -11,21 +11,25 @@ if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
 
-class DistributedCG(Algorithm):
+class DistributedCG(Direct[Vector, Nothing]):
+    agent_state = Nothing()
+
+    def uplink(self, iteration: int) -> Layout[Vector]:
+        return self.downlink(iteration)
+
     def contribute(
-        self, state: Nothing, shared: Shared, problem: "Surrogate", agent: int
+        self, state: Nothing, shared: Shared[Nothing], problem: "Surrogate", agent: int
     ) -> tuple[Nothing, Vector]:
         return state, Vector(problem.gradient)
 
-    def answer(self, problem: "Surrogate", question: Array) -> Array:
+    def answer(
+        self, state: Nothing, shared: Shared[Nothing], problem: "Surrogate", question: Array
+    ) -> Array:
         return problem.fisher(question)
 
     def combine(
-        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
-    ) -> Proposal:
-        def product(vector: Array) -> Array:
-            return pooled(ask(vector), "values")
-
-        gradient = pooled(replies, "values")
-        direction = solve(product, gradient, self.learning.damping, self.learning.cg_steps)
-        return Proposal(Vector(direction), float(gradient @ direction))
+        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Vector], ask: Ask
+    ) -> tuple[Nothing, Proposal[Vector]]:
+        gradient, learning = terms.mean.values, self.learning
+        direction = solve(lambda v: ask(v).mean, gradient, learning.damping, learning.cg_steps)
+        return state, Proposal(Vector(direction), float(gradient @ direction))

@@ -9,13 +9,13 @@
 """
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fednpg.algorithms.base import Algorithm, Ask, Layout, Nothing, Proposal, Reply, Shared, pooled
+from fednpg.aggregation.layout import Layout, Nothing, vectors
+from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Shared
 from fednpg.arrays import Array, on_grid
 from fednpg.config import Learning
 from fednpg.models.kronecker import Basis, check_width
@@ -50,7 +50,9 @@ class SeenStates(NamedTuple):
     second: Array
 
 
-class Lean(Algorithm):
+class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
+    server_state = Nothing()
+
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
         check_width("fednpg-lean", mlp := network.mlp("fednpg-lean"))
@@ -61,20 +63,22 @@ class Lean(Algorithm):
         )
         self.model_size = features + features * (features + 1) // 2
         self.period = math.ceil(self.model_size / (MODEL_SHARE * self.kept))
+        standard = np.r_[np.zeros(features), np.eye(features)[self.lower]]
+        self.carried = Carried(np.zeros(network.size, np.float32), standard.astype(np.float32))
+        self.agent_state = SeenStates(np.zeros(()), np.zeros(features), np.zeros(self.lower.shape))
         # A worker's agents share one algorithm, so they compute each basis once between them.
         self.basis = lru_cache(maxsize=8)(self._basis)
         self._states = lru_cache(maxsize=2)(self._unpacked)
 
-    def uplink(self, iteration: int) -> Layout:
-        return Layout(Sketch, (self.kept, self.model_size if self._refreshes(iteration) else 0))
+    def uplink(self, iteration: int) -> Layout[Sketch]:
+        return vectors(Sketch, self.kept, self.model_size if self._refreshes(iteration) else 0)
 
     downlink = uplink
 
-    def initial_carried(self) -> Carried:
-        standard = np.r_[np.zeros(self.features), np.eye(self.features)[self.lower]]
-        return Carried(self.zeros(), standard.astype(np.float32))
+    def largest_uplink(self) -> Layout[Sketch]:
+        return vectors(Sketch, self.kept, self.model_size)
 
-    def direction(self, shared: Shared, broadcast: Sketch) -> tuple[Array, Carried]:
+    def direction(self, shared: Shared[Carried], broadcast: Sketch) -> tuple[Array, Carried]:
         basis, _ = self.basis(shared)
         direction = on_grid(basis.vector(self._coordinates(shared, broadcast.gradient)))
         model = shared.carried.state_model
@@ -87,11 +91,8 @@ class Lean(Algorithm):
 
     # The agent half.
 
-    def initial_agent_state(self) -> SeenStates:
-        return SeenStates(np.zeros(()), np.zeros(self.features), np.zeros(self.lower.shape))
-
     def contribute(
-        self, state: SeenStates, shared: Shared, problem: "Surrogate", agent: int
+        self, state: SeenStates, shared: Shared[Carried], problem: "Surrogate", agent: int
     ) -> tuple[SeenStates, Sketch]:
         basis, kept = self.basis(shared)
         gradient = basis.coordinates(problem.gradient)[kept] / self._root(basis, kept)
@@ -104,20 +105,17 @@ class Lean(Algorithm):
         if not self._refreshes(shared.iteration):
             return state, Sketch(gradient, np.empty(0))
         mean = state.first / state.weight
-        values, vectors = np.linalg.eigh(state.second / state.weight - np.outer(mean, mean))
-        root = vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T
+        values, axes = np.linalg.eigh(state.second / state.weight - np.outer(mean, mean))
+        root = axes * np.sqrt(np.maximum(values, 0)) @ axes.T
         return state, Sketch(gradient, np.r_[mean, root[self.lower]] - shared.carried.state_model)
 
     # The server half.
 
     def combine(
-        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
-    ) -> Proposal:
-        mean = Sketch(pooled(replies, "gradient"), pooled(replies, "correction"))
-        basis, _ = self.basis(shared)
-        return Proposal(
-            mean, float(basis.curvature @ self._coordinates(shared, mean.gradient) ** 2)
-        )
+        self, state: Nothing, shared: Shared[Carried], terms: Pooled[Sketch], ask: Ask
+    ) -> tuple[Nothing, Proposal[Sketch]]:
+        (basis, _), coordinates = self.basis(shared), self._coordinates(shared, terms.mean.gradient)
+        return state, Proposal(terms.mean, float(basis.curvature @ coordinates**2))
 
     # What everyone computes.
 
@@ -130,7 +128,7 @@ class Lean(Algorithm):
         root[self.lower] = root.T[self.lower] = triangle
         return GaussianStates(mean, root)
 
-    def _basis(self, shared: Shared) -> tuple[Basis, Array]:
+    def _basis(self, shared: Shared[Carried]) -> tuple[Basis, Array]:
         """The basis, and which of its coordinates travel."""
         states = self._states(shared.carried.state_model.tobytes())
         random = Stream.SYNTHETIC_STATES.generator(self.learning.seed, shared.iteration)
@@ -140,7 +138,7 @@ class Lean(Algorithm):
     def _root(self, basis: Basis, kept: Array) -> Array:
         return np.asarray(np.sqrt(np.maximum(basis.curvature[kept] + self.learning.damping, 1e-12)))
 
-    def _coordinates(self, shared: Shared, gradient: Array) -> Array:
+    def _coordinates(self, shared: Shared[Carried], gradient: Array) -> Array:
         basis, kept = self.basis(shared)
         coordinates = self.learning.momentum * basis.coordinates(shared.carried.direction)
         coordinates[kept] += gradient / self._root(basis, kept)

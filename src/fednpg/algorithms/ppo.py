@@ -1,6 +1,5 @@
 """FedPPO: each agent runs PPO (Schulman et al., 2017) on its batch; the changes are averaged."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fednpg.algorithms.base import Algorithm, Ask, Nothing, Proposal, Reply, Shared, Vector, pooled
+from fednpg.aggregation.layout import Layout, Nothing
+from fednpg.algorithms.base import Ask, Direct, Pooled, Proposal, Shared, Vector
 from fednpg.arrays import Array
+from fednpg.config import Learning
 from fednpg.learning.descent import Adam, descend, initial_adam, minibatches
 from fednpg.learning.surrogate import Surrogate
 from fednpg.policy.distributions import distribution
@@ -17,12 +18,16 @@ from fednpg.policy.network import Parameters, PolicyNetwork
 from fednpg.streams import Stream
 
 
-class FedPPO(Algorithm):
-    def initial_agent_state(self) -> Adam:
-        return initial_adam(self.network.size)
+class FedPPO(Direct[Vector, Adam]):
+    def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
+        super().__init__(learning, network)
+        self.agent_state = initial_adam(network.size)
+
+    def uplink(self, iteration: int) -> Layout[Vector]:
+        return self.downlink(iteration)
 
     def contribute(
-        self, state: Adam, shared: Shared, problem: Surrogate, agent: int
+        self, state: Adam, shared: Shared[Nothing], problem: Surrogate, agent: int
     ) -> tuple[Adam, Vector]:
         learning = self.learning
         random = Stream.LOCAL_UPDATE.generator(learning.seed, agent, shared.iteration)
@@ -40,9 +45,9 @@ class FedPPO(Algorithm):
         return jax.device_get(adam), Vector(np.asarray(parameters) - shared.parameters)
 
     def combine(
-        self, state: Nothing, shared: Shared, replies: Sequence[Reply], ask: Ask
-    ) -> Proposal:
-        return Proposal(Vector(pooled(replies, "values")), curvature=None)
+        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Vector], ask: Ask
+    ) -> tuple[Nothing, Proposal[Vector]]:
+        return state, Proposal(terms.mean, curvature=None)
 
 
 @partial(jax.jit, static_argnums=0)

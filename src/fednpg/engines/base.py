@@ -9,8 +9,8 @@ from typing import Self
 from fednpg.arrays import Saved
 from fednpg.collectors.survey import Survey
 from fednpg.errors import InputError
-from fednpg.federation.exchange import Transport
 from fednpg.federation.rules import Rules
+from fednpg.federation.transport import Transport
 from fednpg.policy.spaces import Spaces
 
 _NAMED_AGENTS = 8

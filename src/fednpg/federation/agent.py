@@ -2,160 +2,222 @@
 
 from collections.abc import Iterator
 from copy import copy
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fednpg import trees
-from fednpg.algorithms.base import Shared, Vector
+from fednpg.aggregation.base import Round
+from fednpg.aggregation.layout import NOTHING, Layout, Nothing
+from fednpg.algorithms.base import Sent, Shared
 from fednpg.arrays import Saved
-from fednpg.collectors.base import Behaviour, Collector
+from fednpg.collectors.base import Batch, Behaviour, Collector
 from fednpg.errors import InputError
 from fednpg.federation import messages, moments
-from fednpg.federation.messages import (
-    Answer,
-    Begin,
-    Measure,
-    Message,
-    OutOfSync,
-    Probe,
-    Question,
-    Report,
-    Resync,
-)
+from fednpg.federation.messages import Begin, Contribute, Probe, Proceed, Question, Resync
+from fednpg.federation.replica import Replica
 from fednpg.federation.rules import Rules
-from fednpg.learning.advantages import is_flawless, standardised
+from fednpg.federation.terms import TRIAL, Episodes, Reply, Summary, Trial
+from fednpg.learning.calibration import Calibration, Standard
+from fednpg.learning.moments import Increments
 from fednpg.learning.own_critic import OwnCritic
 from fednpg.learning.surrogate import Surrogate
-from fednpg.policy.normaliser import Moments
+from fednpg.learning.valuation import Valuation, by_own_critic, by_shared_critic
+
+T = TypeVar("T")
 
 _HUGE = 1e30  # the KL that stands for an overflow
 
 
+class AgentState(NamedTuple):
+    algorithm: object
+    increments: Increments
+    calibration: Calibration
+
+
+@dataclass
+class _Work:
+    """The batch in hand, and how far the exchanges about it have come."""
+
+    valuation: Valuation
+    problem: Surrogate | None = None
+    sent: Sent[Any] | None = None
+
+
 class Agent:
     def __init__(self, index: int, collector: Collector, rules: Rules, seed: int | None) -> None:
-        """`seed` fixes its episodes, actions and critic. With None, nobody can repeat them."""
-        self.index, self.rules, self._algorithm = index, rules, rules.algorithm
-        self._sampler = collector
-        self._critic = OwnCritic(rules.spaces.features, rules.learning, index, seed)
-        self._moments = Moments.empty(rules.spaces.features)
-        self.shared = rules.initial
-        self.state = self._algorithm.initial_agent_state()
-        self._held: bytes | None = None  # this iteration's broadcast, until its update arrives
-        self.problem: Surrogate | None = None
-        self._sent: Any = None
+        """`seed` fixes its own critic, if it has one. With None, nobody can repeat that."""
+        self.index, self.rules, self._collector = index, rules, collector
+        features = rules.spaces.features
+        self._critic = None if rules.critic else OwnCritic(features, rules.learning, index, seed)
+        self._steps = rules.learning.steps_of(index)
+        self.replica = Replica(rules.initial)
+        self.state = AgentState(
+            rules.algorithm.agent_state, Increments.none(features), Calibration()
+        )
+        self.work: _Work | None = None
         # The last iteration that it began, and itself as it was before that.
         self._before: tuple[int, Agent] | None = None
 
     def handle(self, data: bytes) -> bytes:
-        stamp = data[: messages.STAMP_BYTES]
-        return messages.pack(stamp, self._reply(messages.unpack(data), exchange=stamp[-1]))
+        stamp, request = data[: messages.STAMP_BYTES], messages.unpack(data)
+        if isinstance(request, Begin | Resync):
+            shared = self.replica.caught_up(self.rules, request)
+            sealed = None if shared is None else self._begin(shared)
+        elif isinstance(request, Proceed):
+            at = Round(self.replica.shared.iteration, stamp[-1])
+            sealed = None if self.work is None else self._proceed(self.work, request, at)
+        else:
+            raise InputError(f"an agent takes no {type(request).__name__}")
+        kind = messages.REPLIES[type(request)]
+        return messages.pack(stamp, messages.OutOfSync() if sealed is None else kind(sealed))
 
     def save(self, iteration: int) -> Saved:
         """Its state before this iteration, which an error may have cut short."""
         if self._before and self._before[0] == iteration:
             return self._before[1].save(iteration)
         return {
-            "sampler": self._sampler.save(),
-            "critic": self._critic.save(),
-            "moments": vars(self._moments),
+            "collector": self._collector.save(),
+            "critic": self._critic.save() if self._critic else {},
             "state": trees.saved(self.state),
-            "shared": self.shared.save(),
-            "held": np.frombuffer(self._held or b"", np.uint8),
+            "replica": self.replica.save(),
         }
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
         """It pauses after each step that it replays, and says if the replay fails."""
-        self._critic.restore(saved["critic"])
-        self._moments = Moments(**saved["moments"])
-        self.state = trees.restored(self.state, saved.get("state", {}))
-        self.shared = self.shared.restored(saved["shared"])
-        self._held = saved["held"].tobytes() or None
-        yield from self._sampler.restore(saved.get("sampler", {}))
+        if self._critic:
+            self._critic.restore(saved["critic"])
+        self.state = trees.restored(self.state, saved["state"])
+        self.replica = Replica.restored(self.rules, saved["replica"])
+        yield from self._collector.restore(saved.get("collector", {}))
+
+    # A new batch.
+
+    def _begin(self, shared: Shared[Any]) -> bytes:
+        self._remember(shared.iteration)
+        self._follow(shared)
+        behaviour = Behaviour(self.rules.network, shared.parameters, shared.normaliser)
+        batch = self._collector.collect(behaviour, self._steps, shared.iteration)
+        self.work = _Work(self._valued(batch.normalised(shared.normaliser), shared))
+        summary = Summary(
+            Episodes(len(batch.returns), batch.returns.sum()),
+            self.work.valuation.sizes if self.rules.learning.standardise else Nothing(),
+            self._increments(batch, shared),
+        )
+        layout, at = self.rules.summary(shared.iteration), Round(shared.iteration, 0)
+        return self._seal(summary, layout, at, fitting=bool(self.rules.stages))
 
     def _remember(self, iteration: int) -> None:
         past = copy(self)
-        past._sampler, past._critic = copy(self._sampler), copy(self._critic)
-        past._before = past.problem = None
+        past._collector, past._critic = copy(self._collector), copy(self._critic)
+        past._before = past.work = None
         self._before = iteration, past
 
-    def _reply(self, request: Message, exchange: int) -> Message:
-        if isinstance(request, Begin):
-            shared = self._caught_up(request)
-            return OutOfSync() if shared is None else self._sample(shared)
-        if isinstance(request, Resync):
-            if request.last is None:
-                self.state = self._algorithm.initial_agent_state()
-            elif request.last != (self.shared.iteration if self._held else 0):
-                return OutOfSync()
-            return self._sample(self.rules.from_snapshot(request.iteration, request.snapshot))
-        if self.problem is None:
-            return OutOfSync()
+    def _follow(self, shared: Shared[Any]) -> None:
+        """Drop what belongs to an earlier shared state."""
+        earlier, state = self.replica.shared, self.state
+        if shared.restarts != earlier.restarts:
+            state = state._replace(algorithm=self.rules.algorithm.restarted(state.algorithm))
+        if not all(map(np.array_equal, shared.normaliser, earlier.normaliser)):
+            state = state._replace(increments=Increments.none(self.rules.spaces.features))
+        self.replica, self.state, self.work = Replica(shared), state, None
+
+    def _valued(self, batch: Batch, shared: Shared[Any]) -> Valuation:
+        rules, calibration = self.rules, self.state.calibration
+        if self._critic:
+            return by_own_critic(self._critic, batch, calibration, shared.iteration)
+        return by_shared_critic(rules.fit(shared, ()), batch, calibration, rules.learning)
+
+    def _increments(self, batch: Batch, shared: Shared[Any]) -> Increments | Nothing:
+        """What to send of the observations' moments. The rest is kept until it is due."""
+        if not self.rules.learning.normalise:
+            return Nothing()
+        seen = self.state.increments.extended(batch.observations, shared.normaliser)
+        due = moments.due(shared.iteration)
+        kept = Increments.none(self.rules.spaces.features) if due else seen
+        self.state = self.state._replace(increments=kept)
+        return seen if due else Nothing()
+
+    # The exchanges about it. A step gives None if the request comes out of turn.
+
+    def _proceed(self, work: _Work, request: Proceed, at: Round) -> bytes | None:
+        if request.critic:
+            self.replica = replace(self.replica, fitting=(*self.replica.fitting, request.critic))
+        if isinstance(request, Contribute):
+            return self._contribute(work, request, at)
         if isinstance(request, Question):
-            rules, key = self.rules, (self.shared.iteration, exchange)
-            question = rules.decode(request.payload, rules.vector, *key)
-            answer = Vector(self._algorithm.answer(self.problem, question.values))
-            return Answer(rules.encode(answer, *key, self.index))
+            return self._answer(work, request, at)
         if isinstance(request, Probe):
-            return self._measure(self.problem, request)
-        raise InputError(f"an agent takes no {type(request).__name__}")
+            return self._measure(work, request, at)
+        return self._seal(Nothing(), NOTHING, at, bool(request.critic))
 
-    def _caught_up(self, request: Begin) -> Shared | None:
-        shared, updates = self.shared, list(request.updates)
-        if (bool(updates) and updates[0].broadcast is None) != (self._held is not None):
-            return None
-        if self._held is not None:
-            updates[0] = updates[0]._replace(broadcast=self._held)
-        for update in updates:
-            shared = self.rules.advance(shared, update)
-        return shared if shared.digest[: messages.DIGEST_BYTES] == request.digest else None
-
-    def _sample(self, shared: Shared) -> Report:
-        rules, learning, iteration = self.rules, self.rules.learning, shared.iteration
-        self._remember(iteration)
-        self.shared, self._held = shared, None
-        steps = learning.steps_of(self.index)
-        batch = self._sampler.collect(
-            Behaviour(rules.network, shared.parameters, shared.normaliser), steps, iteration
-        )
-
-        inputs = batch.normalised(shared.normaliser)
-        raw = self._critic.learn(inputs, iteration)
-        estimates = standardised(raw) if learning.standardise else raw.astype(np.float32)
-        # A categorical policy must go on sharpening, or its likeliest actions stay untried.
-        if not rules.network.groups and is_flawless(batch):
-            estimates = np.zeros_like(estimates)
-        self.problem = Surrogate(
+    def _contribute(self, work: _Work, request: Contribute, at: Round) -> bytes:
+        rules, shared, valuation = self.rules, self.replica.shared, work.valuation
+        standard = Standard(request.centre, request.scale, request.log_change)
+        work.problem = Surrogate(
             rules.network,
             shared.parameters,
-            inputs.observations,
-            batch.choices,
-            estimates,
-            learning.std_rate,
+            valuation.batch.observations,
+            valuation.batch.choices,
+            standard.applied(valuation.advantages),
+            rules.learning.std_rate,
         )
-        self.state, message = self._algorithm.contribute(
-            self.state, shared, self.problem, self.index
+        state, term = rules.algorithm.contribute(
+            self.state.algorithm, shared, work.problem, self.index
         )
-        key = (iteration, 0, self.index)
-        payload = rules.encode(message, *key)
-        self._sent = rules.decode(payload, self._algorithm.uplink(iteration), *key)
+        calibration = self.state.calibration
+        if rules.learning.standardise:
+            calibration = calibration.after(
+                valuation.batch, valuation.sizes, standard, valuation.lever
+            )
+        self.state = AgentState(state, self.state.increments, calibration)
+        sealed, counted = self._seal_mean(term, rules.algorithm.uplink(at.iteration), at, request)
+        work.sent = Sent(counted)
+        return sealed
 
-        seen = self._moments = Moments.pooled([self._moments, Moments.of(batch.observations)])
-        due = rules.moments_due(iteration)
-        return Report(
-            samples=steps,
-            episodes=len(batch.returns),
-            return_mean=float(np.mean(batch.returns)) if len(batch.returns) else None,
-            moments=moments.encode(seen.mean, seen.std, shared.normaliser) if due else b"",
-            payload=payload,
+    def _answer(self, work: _Work, request: Question, at: Round) -> bytes | None:
+        if work.problem is None or work.sent is None:
+            return None
+        rules, question = self.rules, self.rules.asked(request.payload, *at)
+        answer = rules.algorithm.answer(
+            self.state.algorithm, self.replica.shared, work.problem, question
         )
+        sealed, counted = self._seal_mean(answer, rules.vector, at, request)
+        work.sent = replace(work.sent, answer=counted)
+        return sealed
 
-    def _measure(self, problem: Surrogate, request: Probe) -> Message:
-        if request.broadcast is not None and self._held is None:
-            broadcast, _, _ = self.rules.received(self.shared, request.broadcast)
-            self.state = self._algorithm.settle(self.state, self._sent, broadcast)
-            self._held, self._sent = request.broadcast, None
-        if self._held is None:
-            return OutOfSync()
-        gain, kl = problem.measure(self.rules.stepped(self.shared, self._held, request.size))
-        return Measure(gain, max(kl, 0.0)) if abs(gain) + kl < _HUGE else Measure(0.0, _HUGE)
+    def _measure(self, work: _Work, request: Probe, at: Round) -> bytes | None:
+        rules, shared = self.rules, self.replica.shared
+        if request.broadcast and work.sent is not None:
+            broadcast, _, _ = rules.received(shared, request.broadcast)
+            settled = rules.algorithm.settle(self.state.algorithm, work.sent, broadcast)
+            self.state, work.sent = self.state._replace(algorithm=settled), None
+            self.replica = replace(self.replica, broadcast=request.broadcast)
+        if work.problem is None or not self.replica.broadcast:
+            return None
+        gain, kl = work.problem.measure(rules.stepped(shared, self.replica.broadcast, request.size))
+        trial = Trial(gain, max(kl, 0.0)) if abs(gain) + kl < _HUGE else Trial(0.0, _HUGE)
+        return self._seal(trees.scaled(trial, self._steps), TRIAL, at, bool(request.critic))
+
+    def _seal_mean(
+        self, mean: T, layout: Layout[T], at: Round, request: Proceed
+    ) -> tuple[bytes, T]:
+        """A mean over the batch goes as its sum. It also gives that mean as it is counted."""
+        fitting, aggregation = bool(request.critic), self.rules.aggregation
+        sealed = self._seal(trees.scaled(mean, self._steps), layout, at, fitting)
+        whole = self.rules.reply(layout, len(self.replica.fitting) if fitting else None)
+        counted = aggregation.counted(sealed, whole, at, self.index).asked
+        return sealed, trees.scaled(counted, 1 / self._steps)
+
+    def _seal(self, term: T, layout: Layout[T], at: Round, fitting: bool) -> bytes:
+        """With the term for the critic's next stage, if its fit goes on."""
+        rules, replica, stage = self.rules, self.replica, len(self.replica.fitting)
+        riding: object = Nothing()
+        if fitting:
+            lesson = self.work.valuation.lesson if self.work else None
+            if lesson is None or stage >= len(rules.stages):
+                raise InputError("a request is for a stage that the critic does not have")
+            riding = rules.stages[stage].term(rules.fit(replica.shared, replica.fitting), lesson)
+        whole = rules.reply(layout, stage if fitting else None)
+        return rules.aggregation.seal(Reply(term, riding), whole, at, self.index)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -20,15 +21,19 @@ class CatchUp:
     def __init__(self, rules: Rules, from_seed: bool) -> None:
         """`from_seed` is whether agents can compute the first shared state themselves."""
         self._rules = rules
-        # The last iteration that each agent completed. It holds that iteration's broadcast.
+        # The last iteration that each agent completed. It holds what it heard in that one.
         self._last = np.full(rules.learning.agents, _NEW if from_seed else _UNKNOWN)
         self._log: deque[Update] = deque(maxlen=MAX_UPDATES)
 
-    def requests(self, shared: Shared, agents: Sequence[int]) -> dict[int, Begin | Resync]:
+    def requests(self, shared: Shared[Any], agents: Sequence[int]) -> dict[int, Begin | Resync]:
         """Agents that hold the same get the same object, which is then serialised once."""
         lasts = self._last[list(agents)].tolist()
         by_last = {last: self._request(shared, last) for last in set(lasts)}
         return {agent: by_last[last] for agent, last in zip(agents, lasts, strict=True)}
+
+    def active(self) -> set[int]:
+        """The agents that have taken part, and have not been lost since."""
+        return set(np.flatnonzero(self._last > _NEW).tolist())
 
     def forget(self, agents: Iterable[int]) -> None:
         self._last[list(agents)] = _UNKNOWN
@@ -36,8 +41,8 @@ class CatchUp:
     def record(self, iteration: int, update: Update, completed: Iterable[int]) -> None:
         self._last[list(completed)] = iteration
         self._log.append(update)
-        # Keep no more than a snapshot's worth. A returning agent holds the oldest broadcast.
-        while _size(islice(self._log, 1, None)) > self._rules.snapshot_size():
+        # Keep no more than a snapshot's worth. A returning agent has heard the oldest.
+        while _size(islice(self._log, 1, None)) > self._rules.snapshot_size:
             self._log.popleft()
 
     def save(self) -> Saved:
@@ -46,18 +51,21 @@ class CatchUp:
 
     def restore(self, saved: Saved) -> None:
         self._last = np.array(saved["last"])
-        self._log.extend(Update(*fields) for fields in msgpack.unpackb(saved["log"].tobytes()))
+        log = msgpack.unpackb(saved["log"].tobytes(), use_list=False)
+        self._log.extend(Update(*fields) for fields in log)
 
-    def _request(self, shared: Shared, last: int) -> Begin | Resync:
+    def _request(self, shared: Shared[Any], last: int) -> Begin | Resync:
         missed = shared.iteration - max(last, 1)
         if last == _UNKNOWN or missed > len(self._log):
             known = None if last == _UNKNOWN else last
-            return Resync(shared.iteration, self._rules.snapshot(shared), known)
+            return Resync(shared.snapshot(), known)
         updates = list(self._log)[len(self._log) - missed :]
         if last != _NEW:
-            updates[0] = updates[0]._replace(broadcast=None)
+            updates[0] = updates[0]._replace(heard=None)
         return Begin(tuple(updates), shared.digest[:DIGEST_BYTES])
 
 
 def _size(updates: Iterable[Update]) -> int:
-    return sum(len(update.broadcast or b"") + len(update.normaliser) for update in updates)
+    return sum(
+        len(part) for it in updates for part in (it.normaliser, it.ending, *(it.heard or ()))
+    )

@@ -11,7 +11,6 @@ import msgpack
 from pydantic import ConfigDict, Field, Strict, ValidationError
 from pydantic.dataclasses import dataclass
 
-from fednpg.config import MAX_STEPS
 from fednpg.errors import InputError
 
 PROTOCOL_VERSION = 2
@@ -29,7 +28,11 @@ class Update(NamedTuple):
 
     size: Number
     normaliser: Bytes  # empty if it does not move
-    broadcast: Bytes | None  # empty if there was none; None for the one that the agent holds
+    restart: Annotated[bool, Strict()]
+    ending: Bytes  # the last message of the shared critic's fit; empty if there is none
+    # The broadcast, then the fit's earlier messages. Empty if there was no broadcast, and None
+    # for an agent that took part, and so holds them.
+    heard: tuple[Bytes, ...] | None
 
 
 @dataclass(frozen=True, config=_CHECKED)
@@ -44,44 +47,59 @@ class Begin:
 class Resync:
     """Take this shared state whole, then sample. The reply is a `Report`."""
 
-    iteration: Count
     snapshot: Bytes
-    last: Count | None  # the iteration that the agent should be at; None to start it afresh
+    last: Count | None  # the iteration that the agent should be at, if the server relies on that
 
 
 @dataclass(frozen=True, config=_CHECKED)
-class Report:
-    samples: Annotated[Count, Field(ge=1, le=MAX_STEPS)]
-    episodes: Annotated[Count, Field(le=MAX_STEPS)]
-    return_mean: Number | None
-    moments: Bytes  # of all the agent's observations; empty unless the normaliser is due to move
+class Proceed:
+    """A request about the batch in hand. Alone, it only carries the critic's fit on."""
+
+    critic: Bytes  # the fit's next message, to which the reply adds a term; empty if there is none
+
+
+@dataclass(frozen=True, config=_CHECKED)
+class Contribute(Proceed):
+    """With the federation's `Standard` for the advantages."""
+
+    centre: Number
+    scale: Annotated[Number, Field(ge=0)]
+    log_change: Number
+
+
+@dataclass(frozen=True, config=_CHECKED)
+class Question(Proceed):
     payload: Bytes
 
 
 @dataclass(frozen=True, config=_CHECKED)
-class Question:
-    """The reply is an `Answer`."""
-
-    payload: Bytes
-
-
-@dataclass(frozen=True, config=_CHECKED)
-class Answer:
-    payload: Bytes
-
-
-@dataclass(frozen=True, config=_CHECKED)
-class Probe:
-    """Try this step size. An iteration's first has the broadcast. The reply is a `Measure`."""
+class Probe(Proceed):
+    """Try this step size. An iteration's first has the broadcast."""
 
     size: Number
     broadcast: Bytes | None
 
 
 @dataclass(frozen=True, config=_CHECKED)
-class Measure:
-    gain: Number
-    kl: Annotated[Number, Field(ge=0)]
+class Terms:
+    """All that an agent ever sends about its data. Each kind of request has its own subclass."""
+
+    sealed: Bytes
+
+
+class Report(Terms): ...
+
+
+class Contribution(Terms): ...
+
+
+class Answer(Terms): ...
+
+
+class Measure(Terms): ...
+
+
+class Fitting(Terms): ...
 
 
 @dataclass(frozen=True, config=_CHECKED)
@@ -89,8 +107,17 @@ class OutOfSync:
     """The reply to any request, from an agent whose state is not what the server assumes."""
 
 
-Message = Begin | Resync | Report | Question | Answer | Probe | Measure | OutOfSync
-KINDS = (Begin, Resync, Report, Question, Answer, Probe, Measure, OutOfSync)
+Request = Begin | Resync | Proceed
+Message = Request | Terms | OutOfSync
+REPLIES: dict[type[Request], type[Terms]] = {
+    Begin: Report,
+    Resync: Report,
+    Contribute: Contribution,
+    Question: Answer,
+    Probe: Measure,
+    Proceed: Fitting,
+}
+KINDS: tuple[type[Message], ...] = (*REPLIES, *dict.fromkeys(REPLIES.values()), OutOfSync)
 
 
 def stamp(iteration: int, exchange: int) -> bytes:

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from fednpg.aggregation.layout import Layout, Slot
 from fednpg.arrays import Array
 from fednpg.errors import InputError
+from fednpg.learning.moments import Increments
 from fednpg.policy.normaliser import Normaliser
 
 
@@ -15,12 +17,23 @@ def due(iteration: int) -> bool:
     return mark == iteration
 
 
+def bits(iteration: int) -> int:
+    """Until the normaliser has found a feature, its spread can be tiny beside its distance."""
+    return 64 if iteration <= 2 else 32
+
+
+def layout(features: int, iteration: int) -> Layout[Increments]:
+    sums = Slot(features, bits(iteration))
+    return Layout(Increments, (Slot(None, 64), Slot(None, 32), sums, sums, Slot(features, 32)))
+
+
 def encode(mean: Array, std: Array, current: Normaliser) -> bytes:
     """In units of the current normaliser: float16 if that is good to 1% of `std`, else float64."""
     relative = np.array([mean - current.mean, std]) / current.scale
+    relative[0, (std == 0) & (np.abs(mean - current.mean) <= 1e-12 * np.abs(mean))] = 0  # rounding
     with np.errstate(over="ignore"):
         short = relative.astype("<f2")
-    close = (np.abs(short - relative) <= 0.01 * relative[1] + 1e-10).all()
+    close = (np.abs(short - relative) <= 0.01 * relative[1]).all()
     return bytes(short if close else relative.astype("<f8"))
 
 

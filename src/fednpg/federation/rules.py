@@ -3,129 +3,166 @@
 θ is never sent in the normal course. Everyone starts from the seed and applies the same updates.
 """
 
-from functools import lru_cache
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fednpg import algorithms
-from fednpg.aggregation import codec
-from fednpg.algorithms.base import Layout, Shared, Vector
-from fednpg.arrays import Array
+from fednpg import algorithms, trees
+from fednpg.aggregation.base import Aggregation
+from fednpg.aggregation.layout import NOTHING, Layout, Nothing, Slot, joined
+from fednpg.aggregation.payload import Payloads
+from fednpg.aggregation.plain import Plain
+from fednpg.algorithms.base import Shared
+from fednpg.arrays import Array, Saved
 from fednpg.config import Learning
 from fednpg.errors import InputError
 from fednpg.federation import moments
 from fednpg.federation.messages import Update
+from fednpg.federation.terms import EPISODES, SIZES, Reply, Summary
+from fednpg.learning.shared_critic import CriticState, Fit, SharedCritic
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 from fednpg.policy.spaces import Spaces
 from fednpg.streams import Stream
 
-MAX_MAGNITUDE = 1e12  # of any entry of a vector
+T = TypeVar("T")
+
 MAX_SAMPLE_NUMBERS = 250_000_000  # steps × the network's total width, in one agent's batch
 _ENVELOPE_BYTES = 1024
+_BROADCAST, _QUESTION, _CRITIC = range(3)  # the server's messages, for the codec's keys
 
 
 class Rules:
     def __init__(self, learning: Learning, spaces: Spaces) -> None:
         self.learning, self.spaces = learning, spaces
-        self.network = PolicyNetwork.build(spaces, learning)
-        widths = self.network.mlp("training").widths
+        self.network = network = PolicyNetwork.build(spaces, learning)
+        widths = network.mlp("training").widths
         if max(learning.steps) * sum(widths) > MAX_SAMPLE_NUMBERS:
             raise InputError(
                 f"{max(learning.steps):,} steps through layers {widths} pass the "
                 f"limit of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
             )
-        self.algorithm = algorithms.build(learning, self.network)
-        self.vector = Layout(Vector, (self.network.size,))
-        parameters = self.network.flatten(self.network.init(Stream.POLICY.generator(learning.seed)))
-        self.network.log_std(parameters)[:] = learning.log_std
-        normaliser = Normaliser.initial(spaces.features, will_move=learning.normalise)
-        self.initial = Shared(1, parameters, normaliser, self.algorithm.initial_carried())
+        self.algorithm = algorithms.build(learning, network)
+        self.critic = (
+            SharedCritic(spaces.features, learning) if learning.critic == "shared" else None
+        )
+        self.stages = self.critic.stages if self.critic else []
+        self._payloads = Payloads(learning.bits, learning.seed)
+        self.aggregation: Aggregation = Plain(self._payloads)
+        self.vector: Layout[Array] = Layout(np.asarray, (Slot(network.size),))
+        parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
+        network.log_std(parameters)[:] = learning.log_std
+        self.initial: Shared[Any] = Shared(
+            1,
+            parameters,
+            Normaliser.initial(spaces.features, will_move=learning.normalise),
+            self.critic.initial if self.critic else Nothing(),
+            self.algorithm.carried,
+        )
         # A worker's agents share these rules, so they do this work, and hold its results, once.
         self.received = lru_cache(maxsize=2)(self._received)
         self.advance = lru_cache(maxsize=4)(self._advance)
+        self.fit = lru_cache(maxsize=len(self.stages) + 1)(self._fit)
 
-    def encode(self, message: Any, *key: int) -> bytes:
-        """An algorithm's message as a payload. `key` picks the codec's rotations."""
-        random = Stream.CODEC.generator(self.learning.seed, *key)
-        return b"".join(codec.encode(field, self.learning.bits, random) for field in message)
+    # What agents send.
 
-    def decode(self, payload: bytes, layout: Layout, *key: int) -> Any:
-        if len(payload) != self.payload_size(layout):
-            raise InputError(
-                f"a payload has {len(payload):,} bytes instead of {self.payload_size(layout):,}"
-            )
-        bits, random = self.learning.bits, Stream.CODEC.generator(self.learning.seed, *key)
-        fields, rest = [], memoryview(payload)
-        for length in layout.lengths:
-            size = codec.payload_size(length, bits)
-            fields.append(codec.decode(rest[:size], length, bits, random))
-            rest = rest[size:]
-        if not all(np.abs(field).max(initial=0) <= MAX_MAGNITUDE for field in fields):
-            raise InputError(f"a payload holds NaN, infinity or a number above {MAX_MAGNITUDE:.0e}")
-        return layout.kind(*fields)
+    def summary(self, iteration: int) -> Layout[Summary]:
+        due = self.learning.normalise and moments.due(iteration)
+        increments = moments.layout(self.spaces.features, iteration) if due else NOTHING
+        return joined(
+            Summary, EPISODES, SIZES if self.learning.standardise else NOTHING, increments
+        )
 
-    def payload_size(self, layout: Layout) -> int:
-        return sum(codec.payload_size(length, self.learning.bits) for length in layout.lengths)
+    def reply(self, asked: Layout[T], stage: int | None) -> Layout[Reply[T]]:
+        return joined(Reply, asked, NOTHING if stage is None else self.stages[stage].uplink)
 
     def largest_reply(self) -> int:
-        """An upper bound, in bytes. Iteration 2 has every algorithm's largest uplink."""
-        payload = max(self.payload_size(self.algorithm.uplink(2)), self.payload_size(self.vector))
-        return payload + 16 * self.spaces.features + _ENVELOPE_BYTES
+        """An upper bound, in bytes."""
+        size = self.aggregation.size
+        asked = max(map(size, (self.summary(1), self.algorithm.largest_uplink(), self.vector)))
+        return asked + max((size(it.uplink) for it in self.stages), default=0) + _ENVELOPE_BYTES
+
+    # What the server sends.
 
     def largest_request(self) -> int:
         """An upper bound, in bytes. A catch-up's updates are within a snapshot's size."""
-        return 2 * self.snapshot_size() + self.largest_reply() + _ENVELOPE_BYTES
+        return 2 * self.snapshot_size + self.largest_reply() + _ENVELOPE_BYTES
 
-    def moments_due(self, iteration: int) -> bool:
-        return self.learning.normalise and moments.due(iteration)
+    def broadcast(self, shared: Shared[Any], message: object) -> bytes:
+        layout = self.algorithm.downlink(shared.iteration)
+        return self._payloads.encode(message, layout, (shared.iteration, _BROADCAST))
 
-    def _received(self, shared: Shared, payload: bytes) -> tuple[Any, Array, Any]:
+    def _received(self, shared: Shared[Any], payload: bytes) -> tuple[object, Array, object]:
         """A broadcast decoded, its direction, and the next carried state."""
-        broadcast = self.decode(
-            payload, self.algorithm.downlink(shared.iteration), shared.iteration
-        )
+        layout = self.algorithm.downlink(shared.iteration)
+        broadcast = self._payloads.decode(payload, layout, (shared.iteration, _BROADCAST))
         return broadcast, *self.algorithm.direction(shared, broadcast)
 
-    def stepped(self, shared: Shared, broadcast: bytes, size: float) -> Array:
+    def question(self, vector: Array, iteration: int, exchange: int) -> bytes:
+        return self._payloads.encode(vector, self.vector, (iteration, _QUESTION, exchange))
+
+    def asked(self, payload: bytes, iteration: int, exchange: int) -> Array:
+        return self._payloads.decode(payload, self.vector, (iteration, _QUESTION, exchange))
+
+    def fit_message(self, shared: Shared[Any], heard: tuple[bytes, ...], mean: object) -> bytes:
+        """The next message of the critic's fit, from the mean of the terms for that stage."""
+        stage, key = self.stages[len(heard)], (shared.iteration, _CRITIC, len(heard))
+        message = stage.decide(self.fit(shared, heard), mean)
+        return self._payloads.encode(message, stage.downlink, key)
+
+    def _fit(self, shared: Shared[Any], heard: tuple[bytes, ...]) -> Fit:
+        """The critic's fit after these messages."""
+        if not (self.critic and isinstance(shared.critic, CriticState)) or len(heard) > len(
+            self.stages
+        ):
+            raise InputError("a message is for a stage that the critic does not have")
+        if not heard:
+            return self.critic.start(shared.critic)
+        at = len(heard) - 1
+        key = shared.iteration, _CRITIC, at
+        message = self._payloads.decode(heard[at], self.stages[at].downlink, key)
+        return self.stages[at].hear(self.fit(shared, heard[:at]), message)
+
+    # The shared state.
+
+    def stepped(self, shared: Shared[Any], broadcast: bytes, size: float) -> Array:
         """Line 13, in float32 arithmetic that is the same on every CPU."""
         _, direction, _ = self.received(shared, broadcast)
         return shared.parameters + np.float32(size) * direction
 
-    def _advance(self, shared: Shared, update: Update) -> Shared:
-        parameters, normaliser, carried = shared.parameters, shared.normaliser, shared.carried
-        if update.broadcast:
-            _, _, carried = self.received(shared, update.broadcast)
+    def _advance(self, shared: Shared[Any], update: Update) -> Shared[Any]:
+        moved: dict[str, Any] = {"restarts": shared.restarts + update.restart}
+        if update.heard:
+            broadcast, fitting = update.heard[0], update.heard[1:]
+            _, _, moved["carried"] = self.received(shared, broadcast)
             if update.size:
-                parameters = self.stepped(shared, update.broadcast, update.size)
+                moved["parameters"] = self.stepped(shared, broadcast, update.size)
+            if update.ending:
+                moved["critic"] = self.fit(shared, (*fitting, update.ending)).state
         if update.normaliser:
-            normaliser = normaliser.moved_to(*moments.decode(update.normaliser, normaliser))
-        return Shared(shared.iteration + 1, parameters, normaliser, carried)
+            target = moments.decode(update.normaliser, shared.normaliser)
+            moved["normaliser"] = shared.normaliser.moved_to(*target)
+        return replace(shared, iteration=shared.iteration + 1, **moved)
 
-    def snapshot(self, shared: Shared) -> bytes:
-        return b"".join(array.tobytes() for array in shared.arrays())
+    @cached_property
+    def snapshot_size(self) -> int:
+        return len(self.initial.snapshot())
 
-    def from_snapshot(self, iteration: int, snapshot: bytes) -> Shared:
-        if len(snapshot) != self.snapshot_size():
+    def from_snapshot(self, snapshot: bytes) -> Shared[Any]:
+        if len(snapshot) != self.snapshot_size:
             raise InputError(
-                f"a snapshot has {len(snapshot):,} bytes instead of {self.snapshot_size():,}"
+                f"a snapshot has {len(snapshot):,} bytes instead of {self.snapshot_size:,}"
             )
-        arrays, offset = [], 0
-        for like in self.initial.arrays():
-            arrays.append(
-                np.frombuffer(snapshot, like.dtype, like.size, offset).reshape(like.shape).copy()
-            )
+        arrays, offset, blocks = [], 0, self.initial.blocks()
+        for like in map(np.asarray, trees.leaves(blocks)):
+            flat = np.frombuffer(snapshot, like.dtype, like.size, offset)
+            arrays.append(flat.reshape(like.shape).copy())
             offset += like.nbytes
         if not all(np.isfinite(array).all() for array in arrays):
             raise InputError("a snapshot holds NaN or infinity")
-        parameters, mean, scale, clip, *carried = arrays
-        return Shared(
-            iteration,
-            parameters,
-            Normaliser(mean, scale, clip),
-            type(self.initial.carried)(*carried),
-        )
+        return Shared(**trees.rebuilt(blocks, arrays))  # type: ignore[arg-type]
 
-    def snapshot_size(self) -> int:
-        return sum(array.nbytes for array in self.initial.arrays())
+    def from_saved(self, saved: Saved) -> Shared[Any]:
+        return Shared(**trees.restored(self.initial.blocks(), saved))  # type: ignore[arg-type]

@@ -1,145 +1,126 @@
 """The server's side of one iteration, for any algorithm and any engine."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from functools import partial
+from typing import NamedTuple
 
 from fednpg import trees
-from fednpg.algorithms.base import Reply, Vector, pooled
-from fednpg.arrays import Array, Saved
+from fednpg.aggregation.base import Total
+from fednpg.arrays import Saved
 from fednpg.config import Settings
 from fednpg.errors import InputError
 from fednpg.federation import moments, step_size
 from fednpg.federation.catch_up import CatchUp
-from fednpg.federation.exchange import OUT_OF_SYNC, Exchanges, Expected, TooFewAgents, Transport
-from fednpg.federation.messages import Answer, Measure, Message, Probe, Question, Report, Update
+from fednpg.federation.cohort import OUT_OF_SYNC, Cohort, Traffic
+from fednpg.federation.dialogue import Dialogue
+from fednpg.federation.messages import Contribute, Update
 from fednpg.federation.rules import Rules
 from fednpg.federation.step_size import Step
-from fednpg.policy.normaliser import Moments
+from fednpg.federation.terms import Episodes, Reply, Summary
+from fednpg.federation.transport import TooFewAgents, Transport
+from fednpg.learning.calibration import Sizes, Standard
+from fednpg.learning.moments import Increments, Moments
 from fednpg.policy.saved import Policy
 from fednpg.streams import Stream
 
 
 @dataclass(frozen=True)
-class Participant:
-    """An agent whose report was accepted."""
-
-    reply: Reply
-    episodes: int
-    return_mean: float | None
-    moments: tuple[Array, Array] | None
-
-
-@dataclass(frozen=True)
 class Outcome:
     iteration: int
-    participants: dict[int, Participant]
+    participants: list[int]  # the agents whose reports were accepted
+    samples: int
+    episodes: Episodes
     step: Step
     left_out: dict[int, str]
     repaired: list[int]
-    bytes_up: int
-    bytes_down: int
+    traffic: Traffic
+    # These two need an aggregation that shows each agent's term.
+    agent_returns: dict[int, float | None]
+    wild: list[int]  # the agents that observed a value far beyond the usual
+
+
+class ServerState(NamedTuple):
+    algorithm: object
+    moments: Moments
+    restart_due: bool = False  # an agent was lost since the last update
 
 
 class Server:
     def __init__(
-        self,
-        settings: Settings,
-        rules: Rules,
-        transport: Transport,
-        start: Policy | None = None,
+        self, settings: Settings, rules: Rules, transport: Transport, start: Policy | None = None
     ) -> None:
         self._settings, self._rules, self._transport = settings, rules, transport
-        self._algorithm = rules.algorithm
         self.shared = rules.initial
-        self.state = self._algorithm.initial_server_state()
-        self._catch_up = CatchUp(rules, from_seed=start is None)
-        self._void_bytes = 0, 0  # up and down, in attempts that did not count
-        self._samples = np.zeros(settings.agents)
-        # The latest moments of each agent's observations. The last row is the starting policy's.
-        rows = settings.agents + 1
-        self._counts, self._moments = np.zeros(rows), np.zeros((rows, 2, rules.spaces.features))
         if start is not None:
             self.shared = replace(
                 self.shared, parameters=start.parameters, normaliser=start.normaliser
             )
-            self._counts[-1], self._moments[-1] = (
-                start.samples,
-                (start.normaliser.mean, start.normaliser.scale),
-            )
+        seen = Moments.behind(self.shared.normaliser, start.samples if start else 0.0)
+        self.state = ServerState(rules.algorithm.server_state, seen)
+        self._catch_up = CatchUp(rules, from_seed=start is None)
+        self._traffic = Traffic()  # with that of any attempts that did not count
 
     def policy(self) -> Policy:
         rules, shared = self._rules, self.shared
+        samples, done = self.state.moments.samples, shared.iteration - 1
         return Policy(
-            rules.spaces,
-            rules.network,
-            shared.parameters,
-            shared.normaliser,
-            self._counts.sum(),
-            shared.iteration - 1,
+            rules.spaces, rules.network, shared.parameters, shared.normaliser, samples, done
         )
 
     def iterate(self) -> Outcome:
         """Raises `TooFewAgents` if it cannot. The same iteration may then be tried again."""
         iteration, drawn = self.shared.iteration, self._draw()
-        needed = min(self._transport.minimum, len(drawn))
-        exchanges = Exchanges(self._transport, iteration)
-        exchanges.bytes_up, exchanges.bytes_down = self._void_bytes
-        participants = self._collect(exchanges, drawn)
-        repaired = [agent for agent, why in exchanges.lost.items() if why == OUT_OF_SYNC]
-        if repaired:
-            self._forget(repaired)
-            participants = dict(sorted((participants | self._collect(exchanges, repaired)).items()))
-        self._forget(list(exchanges.lost))
-
+        cohort = Cohort(self._transport, self._rules, iteration, drawn, self._traffic)
+        dialogue = Dialogue(self._rules, self.shared, cohort)
         try:
-            replies = [one.reply for one in participants.values()]
-            broadcast, step = self._step(exchanges, replies, needed)
+            sealed, repaired = self._sample(cohort)
+            summary = dialogue.summary(sealed)
+            participants, samples = cohort.members, cohort.samples
+            broadcast, step = self._step(dialogue, summary.sum.asked, samples)
+            ending = dialogue.finish() if broadcast else b""
         except TooFewAgents:
-            self._forget(drawn)
-            self._void_bytes = exchanges.bytes_up, exchanges.bytes_down
+            self._lose(drawn)
             raise
-        self._void_bytes = 0, 0
-        completed = {agent for agent in participants if broadcast and agent not in exchanges.lost}
-        self._forget([agent for agent in participants if agent not in completed])
+        self._lose(list(cohort.lost) if broadcast else drawn)
 
-        update = Update(step.size, self._pool_moments(participants), broadcast)
-        self._catch_up.record(iteration, update, completed)
+        heard = (broadcast, *dialogue.heard) if broadcast else ()
+        normaliser = self._move_normaliser(summary.sum.asked)
+        update = Update(step.size, normaliser, bool(self.state.restart_due), ending, heard)
+        self._catch_up.record(iteration, update, cohort.members if broadcast else [])
         self.shared = self._rules.advance(self.shared, update)
+        if update.restart:
+            self.state = ServerState(self._rules.algorithm.server_state, self.state.moments)
+        traffic, self._traffic = self._traffic, Traffic()
+        episodes = summary.sum.asked.episodes
         return Outcome(
             iteration,
             participants,
+            samples,
+            episodes,
             step,
-            exchanges.lost,
+            cohort.lost,
             repaired,
-            exchanges.bytes_up,
-            exchanges.bytes_down,
+            traffic,
+            *_shown(summary),
         )
 
     def save(self) -> Saved:
         """Later iterations change nothing in what this returns."""
         return {
-            "shared": self.shared.save(),
+            "shared": trees.saved(self.shared.blocks()),
             "state": trees.saved(self.state),
             "catch_up": self._catch_up.save(),
-            "samples": self._samples,
-            "counts": self._counts,
-            "moments": self._moments,
         }
 
     def restore(self, saved: Saved) -> None:
-        self.shared = self.shared.restored(saved["shared"])
-        self.state = trees.restored(self.state, saved.get("state", {}))
+        self.shared = self._rules.from_saved(saved["shared"])
+        self.state = trees.restored(self.state, saved["state"])
         self._catch_up.restore(saved["catch_up"])
-        self._samples, self._counts, self._moments = (
-            np.array(saved[name]) for name in ("samples", "counts", "moments")
-        )
 
     def _draw(self) -> list[int]:
         available, settings = self._transport.available(), self._settings
+        self._lose(sorted(self._catch_up.active() - set(available)))
         if len(available) < self._transport.minimum:
             raise TooFewAgents({})
         count = min(
@@ -148,91 +129,52 @@ class Server:
         random = Stream.SELECTION.generator(settings.seed, self.shared.iteration)
         return sorted(random.choice(available, count, replace=False).tolist())
 
-    def _forget(self, agents: list[int]) -> None:
+    def _lose(self, agents: list[int]) -> None:
         if agents:
-            self.state = self._algorithm.forget(self.state, agents)
+            self.state = self.state._replace(restart_due=True)
             self._catch_up.forget(agents)
 
-    def _collect(self, exchanges: Exchanges, agents: list[int]) -> dict[int, Participant]:
-        rules, shared, iteration = self._rules, self.shared, self.shared.iteration
+    def _sample(self, cohort: Cohort) -> tuple[dict[int, bytes], list[int]]:
+        """The sealed reports, and the agents that first had to be sent the state whole."""
+        sealed = cohort.deliver(self._catch_up.requests(self.shared, cohort.members))
+        repaired = [agent for agent, why in cohort.lost.items() if why == OUT_OF_SYNC]
+        if repaired:
+            self._lose(repaired)
+            sealed |= cohort.deliver(self._catch_up.requests(self.shared, repaired))
+        return sealed, repaired
 
-        def read(agent: int, report: Report) -> Participant:
-            if report.samples != (steps := self._settings.steps_of(agent)):
-                raise InputError(f"a report claims {report.samples:,} samples, not {steps:,}")
-            if report.episodes > report.samples or (report.episodes == 0) != (
-                report.return_mean is None
-            ):
-                raise InputError("a report's episodes do not fit its samples and return")
-            message = rules.decode(
-                report.payload, self._algorithm.uplink(iteration), iteration, 0, agent
-            )
-            seen = (
-                moments.decode(report.moments, shared.normaliser)
-                if rules.moments_due(iteration)
-                else None
-            )
-            return Participant(
-                Reply(agent, report.samples, message), report.episodes, report.return_mean, seen
-            )
-
-        return exchanges.run(self._catch_up.requests(shared, agents), Report, read)
-
-    def _step(self, exchanges: Exchanges, replies: list[Reply], needed: int) -> tuple[bytes, Step]:
+    def _step(self, dialogue: Dialogue, summary: Summary, samples: int) -> tuple[bytes, Step]:
         """The broadcast, and the step to take along its direction."""
-        rules, shared = self._rules, self.shared
-        samples = {reply.agent: reply.samples for reply in replies}
-
-        def enough(received: list[Reply]) -> list[Reply]:
-            if len(received) < needed:
-                raise TooFewAgents(exchanges.lost)
-            return received
-
-        def run(
-            request: Message, kind: type[Expected], read: Callable[[int, Expected], Any]
-        ) -> list[Reply]:
-            present = [agent for agent in samples if agent not in exchanges.lost]
-            results = exchanges.run(dict.fromkeys(present, request), kind, read)
-            return enough([Reply(agent, samples[agent], it) for agent, it in results.items()])
-
-        def ask(vector: Array) -> list[Reply]:
-            key = (shared.iteration, exchanges.count)
-
-            def read(agent: int, answer: Answer) -> Any:
-                return rules.decode(answer.payload, rules.vector, *key, agent)
-
-            return run(Question(rules.encode(Vector(vector), *key)), Answer, read)
-
-        proposal = self._algorithm.combine(self.state, shared, enough(replies), ask)
-        payload = rules.encode(proposal.broadcast, shared.iteration)
+        rules, shared, sizes = self._rules, self.shared, summary.sizes
+        standard = Standard.of(sizes, samples) if isinstance(sizes, Sizes) else Standard()
+        sendable = [min(max(number, -1e38), 1e38) for number in standard]
+        terms = dialogue.pooled(
+            lambda riding: Contribute(riding, *sendable), rules.algorithm.uplink(shared.iteration)
+        )
+        state, proposal = rules.algorithm.combine(self.state.algorithm, shared, terms, dialogue.ask)
+        broadcast = rules.broadcast(shared, proposal.broadcast)
         try:
-            broadcast, _, _ = rules.received(shared, payload)
+            rules.received(shared, broadcast)
         except InputError:
             return b"", Step(skipped="the direction is too large or not finite")
-        self.state = self._algorithm.record(self.state, replies, broadcast)
-        first = exchanges.count
+        probe = partial(dialogue.probe, broadcast)
+        step = step_size.choose(self._settings, shared.iteration, proposal.curvature, probe)
+        self.state = self.state._replace(algorithm=state)
+        return broadcast, step
 
-        def probe(size: float) -> Step:
-            request = Probe(size, payload if exchanges.count == first else None)
-            measures = run(request, Measure, lambda _, measure: measure)
-            gain, kl = (float(pooled(measures, name)) for name in ("gain", "kl"))
-            return Step(size, gain, kl)
-
-        return payload, step_size.choose(
-            self._settings, shared.iteration, proposal.curvature, probe
-        )
-
-    def _pool_moments(self, participants: dict[int, Participant]) -> bytes:
-        """The move of the normaliser, if one is due. Absent agents count as they last reported."""
-        reported = {agent: one for agent, one in participants.items() if one.moments is not None}
-        self._samples = self._samples.copy()
-        for agent, one in participants.items():
-            self._samples[agent] += one.reply.samples
-        if not reported:
+    def _move_normaliser(self, summary: Summary) -> bytes:
+        if not isinstance(summary.increments, Increments):
             return b""
-        self._counts, self._moments = self._counts.copy(), self._moments.copy()
-        for agent, one in reported.items():
-            self._counts[agent], self._moments[agent] = self._samples[agent], one.moments
-        whole = Moments.pooled(
-            [Moments(count, *row) for count, row in zip(self._counts, self._moments, strict=True)]
-        )
-        return moments.encode(whole.mean, whole.std, self.shared.normaliser)
+        normaliser, bits = self.shared.normaliser, moments.bits(self.shared.iteration)
+        seen = self.state.moments.extended(summary.increments, normaliser, bits)
+        self.state = self.state._replace(moments=seen)
+        return moments.encode(seen.mean, seen.spread, normaliser)
+
+
+def _shown(total: Total[Reply[Summary]]) -> tuple[dict[int, float | None], list[int]]:
+    each = {agent: reply.asked for agent, reply in total.terms.items()}
+    seen = {agent: it.increments for agent, it in each.items()}
+    return (
+        {agent: it.episodes.mean_return for agent, it in each.items()},
+        [agent for agent, it in seen.items() if isinstance(it, Increments) and it.wild],
+    )

@@ -15,15 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fednpg.arrays import Array
+from fednpg.config import MAX_KRONECKER_WIDTH
 from fednpg.errors import InputError
 from fednpg.models.mlp import MLP
 
-MAX_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
-
 
 def check_width(user: str, mlp: MLP) -> None:
-    if max(mlp.widths) > MAX_WIDTH:
-        raise InputError(f"{user} takes layers up to {MAX_WIDTH:,} wide, not {mlp.widths}")
+    if max(mlp.widths) > MAX_KRONECKER_WIDTH:
+        raise InputError(
+            f"{user} takes layers up to {MAX_KRONECKER_WIDTH:,} wide, not {mlp.widths}"
+        )
 
 
 class Spectrum(NamedTuple):

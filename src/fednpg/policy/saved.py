@@ -66,7 +66,7 @@ class Policy:
     @property
     def digest(self) -> str:
         """The same for the same weights, whichever file and release they came from."""
-        arrays = (self.parameters, *vars(self.normaliser).values())
+        arrays = (self.parameters, *self.normaliser)
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:8]
 
     def save(self, path: str | Path) -> None:
@@ -78,7 +78,7 @@ class Policy:
         """As `save`, for a file that the caller owns."""
         arrays = {
             "parameters": self.parameters,
-            "normaliser": vars(self.normaliser),
+            "normaliser": self.normaliser._asdict(),
             "samples": float(self.samples),
         }
         details = {

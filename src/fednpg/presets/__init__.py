@@ -14,6 +14,7 @@ from fednpg.arguments import merged
 from fednpg.config import Settings, read_toml, validated
 from fednpg.errors import InputError, unknown
 from fednpg.relevance import OF_ALGORITHMS
+from fednpg.storage.version_1 import migrated_config
 
 PRESETS = ("paper", "tuned")
 
@@ -33,7 +34,7 @@ class Request:
         cls, overrides: Mapping[str, Any], config: str | Path | None, preset: str | None
     ) -> "Request":
         """Lay the overrides over the config file."""
-        in_file = read_toml(Path(config)) if config is not None else {}
+        in_file = migrated_config(read_toml(Path(config))) if config is not None else {}
         named = in_file.pop("preset", None)
         preset = preset or named
         if preset is not None and preset not in PRESETS:

@@ -16,15 +16,17 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 def smoothed(history: Sequence[Metrics]) -> Array:
     """The mean return of the iterations around each one, all with the same weight.
 
-    The window is centred, so the curve does not lag. It is narrow at first, when returns move
-    fastest, and at the end. Where no episode ended the value before is kept, or NaN at the start.
+    The window is centred, so the curve does not lag, and narrow at first, when returns move
+    fastest. At the end it keeps its earlier half, or one lucky iteration could reach a target.
+    Where no episode ended the value before is kept, or NaN at the start.
     """
     returns = np.array([it.return_mean if it.episodes else None for it in history], float)
     at = np.arange(len(history))
-    reach = np.minimum(np.minimum(REACH, at // 10), at[::-1])
+    reach = np.minimum(REACH, at // 10)
     sums, counts = np.zeros(len(at)), np.zeros(len(at))
     for offset in range(-REACH, REACH + 1):
-        values = np.where(abs(offset) <= reach, np.roll(returns, offset), np.nan)
+        within = (abs(offset) <= reach) & (at - offset < len(at))
+        values = np.where(within, np.roll(returns, offset), np.nan)
         sums, counts = sums + np.nan_to_num(values), counts + np.isfinite(values)
     means = np.divide(sums, counts, out=np.full(len(at), np.nan), where=counts > 0)
     return np.asarray(means[np.maximum.accumulate(np.where(counts > 0, at, 0))])

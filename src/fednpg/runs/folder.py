@@ -20,6 +20,7 @@ from fednpg.policy.saved import POLICY_FILE
 from fednpg.runs.metrics import Metrics
 from fednpg.storage.files import appending, write_atomically
 from fednpg.storage.tensors import FORMAT_VERSION, check_version
+from fednpg.storage.version_1 import migrated_config
 
 RECORD_FILE = "run.json"
 _LIBRARIES = ("fednpg", "jax", "numpy", "numba", "gymnasium", "mujoco")
@@ -124,7 +125,7 @@ class RunFolder:
 
     def read_settings(self, **changes: Any) -> Settings:
         self.read_record()
-        return validated(Settings, read_toml(self.config) | changes)
+        return validated(Settings, migrated_config(read_toml(self.config)) | changes)
 
     def rewrite_metrics(self, history: Sequence[Metrics]) -> None:
         write_atomically(self.metrics, "".join(metrics.line() for metrics in history).encode())

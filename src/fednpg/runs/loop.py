@@ -12,10 +12,11 @@ from threadpoolctl import threadpool_limits
 
 from fednpg.collectors.episodes import MAX_EPISODE_STEPS
 from fednpg.config import Settings
-from fednpg.engines.base import Engine
+from fednpg.engines.base import Engine, announce
 from fednpg.errors import AgentError
-from fednpg.federation.exchange import TooFewAgents
 from fednpg.federation.server import Outcome, Server
+from fednpg.federation.transport import TooFewAgents
+from fednpg.learning.moments import WILD
 from fednpg.policy.saved import Policy
 from fednpg.runs.evaluation import Evaluator, usual_trial
 from fednpg.runs.folder import RunFolder
@@ -26,6 +27,10 @@ from fednpg.runs.watchers import watchers
 Callback = Callable[[Metrics], bool | np.bool_ | None]
 
 MAX_FAILURES = 5  # attempts at one iteration in which too few agents reply
+_WILD = (
+    f"an observation lay over {WILD:,.0f} times a feature's usual spread away. It was clipped, "
+    "but the environment may have a fault"
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +70,7 @@ class Loop:
     evaluator: Evaluator | None
     history: list[Metrics]
     _said_cut: bool = False
+    _said_wild: frozenset[int] = frozenset()
 
     def run(self, callback: Callback | None, progress: bool) -> Run:
         self.folder.curve.unlink(missing_ok=True)  # a sweep takes a run with a curve as ended
@@ -93,7 +99,8 @@ class Loop:
                 before, clock = clock, time.perf_counter()
                 previous = self.history[-1] if self.history else None
                 metrics = Metrics.after(previous, outcome, clock - before)
-                del outcome  # it holds every reply, and the next iteration needs the room
+                announce(dict.fromkeys(set(outcome.wild) - self._said_wild, _WILD))
+                self._said_wild |= set(outcome.wild)
                 try:
                     metrics = self._evaluated(metrics)
                 finally:

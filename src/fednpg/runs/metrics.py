@@ -37,23 +37,20 @@ class Metrics:
     @classmethod
     def after(cls, previous: "Metrics | None", outcome: Outcome, seconds: float) -> "Metrics":
         totals = previous or cls(0, None, 0, 0.0, (), 0, 0, 0, 0.0)
-        participants = outcome.participants.values()
-        episodes = sum(one.episodes for one in participants)
-        returns = sum(one.episodes * (one.return_mean or 0) for one in participants)
         return cls(
             iteration=outcome.iteration,
-            return_mean=returns / episodes if episodes else None,
-            episodes=episodes,
+            return_mean=outcome.episodes.mean_return,
+            episodes=int(outcome.episodes.ended),
             kl=outcome.step.kl,
             agents=tuple(outcome.participants),
-            env_steps=totals.env_steps + sum(one.reply.samples for one in participants),
-            bytes_up=totals.bytes_up + outcome.bytes_up,
-            bytes_down=totals.bytes_down + outcome.bytes_down,
+            env_steps=totals.env_steps + outcome.samples,
+            bytes_up=totals.bytes_up + outcome.traffic.up,
+            bytes_down=totals.bytes_down + outcome.traffic.down,
             seconds=round(totals.seconds + seconds, 4),
             skipped=outcome.step.skipped,
             gain=outcome.step.gain,
             step_size=outcome.step.size,
-            agent_returns=tuple(one.return_mean for one in participants),
+            agent_returns=tuple(map(outcome.agent_returns.get, outcome.participants)),
             left_out=tuple(sorted(outcome.left_out.items())),
             repaired=tuple(outcome.repaired),
         )

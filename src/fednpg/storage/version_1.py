@@ -4,11 +4,16 @@ import hashlib
 from itertools import pairwise
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from fednpg.arrays import Array, Saved
 
 _CLIP = np.array(10.0)  # every policy clipped its inputs here, with a normaliser or without
+_ZERO = np.array(0.0)
+LATER_SETTINGS = {"critic": "own", "mean_gradient": False}  # as it behaved
+# Every config that it wrote has these, and nobody would type them all.
+_WRITTEN = {"rho", "momentum", "ppo_lr", "critic_lr", "checkpoint_every", "ray_gpus"}
 
 
 def checksum(leaves: dict[str, Array]) -> str:
@@ -18,31 +23,72 @@ def checksum(leaves: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
+def migrated_config(values: dict[str, Any]) -> dict[str, Any]:
+    """A config has no version, and may have been copied out of its folder."""
+    old = values.keys() >= _WRITTEN and "mean_gradient" not in values
+    return LATER_SETTINGS | values if old else values
+
+
 def migrated(kind: str, tree: Saved, details: Any) -> tuple[Saved, Any]:
     if kind == "policy":
         normaliser = tree["normaliser"] | {"clip": _CLIP}
         return tree | {"normaliser": normaliser}, details | {"iterations": 0}
-    features, algo = tree["server"]["moments"].shape[-1], details["learning"]["algo"]
+    learning, features = details["learning"], tree["server"]["moments"].shape[-1]
+    agents = {
+        agent: _agent(saved, features, learning["algo"])
+        for agent, saved in tree.get("engine", {}).items()
+    }
+    server = _server(tree["server"], features, learning["algo"])
+    return {"server": server, "agents": agents}, details | {"learning": LATER_SETTINGS | learning}
 
-    def party(saved: Saved) -> Saved:
-        rest = {name: value for name, value in saved.items() if name != "iteration"}
-        return rest | {"shared": _shared(saved["iteration"], saved["shared"], features, algo)}
 
-    def own(saved: Saved) -> Saved:
-        critic = saved["critic"] | {"adam": _adam(saved["critic"]["adam"])}
-        state = _adam(saved["state"]) if algo == "fedppo" else saved.get("state", {})
-        return party(saved) | {"critic": critic, "state": state}
+def _server(saved: Saved, features: int, algo: str) -> Saved:
+    """Its tables reduce to totals. Its log is of old messages, so agents get the state whole."""
+    counts, (means, spreads) = saved["counts"], saved["moments"].transpose(1, 0, 2)
+    shares = counts / max(counts.sum(), 1)
+    mean = shares @ means
+    moments = {
+        "samples": counts.sum(),
+        "mean": mean,
+        "variance": shares @ (spreads**2 + (means - mean) ** 2),
+        "active": np.ones(features),
+    }
+    state: Saved = {"moments": moments, "restart_due": np.array(False)}
+    if algo == "fednpg-admm":
+        ledger, last = saved["state"], saved["catch_up"]["last"]
+        state["algorithm"] = {"total": ledger["samples"] @ ledger["duals"], "samples": _ZERO}
+        state["restart_due"] = np.any(last < 0)  # a lost agent's dual was cleared in the ledger
+    catch_up = {"last": np.full_like(saved["catch_up"]["last"], -1), "log": _packed([])}
+    return {"shared": _shared(saved, features, algo), "state": state, "catch_up": catch_up}
 
-    agents = {agent: own(saved) for agent, saved in tree.get("engine", {}).items()}
-    return {"server": party(tree["server"]), "agents": agents}, details
+
+def _agent(saved: Saved, features: int, algo: str) -> Saved:
+    streak = dict.fromkeys(("total", "batches", "episodes"), _ZERO)
+    calibration = {"log_unit": _ZERO, "offset": _ZERO}
+    increments = dict.fromkeys(("first", "second", "active"), np.zeros(features))
+    return {
+        "collector": saved.get("sampler", {}),
+        "critic": saved["critic"] | {"adam": _adam(saved["critic"]["adam"])},
+        "state": {
+            "algorithm": _adam(saved["state"]) if algo == "fedppo" else saved.get("state", {}),
+            "increments": increments | {"samples": _ZERO, "wild": _ZERO},
+            "calibration": calibration | dict.fromkeys(("seen", "of_unit", "of_offset"), streak),
+        },
+        "replica": {"shared": _shared(saved, features, algo), "heard": _packed([b""])},
+    }
 
 
 def _adam(saved: Saved) -> Saved:
     return {"count": saved["updates"], "mu": saved["first"], "nu": saved["second"]}
 
 
-def _shared(iteration: Array, snapshot: Array, features: int, algo: str) -> Saved:
+def _packed(value: list[bytes]) -> Array:
+    return np.frombuffer(msgpack.packb(value), np.uint8)
+
+
+def _shared(saved: Saved, features: int, algo: str) -> Saved:
     """A snapshot was θ, the normaliser's mean and scale, and the algorithm's arrays, as bytes."""
+    snapshot = saved["shared"]
     model = 4 * (features + features * (features + 1) // 2) if algo == "fednpg-lean" else 0
     directed = algo in ("fednpg-admm", "fednpg-lean")
     vector = (len(snapshot) - 16 * features - model) // (1 + directed)
@@ -50,8 +96,9 @@ def _shared(iteration: Array, snapshot: Array, features: int, algo: str) -> Save
     parameters, mean, scale, direction, states = (snapshot[a:b].copy() for a, b in pairwise(ends))
     carried = {"direction": direction, "state_model": states}
     return {
-        "iteration": iteration,
+        "iteration": saved["iteration"],
         "parameters": parameters.view("<f4"),
         "normaliser": {"mean": mean.view("<f8"), "scale": scale.view("<f8"), "clip": _CLIP},
         "carried": {name: part.view("<f4") for name, part in carried.items() if len(part)},
+        "restarts": np.array(0),
     }

@@ -17,6 +17,8 @@ from fednpg.config import INCIDENTAL, Settings, read_toml
 from fednpg.errors import InputError, unknown
 from fednpg.presets import Request
 from fednpg.relevance import unused
+from fednpg.runs.folder import RunFolder
+from fednpg.storage.version_1 import LATER_SETTINGS
 
 MAX_RUNS = 10_000
 
@@ -63,6 +65,19 @@ def folder_name(run: Settings) -> str:
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     task = re.sub(r"[^\w-]+", "-", run.env if isinstance(run.env, str) else "mixed")[:60]
     return f"{task}-{run.algo}-n{run.agents}-seed{run.seed}-{digest}"
+
+
+def stored_name(run: Settings, out: Path) -> str:
+    """The folder that holds the run in `out`. Format version 1 named it without later settings."""
+    name = folder_name(run)
+    defaults = {key: Settings.model_fields[key].default for key in LATER_SETTINGS}
+    older = folder_name(run.model_copy(update=defaults))
+    if older != name and not (out / name).exists():
+        with suppress(InputError):
+            stored = RunFolder(out / older).read_settings()
+            if all(getattr(run, key) in (None, getattr(stored, key)) for key in LATER_SETTINGS):
+                return older
+    return name
 
 
 def _laid_over(fixed: dict[str, Any], point: dict[str, Any]) -> dict[str, Any]:

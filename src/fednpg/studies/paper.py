@@ -10,7 +10,7 @@ from fednpg.config import Settings
 from fednpg.runs.folder import RunFolder
 from fednpg.studies.comparison import CURVES, TABLE, summary_rows
 from fednpg.studies.figures import Panel, Scaling, draw_returns, draw_scalings
-from fednpg.studies.grid import folder_name
+from fednpg.studies.grid import stored_name
 from fednpg.studies.groups import Group, StoredRun, grouped
 from fednpg.studies.page import Row, Section, write_page
 from fednpg.studies.statistics import Curves, mean, slope
@@ -47,7 +47,7 @@ def write_experiments(records: Mapping[str, Sequence[StoredRun]], out: Path, tie
 def _records(wanted: Sequence[Settings], runs: Path) -> Iterator[StoredRun]:
     """Experiments share runs, so each is cut to the length that this one asks for."""
     for settings in wanted:
-        path = runs / folder_name(settings)
+        path = runs / stored_name(settings, runs)
         if RunFolder(path).config.exists() and (record := StoredRun.read(path)).history:
             yield StoredRun(settings, record.parameters, record.history[: settings.iterations])
 

@@ -20,7 +20,7 @@ from fednpg.runs.loop import reason_to_stop
 from fednpg.runs.metrics import read_metrics
 from fednpg.runs.watchers import status_line
 from fednpg.storage.files import appending, make_subfolder, write_atomically
-from fednpg.studies.grid import by_folder
+from fednpg.studies.grid import by_folder, stored_name
 
 Cost = Callable[[Settings], float]  # of one iteration, in any unit
 
@@ -60,13 +60,12 @@ class _Job:
         except InputError:
             return  # no run yet, or one whose resume fails and says why
         from_policy = {"hidden", "activation", "squash"} if stored.init_policy else set()
-        asked = self.settings.settled(stored.gamma) if stored.gamma else self.settings
         differences = [
             f"other {name}"
             if name in ARGUMENTS
             else f"{name} = {getattr(stored, name)}, not {wanted}"
-            for name, wanted in asked
-            if name not in INCIDENTAL | from_policy and getattr(stored, name) != wanted
+            for name, wanted in self.settings
+            if name not in INCIDENTAL | from_policy and wanted not in (None, getattr(stored, name))
         ]
         if differences:
             text = "; ".join(differences)
@@ -112,7 +111,12 @@ def run_sweep(
     runs: Iterable[Settings], out: Path, jobs: int | None = None, cost: Cost = samples
 ) -> Tally:
     """Finished runs are skipped, and others resumed. A failure does not stop the rest."""
-    everything = [_Job(out / name, run, cost(run)) for name, run in by_folder(runs).items()]
+    named = by_folder(runs)
+    stored = {name: stored_name(run, out) for name, run in named.items()}
+    everything = [
+        _Job(out / (name if stored[name] in named else stored[name]), run, cost(run))
+        for name, run in named.items()
+    ]
     with RunFolder(out).locked():
         for job in everything:
             job.warn_of_other_settings()

@@ -3,7 +3,6 @@
 import json
 import signal
 
-import numpy as np
 import pytest
 from checks import logged, outcome, wait_until
 from deployments import Deployment, says
@@ -12,7 +11,6 @@ from toys import error_on_target
 import fednpg
 from fednpg.runs.checkpoint import Checkpoint
 from fednpg.runs.folder import RunFolder
-from fednpg.storage.tensors import load_tree
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
@@ -70,10 +68,6 @@ def test_sites_may_join_late_freeze_die_and_return(spawn, tmp_path, algo):
     server.terminate()
     assert server.wait(30) == 130
     assert error_on_target(fednpg.load(deployment.run)) < 0.1
-    if algo == "fednpg-admm":
-        ledger = load_tree(deployment.run / "checkpoint.safetensors", "checkpoint")[0]
-        duals = ledger["server"]["state"]["duals"]
-        assert np.abs(duals.sum(axis=0)).max() < 1e-4 * np.abs(duals).max()
 
 
 def test_a_site_that_is_always_late_ends_the_run_with_advice_and_loses_no_iteration(

@@ -15,7 +15,7 @@ from fednpg.presets import resolve
 pytestmark = pytest.mark.slow
 
 GRAVITY = 7.31
-SETTINGS = resolve({"agents": 1, "seed": 5}).settled(0.99)
+SETTINGS = resolve({"agents": 1, "seed": 5}).settled(0.99, 3)
 
 
 def first_report(deployment, *flags):
@@ -26,7 +26,7 @@ def first_report(deployment, *flags):
         deployment.join("a", *private, *flags, env="toys:Watched-v0")
         rules = Rules(SETTINGS.learning, engine.open(None)[0].spaces)
         engine.start(rules, {})
-        return rules, Server(SETTINGS, rules, engine).iterate().participants[0]
+        return rules, Server(SETTINGS, rules, engine).iterate().episodes
 
 
 def replay(rules, gravity):
@@ -49,7 +49,7 @@ def test_it_can_replay_a_site_only_if_the_site_has_the_runs_seed(spawn, tmp_path
     rules, report = first_report(Deployment(tmp_path, spawn, "a"), *flags)
     truth = np.loadtxt(tmp_path / "steps.txt")
     batches = {gravity: replay(rules, gravity) for gravity in np.arange(650, 850) / 100}
-    misfits = {g: abs(it.returns.mean() - report.return_mean) for g, it in batches.items()}
+    misfits = {g: abs(it.returns.mean() - report.mean_return) for g, it in batches.items()}
     guess = min(misfits, key=misfits.get)
     if flags:
         assert (guess, steps_rebuilt(batches[guess], truth)) == (GRAVITY, 512)

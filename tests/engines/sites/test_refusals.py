@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import stat
+import struct
 import subprocess
 from dataclasses import replace
 
@@ -98,10 +99,10 @@ def changed(reply, **fields):
 
 
 BAD_REPORTS = {
-    "bytes instead of": lambda it: changed(it, payload=lambda old: old[:-1]),
-    "NaN": lambda it: changed(it, payload=lambda old: b"\xff" * len(old)),
-    "valid integer": lambda it: changed(it, samples=str),
-    "finite number": lambda it: changed(it, return_mean=lambda _: math.inf),
+    "bytes instead of": lambda it: changed(it, sealed=lambda old: old[:-1]),
+    "NaN": lambda it: changed(it, sealed=lambda old: b"\xff" * len(old)),
+    "valid bytes": lambda it: changed(it, sealed=len),
+    "do not fit": lambda it: changed(it, sealed=lambda old: struct.pack("<f", 65) + old[4:]),
     "another iteration": lambda it: b"\xff\xff\xff" + it[3:],
     "cannot be read": lambda it: it[:-5],
 }

@@ -1,0 +1,47 @@
+"""The shape of a message, which both sides know, so that only its numbers travel."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from fednpg.arrays import Array
+
+T = TypeVar("T", covariant=True)
+Tree = TypeVar("Tree")
+
+
+class Nothing(NamedTuple):
+    """The message, or the state, of a side that has none."""
+
+
+class Slot(NamedTuple):
+    length: int | None  # None for one number
+    bits: int | None = None  # 1 to 8, or 32 or 64 for plain floats; None for the run's `bits`
+
+
+@dataclass(frozen=True)
+class Layout(Generic[T]):
+    build: Callable[..., T]  # a tree, from its leaves in order
+    slots: tuple[Slot, ...]
+
+
+def vectors(build: Callable[..., Tree], *lengths: int) -> Layout[Tree]:
+    return Layout(build, tuple(map(Slot, lengths)))
+
+
+def numbers(build: Callable[..., Tree], *bits: int) -> Layout[Tree]:
+    return Layout(build, tuple(Slot(None, each) for each in bits))
+
+
+def joined(build: Callable[..., Tree], *parts: Layout[Any]) -> Layout[Tree]:
+    """A message whose fields are messages."""
+
+    def nested(*arrays: Array) -> Tree:
+        rest: Iterable[Array] = iter(arrays)
+        return build(*(part.build(*islice(rest, len(part.slots))) for part in parts))
+
+    return Layout(nested, tuple(slot for part in parts for slot in part.slots))
+
+
+NOTHING = Layout(Nothing, ())

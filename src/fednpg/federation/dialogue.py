@@ -1,0 +1,89 @@
+"""The server's exchanges about one set of batches.
+
+The shared critic's fit rides along: each exchange also carries its next stage, until none is left.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fednpg import trees
+from fednpg.aggregation.base import Check, Round, Total
+from fednpg.aggregation.layout import NOTHING, Layout
+from fednpg.algorithms.base import Pooled, Shared
+from fednpg.arrays import Array
+from fednpg.errors import InputError
+from fednpg.federation.cohort import Cohort
+from fednpg.federation.messages import Probe, Proceed, Question
+from fednpg.federation.rules import Rules
+from fednpg.federation.step_size import Step
+from fednpg.federation.terms import TRIAL, Reply, Summary
+
+T = TypeVar("T")
+
+
+class Dialogue:
+    def __init__(self, rules: Rules, shared: Shared[Any], cohort: Cohort) -> None:
+        self._rules, self._shared, self._cohort = rules, shared, cohort
+        self._fitting = bool(rules.stages)
+        self._unsent = b""  # the fit's latest message
+        self.heard: tuple[bytes, ...] = ()  # its earlier ones, which the members hold
+        self._probed = False
+
+    def summary(self, sealed: Mapping[int, bytes]) -> Total[Reply[Summary]]:
+        """From the replies to the requests to sample."""
+        iteration, steps_of = self._shared.iteration, self._rules.learning.steps_of
+        return self._total(
+            sealed,
+            self._rules.summary(iteration),
+            Round(iteration, 0),
+            lambda agent, summary: summary.check(steps_of(agent), iteration),
+        )
+
+    def pooled(
+        self, request: Callable[[bytes], Proceed], layout: Layout[T], check: Check[T] | None = None
+    ) -> Pooled[T]:
+        """`request` gets what rides along."""
+        riding, at = self._unsent if self._fitting else b"", self._cohort.next
+        self.heard += (riding,) if riding else ()
+        sealed = self._cohort.deliver(dict.fromkeys(self._cohort.members, request(riding)))
+        total, samples = self._total(sealed, layout, at, check), self._cohort.samples
+        return Pooled(trees.scaled(total.sum.asked, 1 / samples), samples)
+
+    def ask(self, vector: Array) -> Pooled[Array]:
+        payload = self._rules.question(vector, *self._cohort.next)
+        return self.pooled(lambda riding: Question(riding, payload), self._rules.vector)
+
+    def probe(self, broadcast: bytes, size: float) -> Step:
+        first, self._probed = None if self._probed else broadcast, True
+        measured = self.pooled(
+            lambda riding: Probe(riding, size, first), TRIAL, lambda _, trial: trial.check()
+        )
+        return Step(size, float(measured.mean.gain), float(measured.mean.kl))
+
+    def finish(self) -> bytes:
+        """Run what is left of the fit, and give its last message. Empty if it came to nothing."""
+        while self._fitting:
+            self.pooled(Proceed, NOTHING)
+        return self._unsent
+
+    def _total(
+        self, sealed: Mapping[int, bytes], asked: Layout[T], at: Round, check: Check[T] | None
+    ) -> Total[Reply[T]]:
+        layout = self._rules.reply(asked, len(self.heard) if self._fitting else None)
+        total = self._cohort.total(
+            sealed, layout, at, lambda agent, reply: check(agent, reply.asked) if check else None
+        )
+        if self._fitting:
+            self._decide(trees.scaled(total.sum.critic, 1 / self._cohort.samples))
+        return total
+
+    def _decide(self, mean: object) -> None:
+        rules, shared = self._rules, self._shared
+        self._unsent = rules.fit_message(shared, self.heard, mean)
+        self._fitting = len(self.heard) + 1 < len(rules.stages)
+        try:
+            rules.fit(shared, (*self.heard, self._unsent))
+        except (InputError, np.linalg.LinAlgError):  # its numbers are too large; the critic stays
+            self._unsent, self._fitting = b"", False

@@ -1,0 +1,111 @@
+"""Putting every agent's advantages on one scale.
+
+They are centred and scaled by the whole federation's. An agent that used its own batch would count
+a large loss that it seldom sees as little as a common small one.
+
+Two things stay an agent's own, and move only on lasting evidence that it is unlike the rest: the
+unit of its rewards, and an offset to the shared critic's values. Agents that are alike keep both
+at zero, and so learn as one.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fednpg.arrays import Array
+from fednpg.collectors.base import Batch
+
+UNIT_GAP = math.log(2)  # from the federation's typical change of reward
+OFFSET_GAP = 0.5  # from the federation's mean advantage, in its standard deviations
+EVIDENCE = 8  # episodes, over two batches or more, for which a gap must last
+UNIT_WINDOW = 40  # episodes, and at least 10 batches; later gaps come from learning, not units
+_STEPS_PER_EPISODE = 1000  # so that an endless task gives evidence too
+
+
+class Sizes(NamedTuple):
+    """An agent's term."""
+
+    advantages: float
+    squares: float
+    log_change: float  # of its reward, typically, from one step to the next
+    changing: float  # 1 if its reward changed at all
+
+    @classmethod
+    def of(cls, batch: Batch, advantages: Array) -> "Sizes":
+        following = np.where(batch.ends, 0.0, np.roll(batch.rewards, -1))
+        changes = np.delete(np.abs(following - batch.rewards), batch.cuts)
+        changes = changes[changes > 0]
+        typical = float(np.median(np.log(changes))) if len(changes) else 0.0
+        return cls(
+            advantages.sum(), float(advantages @ advantages), typical, float(len(changes) > 0)
+        )
+
+
+class Standard(NamedTuple):
+    """What the server makes of the total."""
+
+    centre: float = 0.0
+    scale: float = 1.0
+    log_change: float = 0.0
+
+    @classmethod
+    def of(cls, total: Sizes, samples: int) -> "Standard":
+        """With no epsilon, which would tie learning to a reward's scale."""
+        centre = total.advantages / samples
+        scale = math.sqrt(max(total.squares / samples - centre**2, 0))
+        log_change = total.log_change / max(total.changing, 1)
+        return cls(float(centre), scale if scale > 1e-6 * abs(centre) else 0.0, float(log_change))
+
+    def applied(self, advantages: Array) -> Array:
+        scaled = (advantages - self.centre) / self.scale if self.scale else 0 * advantages
+        return scaled.astype(np.float32)
+
+
+class Streak(NamedTuple):
+    """The batches in a row in which a gap was wide, and on one side."""
+
+    total: float = 0.0
+    batches: float = 0.0
+    episodes: float = 0.0
+
+    def extended(self, gap: float, wide: bool, episodes: float) -> "Streak":
+        if not wide:
+            return Streak()
+        past = self if self.total * gap > 0 else Streak()
+        return Streak(past.total + gap, past.batches + 1, past.episodes + episodes)
+
+    @property
+    def proven(self) -> float:
+        """The mean gap once it has lasted, and zero until then."""
+        lasted = self.batches >= 2 and self.episodes >= EVIDENCE
+        return float(self.total / self.batches) if lasted else 0.0
+
+
+class Calibration(NamedTuple):
+    log_unit: float = 0.0
+    offset: float = 0.0
+    seen: Streak = Streak()  # all its batches
+    of_unit: Streak = Streak()
+    of_offset: Streak = Streak()
+
+    @property
+    def unit(self) -> float:
+        return math.exp(self.log_unit)
+
+    def after(self, batch: Batch, own: Sizes, standard: Standard, lever: float) -> "Calibration":
+        """`lever` is how far the mean advantage falls when the offset rises by one."""
+        steps = len(batch.rewards)
+        episodes = len(batch.returns) + steps / _STEPS_PER_EPISODE
+        seen, of_unit = self.seen.extended(1, True, episodes), self.of_unit
+        if own.changing and (seen.batches <= 10 or seen.episodes <= UNIT_WINDOW):
+            gap = own.log_change - standard.log_change
+            of_unit = of_unit.extended(gap, abs(gap) > UNIT_GAP, episodes)
+        if of_unit.proven:
+            return Calibration(self.log_unit + of_unit.proven, seen=seen)
+        gap = own.advantages / steps - standard.centre
+        wide = lever > 0 and abs(gap) > OFFSET_GAP * standard.scale > 0
+        of_offset = self.of_offset.extended(gap / (lever or 1), wide, episodes)
+        if of_offset.proven:
+            return Calibration(self.log_unit, self.offset + of_offset.proven, seen, of_unit)
+        return Calibration(self.log_unit, self.offset, seen, of_unit, of_offset)

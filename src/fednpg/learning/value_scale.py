@@ -1,0 +1,44 @@
+"""V(s) = offset + scale · network(s), so that a critic learns alike at any scale of reward.
+
+When the offset and scale move, the last layer moves to keep V (van Hasselt et al., 2016).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fednpg.arrays import Array
+from fednpg.models.mlp import MLP
+
+_TRACKING = 0.1  # the weight of each batch in the running mean and variance of the targets
+
+
+class ValueScale(NamedTuple):
+    offset: float = 0.0
+    scale: float = 0.0  # zero until a target is not
+
+    def values(self, mlp: MLP, parameters: Array, inputs: Array) -> Array:
+        outputs = mlp.apply(mlp.unflatten(parameters), inputs)[:, 0]
+        return np.asarray(self.offset + self.scale * outputs.astype(float))
+
+    def scaled(self, targets: Array) -> Array:
+        return ((targets - self.offset) / (self.scale or 1)).astype("f")
+
+    def tracking(self, shift: float, square: float) -> "ValueScale":
+        """From the targets' mean distance to the offset, and its mean square."""
+        weight = _TRACKING if self.scale else 1.0
+        move = weight * shift
+        around = max(square - 2 * move * shift + move**2, 0)
+        variance = (1 - weight) * self.scale**2 + weight * around
+        offset = float(self.offset + move)
+        return ValueScale(offset, max(math.sqrt(variance), 1e-3 * abs(offset)))
+
+    def carried_to(self, new: "ValueScale", mlp: MLP, parameters: Array) -> Array:
+        """The parameters that give the same values under the new scale."""
+        parameters = parameters.copy()
+        if self.scale and new.scale:
+            last = mlp.matrices(parameters)[-1]
+            last *= float(self.scale / new.scale)
+            last[-1] += float((self.offset - new.offset) / new.scale)
+        return parameters

@@ -1,0 +1,121 @@
+"""A split of the samples among agents changes nothing, and agents that differ still learn."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from federations import Federation
+from toys import Target, error_on_target
+
+from fednpg.collectors.base import Batch, Behaviour, Collector
+from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.federation.agent import Agent
+
+PARTS, STEPS = 8, 32
+
+
+class Playback(Collector):
+    """Some parts of a fixed set of batches, end to end."""
+
+    def __init__(self, recorded, parts):
+        self.recorded, self.parts = recorded, parts
+
+    def collect(self, behaviour, steps, iteration):
+        batches = [self.recorded[iteration][part] for part in self.parts]
+        batches = [it._replace(cuts=it.cuts + at * STEPS) for at, it in enumerate(batches)]
+        return Batch(*map(np.concatenate, zip(*batches, strict=True)))
+
+
+def grouped(recorded, sizes):
+    steps = tuple(STEPS * size for size in sizes)
+    federation = Federation(algo="fednpg-cg", agents=len(sizes), steps=steps, critic_hidden=(8, 8))
+    groups = np.split(np.arange(PARTS), np.cumsum(sizes)[:-1])
+    federation.agents = [
+        Agent(index, Playback(recorded, parts), federation.rules, 0)
+        for index, parts in enumerate(groups)
+    ]
+    return federation
+
+
+@pytest.mark.parametrize("sizes", [(1,) * PARTS, (5, 2, 1)])
+def test_the_gradient_the_critics_step_and_the_normaliser_ignore_the_grouping(sizes):
+    start = Federation().rules
+    behaviour = Behaviour(start.network, start.initial.parameters, start.initial.normaliser)
+    collectors = [GymnasiumCollector(Target(offset=3), 0, part) for part in range(PARTS)]
+    recorded = {k: [it.collect(behaviour, STEPS, k) for it in collectors] for k in (1, 2, 3)}
+    one, many = grouped(recorded, (PARTS,)), grouped(recorded, sizes)
+    for _ in recorded:
+        before = one.server.shared.critic.parameters
+        one.iterate(1)
+        many.iterate(1)
+        gradients = [it.pooled_problem().gradient for it in (one, many)]
+        ours, theirs = one.server.shared, many.server.shared
+        steps = [it.critic.parameters - before for it in (ours, theirs)]
+        for first, second in (gradients, steps):
+            # Directions are rounded to 10 bits, and least squares on them magnifies that.
+            assert 0 < np.linalg.norm(first) > 50 * np.linalg.norm(first - second)
+        np.testing.assert_allclose(ours.normaliser[:2], theirs.normaliser[:2], rtol=1e-3)
+
+
+class Gamble(gym.Env):
+    """Action 1 wins 1, but once in 200 times loses 1,000. Action 0 wins nothing."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,), np.float64)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1), {}
+
+    def step(self, action):
+        reward = action * (-1000.0 if self.np_random.random() < 0.005 else 1.0)
+        return np.ones(1), reward, True, False, {}
+
+
+@pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
+@pytest.mark.parametrize("agents", [1, 100])
+def test_a_large_loss_that_each_agent_seldom_sees_is_avoided(train, algo, agents):
+    policy = train(Gamble, algo=algo, agents=agents, steps=2000 // agents, iterations=5).policy
+    actions, _ = policy.predict(np.ones((2000, 1)), deterministic=False)
+    assert actions.mean() < 0.2
+
+
+class Half(Target):
+    """It shows one side of zero, so the policy needs every agent."""
+
+    def __init__(self, side, scale=1.0):
+        super().__init__(slope=0.5 * side, scale=scale)
+        self.side = side
+
+    def observe(self):
+        self.x = self.side * self.np_random.uniform()
+        return np.array([self.x, 7.0])
+
+
+@pytest.mark.parametrize(
+    ("critic", "other"),
+    [("shared", {"scale": 1000}), ("own", {"scale": 1000}), ("shared", {"scale": 10})],
+)
+def test_agents_with_rewards_in_different_units_all_count(critic, other):
+    envs = [lambda: Half(1), lambda: Half(-1, **other)]
+    federation = Federation(envs, critic=critic, steps=128, gamma=0.5, hidden=(16,))
+    federation.iterate(60)
+    x = np.linspace(-1, 1, 41)
+    actions, _ = federation.server.policy().predict(np.column_stack([x, np.full_like(x, 7.0)]))
+    assert np.sqrt(np.mean((actions[:, 0] - 0.5 * np.abs(x)) ** 2)) < 0.09  # 0.29 at first
+
+
+def test_an_agent_whose_values_are_all_higher_does_not_drown_the_rest():
+    def make(bonus):
+        return gym.wrappers.TransformReward(
+            gym.wrappers.TimeLimit(Target(length=-1), 10), lambda reward: reward + bonus
+        )
+
+    federation = Federation([lambda: make(0), lambda: make(100)], steps=128, gamma=0.5)
+    federation.iterate(60)
+    assert error_on_target(federation.server.policy()) < 0.06
+
+
+def test_agents_that_are_alike_keep_no_unit_or_offset_of_their_own():
+    federation = Federation(agents=8)
+    federation.iterate(30)
+    assert {agent.state.calibration[:2] for agent in federation.agents} == {(0, 0)}

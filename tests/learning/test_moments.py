@@ -1,0 +1,80 @@
+"""The normaliser, as a federation learns it."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from federations import Federation
+from toys import Target, error_on_target
+
+
+def showing(change):
+    """The target task, whose observations pass through `change(observation, count, random)`."""
+
+    class Changed(Target):
+        count = 0
+
+        def observe(self):
+            self.count += 1
+            return change(super().observe(), self.count, self.np_random)
+
+    return Changed
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e6, 1), (1e10, 1), (0, 1e-30), (0, 1e12)])
+def test_it_has_the_moments_of_all_agents_observations_at_any_scale(offset, scale):
+    env = showing(lambda it, *_: scale * (it + offset))
+    federation = Federation(env, steps=(64, 256))
+    federation.iterate(12)
+    mean, spread, _ = federation.server.shared.normaliser
+    np.testing.assert_allclose(mean / scale - offset, [0, 7], atol=0.03)
+    np.testing.assert_allclose(spread, [scale / np.sqrt(3), 1], rtol=0.06)
+
+
+@pytest.mark.parametrize("at", [20, 100, 1000])
+@pytest.mark.parametrize("outlier", [1e9, -1e200])
+def test_an_outlier_moves_it_little_and_its_agent_is_named(train, caplog, at, outlier):
+    faulty = showing(lambda it, count, _: np.array([outlier, 7]) if count == at else it)
+    policy = train([Target, faulty, Target], agents=3, iterations=40, gamma=0).policy
+    assert policy.normaliser.scale[0] == pytest.approx(1 / np.sqrt(3), rel=0.05)
+    assert error_on_target(policy) < 0.06
+    assert [it.split(":")[0] for it in caplog.messages] == ["agent 1"]
+
+
+def test_a_feature_that_is_mostly_zero_is_not_blown_up():
+    env = showing(lambda it, _, random: np.array([it[0], 5.0 * (random.random() < 0.01)]))
+    federation = Federation(env, agents=4)
+    federation.iterate(20)
+    assert federation.server.shared.normaliser(np.array([0, 5]))[1] == pytest.approx(1, abs=0.05)
+
+
+def test_it_follows_a_feature_that_grows():
+    federation = Federation(showing(lambda it, count, _: it * [1 if count < 200 else 1e3, 1]))
+    federation.iterate(20)
+    assert 200 < federation.server.shared.normaliser.scale[0] < 600
+
+
+def test_a_site_that_restarts_counts_only_for_what_it_has_seen():
+    federation, fresh = Federation(), Federation(lambda: Target(offset=3))
+    federation.iterate(11)
+    federation.agents[1] = fresh.agents[1]
+    federation.iterate(1)
+    federation.iterate(1)  # the normaliser moves in one of these two
+    assert 0.05 < federation.server.shared.normaliser.mean[0] < 3 * 2 / 24 + 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["tiny", "outlier"])
+def test_cartpole_is_solved_in_spite_of_its_observations(train, fault):
+    def make(faulty):
+        steps = iter(range(10**9))
+
+        def change(observation):
+            if fault == "tiny":
+                return 1e-9 * observation
+            return observation + np.float32(1e9 * (faulty and next(steps) == 1500))
+
+        return lambda: gym.wrappers.TransformObservation(gym.make("CartPole-v1"), change, None)
+
+    settings = {"steps": 512, "hidden": (64, 64), "critic_hidden": (64, 64), "iterations": 60}
+    run = train([make(False), make(True), make(False)], agents=3, target_return=490, **settings)
+    assert run.stopped_by == "target_return"

@@ -1,0 +1,131 @@
+import jax
+import numpy as np
+import pytest
+from federations import Federation
+from toys import Counter
+
+from fednpg import InputError, trees
+from fednpg.config import Learning
+from fednpg.federation import messages
+from fednpg.learning.shared_critic import DAMPING, Lesson, SharedCritic
+from fednpg.presets import resolve
+
+STATES = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
+TARGETS = 50 + 20 * np.sin(STATES[:, 0]) * STATES[:, 1].astype(float)
+
+
+def fits(critic, state):
+    """The fit after each stage, with the message that led to it."""
+    fit, lesson = critic.start(state), Lesson(critic.mlp, STATES, TARGETS)
+    for stage in critic.stages:
+        message = stage.decide(fit, trees.scaled(stage.term(fit, lesson), 1 / len(STATES)))
+        fit = stage.hear(fit, message)
+        yield fit, message
+
+
+def error(critic, state):
+    return np.mean((state.scale.values(critic.mlp, state.parameters, STATES) - TARGETS) ** 2)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_its_direction_and_step_are_the_dense_solutions(activation):
+    critic = SharedCritic(3, Learning(critic_hidden=(6, 5), activation=activation))
+    *_, (warm, _) = fits(critic, critic.initial)
+    _, (descended, _), (weighed, _), *_ = fits(critic, warm.state)
+    mlp, state = critic.mlp, descended.state
+    with jax.enable_x64():
+        start, inputs = state.parameters.astype(float), STATES.astype(float)
+        values = lambda it: mlp.apply(mlp.unflatten(it), inputs, jax.numpy)[:, 0]  # noqa: E731
+        jacobian = np.array(jax.jacfwd(values)(start))
+        residuals = state.scale.scaled(TARGETS) - np.array(values(start))
+    gradient = jacobian.T @ residuals / len(STATES)
+
+    blocks = zip(state.factors[::2], state.factors[1::2], mlp.matrices(gradient), strict=True)
+    expected = np.concatenate(
+        [
+            np.linalg.solve(np.kron(a, g) + DAMPING * np.eye(it.size), it.ravel())
+            for a, g, it in blocks
+        ]
+    )
+    np.testing.assert_allclose(descended.direction, expected, atol=0.02 * np.abs(expected).max())
+
+    layer_of = np.concatenate([np.full(it.size, at) for at, it in enumerate(mlp.matrices(start))])
+    candidates = np.array(
+        [*(descended.direction * (layer_of == at) for at in range(3)), *state.steps]
+    )
+    effects = jacobian @ candidates.T
+    best = effects @ np.linalg.lstsq(effects, residuals)[0]
+    assert np.linalg.norm(jacobian @ weighed.step - best) < 0.01 * np.linalg.norm(best)
+
+
+def test_its_factors_are_the_second_moments_and_its_error_never_rises():
+    critic = SharedCritic(3, Learning(critic_hidden=(16, 16)))
+    state, errors = critic.initial, []
+    for _ in range(4):
+        for fit, _ in fits(critic, state):
+            state = fit.state
+            errors.append(error(critic, state))
+    rows = np.column_stack([STATES, np.ones(len(STATES))])
+    np.testing.assert_allclose(state.factors[0], rows.T @ rows / len(rows), atol=1e-3)
+    assert (np.diff(errors) < 1e-4 * errors[0]).all()
+    assert errors[-1] < 0.05 * TARGETS.var()
+
+
+@pytest.mark.parametrize("bits", [3, 32])
+def test_under_a_time_limit_it_learns_the_value_of_going_on(bits):
+    federation = Federation(
+        lambda: Counter(length=8, truncates=True, blind=True), gamma=0.9, bits=bits
+    )
+    federation.iterate(40)
+    critic, mlp = federation.server.shared.critic, federation.rules.critic.mlp
+    states = federation.agents[0].work.problem.inputs
+    np.testing.assert_allclose(critic.scale.values(mlp, critic.parameters, states), 10, rtol=0.02)
+
+
+@pytest.mark.parametrize("bits", [1, 3])
+def test_quantised_factors_stay_near_the_true_ones(bits):
+    federation = Federation(agents=1, steps=256, bits=bits, critic_hidden=(32, 32))
+    federation.iterate(40)
+    factors = federation.server.shared.critic.factors
+    assert [it[-1, -1] for it in factors[::2]] == pytest.approx([1] * 3, abs=0.1)  # the bias's
+    assert max(np.abs(it).max() for it in factors[2::2]) < 1.1  # of tanh's values
+
+
+def test_its_stages_ride_on_the_policys_exchanges_and_its_bytes_are_counted():
+    shared, own = Federation(), Federation(critic="own")
+    (with_it,), (without,) = shared.iterate(1), own.iterate(1)
+    assert len(own.traffic) < len(shared.traffic) == len(shared.rules.stages)
+    size = shared.rules.aggregation.size
+    terms = 2 * sum(size(stage.uplink) for stage in shared.rules.stages)
+    assert terms <= with_it.traffic.up - without.traffic.up < terms + 200
+
+
+def test_a_fit_whose_numbers_cannot_be_sent_leaves_the_critic_and_training_goes_on(monkeypatch):
+    federation = Federation()
+    federation.iterate(2)
+    before = federation.server.shared
+    with monkeypatch.context() as patch:
+        patch.setattr(federation.rules.stages[2], "decide", lambda *_: np.full(4, np.inf))
+        (outcome,) = federation.iterate(1)
+    assert (outcome.step.size > 0, federation.server.shared.critic is before.critic) == (True, True)
+    assert not any(it.repaired or it.left_out for it in federation.iterate(2))
+
+
+def test_an_agent_refuses_a_stage_too_many():
+    federation = Federation(critic="own")
+    federation.iterate(1)
+    with pytest.raises(InputError, match="a stage that the critic does not have"):
+        federation.agents[0].handle(messages.pack(messages.stamp(1, 9), messages.Proceed(b"more")))
+
+
+@pytest.mark.parametrize(
+    ("settings", "features", "critic"),
+    [
+        ({}, 11, "shared"),
+        ({"algo": "fednpg-lean", "steps": 64}, 11, "shared"),
+        ({"algo": "fednpg-lean"}, 11, "own"),
+        ({}, 5000, "own"),
+    ],
+)
+def test_it_is_the_default_unless_bytes_or_widths_forbid(settings, features, critic):
+    assert resolve(settings).settled(0.99, features).critic == critic
