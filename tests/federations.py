@@ -17,7 +17,7 @@ class Federation(Transport):
         """`env` makes each agent's environment, or is a list with a factory for each."""
         envs = env if isinstance(env, list) else [env]
         spaces = Spaces(envs[0]().observation_space, envs[0]().action_space)
-        self.settings = resolve(SMALL | settings).settled(0.99, spaces.features)
+        self.settings = resolve(SMALL | settings).settled(0.99, spaces)
         self.rules = Rules(self.settings.learning, spaces)
         # A protocol each, so that no agent borrows a result from another's cache.
         self.agents = [

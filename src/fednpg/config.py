@@ -20,6 +20,7 @@ from pydantic import (
 
 from fednpg import arguments
 from fednpg.errors import InputError, unknown
+from fednpg.policy.spaces import Spaces
 
 ALGORITHMS = {  # each name's class, in the algorithms package
     "fednpg-admm": "admm:ADMM",
@@ -32,7 +33,6 @@ BITS = (1, 2, 3, 4, 5, 6, 7, 8, 32)
 MAX_AGENTS = 10_000
 MAX_STEPS = 1_000_000
 MAX_FILE_BYTES = 1 << 20
-GAE_LAMBDA = 0.9
 MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
 LEAN_OWN_STEPS = 512  # from this batch on, fednpg-lean saves a shared critic's bytes
 ARGUMENTS = ("env_args", "agent_env_args")
@@ -79,7 +79,7 @@ class Learning(BaseModel):
     gamma: float | None = Field(None, ge=0, le=1)
     """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """λ of the advantages. Unset: 0.9."""
+    """λ of the advantages. Unset: 0.9, or 0.97 with discrete actions."""
     rho: float = Field(0.1, gt=0)
     """ρ, the penalty of fednpg-admm."""
     mean_gradient: bool = True
@@ -216,12 +216,13 @@ class Settings(Learning):
     def has_arguments(self) -> bool:
         return bool(self.env_args or any(self.agent_env_args))
 
-    def settled(self, discount: float, features: int) -> Self:
+    def settled(self, discount: float, spaces: Spaces) -> Self:
         """With what is unset chosen for the federation. `discount` is what suits its tasks."""
         frugal = self.algo == "fednpg-lean" and min(self.steps) >= LEAN_OWN_STEPS
-        too_wide = max((features, *self.critic_hidden)) > MAX_KRONECKER_WIDTH
+        too_wide = max((spaces.features, *self.critic_hidden)) > MAX_KRONECKER_WIDTH
+        trace = 0.97 if spaces.action_map.groups else 0.9
         critic = "own" if frugal or too_wide else "shared"
-        unset = {"gamma": discount, "gae_lambda": GAE_LAMBDA, "critic": critic}
+        unset = {"gamma": discount, "gae_lambda": trace, "critic": critic}
         return self.model_copy(
             update={name: value for name, value in unset.items() if getattr(self, name) is None}
         )

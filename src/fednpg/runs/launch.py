@@ -128,7 +128,7 @@ def _settled(
     spaces = common_spaces(surveys)
     if expected is not None and spaces != expected:
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
-    settings = settings.settled(max(survey.discount for survey in surveys), spaces.features)
+    settings = settings.settled(max(survey.discount for survey in surveys), spaces)
     rules = Rules(settings.learning, spaces)
     if settings.agents * rules.network.size > MAX_TOTAL_PARAMETERS:
         raise InputError(
