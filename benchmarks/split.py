@@ -10,8 +10,9 @@ policies. Name the tasks, or none for all:
 import sys
 from statistics import mean
 
+import numpy as np
 from studies import carry_out, seeded
-from tables import listed, write_table
+from tables import listed, merge_table
 
 TASKS = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
 ALGORITHMS = ("fednpg-admm", "fednpg-lean")
@@ -20,13 +21,13 @@ LENGTH = {"iterations": 96, "eval_every": 16, "eval_episodes": 3}
 
 
 def score(record):
-    return mean(it.eval_return for it in record.history if it.eval_return is not None)
+    return float(np.nanmean(record.history["eval_return"]))
 
 
 def make(env):
     records = carry_out(
         {
-            (algo, name): seeded(env, algo=algo, **split, **LENGTH)
+            (algo, name): seeded(env, seeds=range(5), algo=algo, **split, **LENGTH)
             for algo in ALGORITHMS
             for name, split in SPLITS.items()
         }
@@ -36,7 +37,7 @@ def make(env):
         few, many = ([score(it) for it in records[algo, name]] for name in SPLITS)
         traffic = {
             f"{name}_bytes_per_agent_and_iteration": round(
-                records[algo, name][0].history[-1].bytes_total
+                sum(records[algo, name][0].history[it][-1] for it in ("bytes_up", "bytes_down"))
                 / (split["agents"] * LENGTH["iterations"])
             )
             for name, split in SPLITS.items()
@@ -44,8 +45,8 @@ def make(env):
         scores = {"few": round(mean(few)), "many": round(mean(many))}
         seeds = {"few_seeds": listed(few), "many_seeds": listed(many)}
         share = {"share": round(mean(many) / mean(few), 2)}
-        rows.append({"algo": algo} | scores | share | seeds | traffic)
-    write_table(f"split-{env.lower()}", rows)
+        rows.append({"env": env, "algo": algo} | scores | share | seeds | traffic)
+    merge_table("split", rows, key=("env", "algo"))
 
 
 if __name__ == "__main__":

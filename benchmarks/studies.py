@@ -1,19 +1,21 @@
 """What the learning benchmarks share: three seeds of a setting, run as a sweep that resumes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fednpg.presets import resolve
 from fednpg.studies.grid import folder_name
 from fednpg.studies.groups import StoredRun
-from fednpg.studies.sweep import run_sweep
+from fednpg.studies.sweeping import run_sweep
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 RUNS = Path("runs/benchmarks")
 SEEDS = (0, 1, 2)  # settings are tuned on seeds from 100 up
 
 
-def seeded(env, preset=None, **settings):
-    return [resolve({"env": env, "seed": seed} | settings, preset=preset) for seed in SEEDS]
+def seeded(env, preset=None, seeds=SEEDS, **settings):
+    settings = {"timeout": 100_000} | settings  # so that a benchmark can be paused
+    return [resolve({"env": env, "seed": seed} | settings, preset=preset) for seed in seeds]
 
 
 def folder(run):
@@ -30,5 +32,4 @@ def carry_out(plan):
 
 def _record(run):
     """Benchmarks share runs, so each is cut to the length that was asked for."""
-    record = StoredRun.read(folder(run))
-    return StoredRun(run, record.parameters, record.history[: run.iterations])
+    return replace(StoredRun.read(folder(run)).cut(run.iterations), settings=run)

@@ -18,6 +18,14 @@ def write_table(name, rows):
             writer.writerows(rows)
 
 
+def merge_table(name, rows, key):
+    """Replace only the rows with these values in the `key` columns."""
+    path = FOLDER / f"{name}.csv"
+    kept = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+    merged = {tuple(str(row[it]) for it in key): row for row in (*kept, *rows)}
+    write_table(name, list(merged.values()))
+
+
 def listed(values):
     """Every seed's or round's figure, in one cell."""
     return " ".join(f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}" for value in values)

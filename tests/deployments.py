@@ -32,8 +32,11 @@ class Deployment:
         says(server, "listening on")
         return server
 
-    def join(self, site, *flags, env="toys:Target-v0"):
-        return self._spawn("join", self.address, env, "--certs", self.certs / site, *flags)
+    def join(self, site, *flags, env="toys:Target-v0", odd=None):
+        """`odd` is how the site misbehaves, as in odd_site.py."""
+        program = ("-m", "odd_site", odd) if odd else ("-m", "fednpg")
+        place = self.address, env, "--certs", self.certs / site
+        return self._spawn("join", *place, *flags, program=program)
 
     def credentials(self, site):
         return Credentials.read(self.certs / site)

@@ -23,7 +23,9 @@ class Federation(Transport):
         self.agents = [
             Agent(
                 index,
-                GymnasiumCollector(envs[index % len(envs)](), self.settings.seed, index),
+                GymnasiumCollector(
+                    envs[index % len(envs)](), self.settings.seed, index, self.settings.measured
+                ),
                 Rules(self.settings.learning, spaces),
                 self.settings.seed,
             )
@@ -43,6 +45,8 @@ class Federation(Transport):
 
     def refuse(self, agent, reason):
         self.refused.append((agent, reason))
+
+    expel = refuse
 
     def iterate(self, count):
         return [self.server.iterate() for _ in range(count)]

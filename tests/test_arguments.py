@@ -96,6 +96,6 @@ def test_only_their_owner_can_read_the_files_of_a_sweep_that_hold_them(command, 
     assert command("sweep", "sweep.toml", "--out=out")[0] == 0
     files = [it for it in (tmp_path / "out").rglob("*") if it.is_file()]
     holders = {it.name: it for it in files if SECRET.encode() in it.read_bytes()}
-    assert holders.keys() == {"config.toml", "request.toml"}
+    assert holders.keys() == {"config.toml"}
     assert {stat.S_IMODE(it.stat().st_mode) for it in holders.values()} == {0o600}
     assert SECRET not in repr(fednpg.resume(holders["config.toml"].parent, progress=False).settings)

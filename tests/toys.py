@@ -52,6 +52,28 @@ def error_on_target(policy, slope=0.5, offset=0.0):
     return np.sqrt(np.mean((actions[:, 0] - slope * x) ** 2))
 
 
+class Scored(Target):
+    """Its `info` has measures of its own."""
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        info = {
+            "is_success": np.bool_(self.time > 4),
+            "distance": self.x + self.offset,
+            "name": "x",
+        }
+        return *result, info
+
+
+class Halved(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward / 2
+
+
+def make_counter(length=3):
+    return Counter(length=length)
+
+
 class Match(gym.Env):
     """The best action is the observation."""
 
@@ -198,5 +220,5 @@ class Watched(gym.Wrapper):
 
 
 gym.register("Watched-v0", lambda **arguments: Watched(**arguments), disable_env_checker=True)
-for toy in (Target, Match, Counter, Faulty, Unrepeatable, Global, Single, Echo):
+for toy in (Target, Scored, Match, Counter, Faulty, Unrepeatable, Global, Single, Echo):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

@@ -17,3 +17,8 @@ def on_grid(values: Array, bits: int = 10) -> Array:
     _, exponent = np.frexp(np.sqrt(np.mean(np.square(values))))
     spacing = np.ldexp(1.0, exponent - bits)
     return np.asarray(np.rint(values / spacing) * spacing + 0.0, np.float32)  # + 0.0 clears -0.0
+
+
+def padded_length(count: int) -> int:
+    """JAX compiles anew for each shape, so batches of whole episodes are padded to a few."""
+    return max(64, 1 << (count - 1).bit_length())

@@ -1,5 +1,6 @@
 """Every setting, with its limits. The flags and the reference page are made from these models."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from pydantic import (
 from fednpg import arguments
 from fednpg.errors import InputError, unknown
 from fednpg.policy.spaces import Spaces
+from fednpg.storage.files import as_path
 
 ALGORITHMS = {  # each name's class, in the algorithms package
     "fednpg-admm": "admm:ADMM",
@@ -35,15 +37,18 @@ MAX_STEPS = 1_000_000
 MAX_FILE_BYTES = 1 << 20
 MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
 LEAN_OWN_STEPS = 512  # from this batch on, fednpg-lean saves a shared critic's bytes
+SUCCESS = "is_success"  # the entry of `info` that is always logged
 ARGUMENTS = ("env_args", "agent_env_args")
 # These change how a run is carried out and watched, or how far it goes, but not its path.
 INCIDENTAL = frozenset(
     {"iterations", "workers", "checkpoint_every", "timeout", "tensorboard", "engine"}
-    | {"ray_address", "ray_cpus", "ray_gpus"}
+    | {"ray_address", "ray_cpus", "ray_gpus", "label"}
 )
+RESUMABLE = INCIDENTAL | {"min_agents", "secure", "wrapper"}  # what a resume may be given
 
 Steps = Annotated[int, Field(ge=2, le=MAX_STEPS)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)]
+Key = Annotated[str, Field(min_length=1, max_length=100)]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -60,6 +65,10 @@ class Learning(BaseModel):
     """N, the number of agents."""
     steps: tuple[Steps, ...] = Field((512,), min_length=1)
     """T, the steps per agent and iteration: one number, or one per agent."""
+    episodes: int | None = Field(None, ge=1, le=MAX_STEPS)
+    """K, the whole episodes per agent and iteration, in place of steps."""
+    info: tuple[Key, ...] = Field((), max_length=64)
+    """Entries of the environment's info to log at episodes' ends. is_success always is."""
     seed: int = Field(0, ge=0, lt=2**63)
     """The seed of every random stream."""
     hidden: Layers = (64, 64)
@@ -70,7 +79,7 @@ class Learning(BaseModel):
     """Put a tanh on the mean of a Gaussian policy."""
     log_std: float = Field(-0.5, ge=-10, le=3)
     """A Gaussian policy's initial log standard deviation, with actions scaled to [-1, 1]."""
-    std_rate: float = Field(0.3, ge=0, le=1)
+    std_rate: float = Field(0.7, ge=0, le=1)
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
@@ -79,12 +88,12 @@ class Learning(BaseModel):
     gamma: float | None = Field(None, ge=0, le=1)
     """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """λ of the advantages. Unset: 0.9, or 0.97 with discrete actions."""
-    rho: float = Field(0.1, gt=0)
+    """λ of the advantages. Unset: 0.95, or 0.97 with discrete actions."""
+    rho: float = Field(0.05, gt=0)
     """ρ, the penalty of fednpg-admm."""
     mean_gradient: bool = True
     """Let fednpg-admm's agents solve against the mean gradient, which small batches need."""
-    damping: float = Field(0.03, ge=0)
+    damping: float = Field(0.005, ge=0)
     """What is added to the diagonal of each Fisher matrix."""
     cg_steps: int = Field(10, ge=1, le=200)
     """Conjugate-gradient steps per solve."""
@@ -94,6 +103,8 @@ class Learning(BaseModel):
     """The share of the d coordinates that fednpg-lean sends."""
     momentum: float = Field(0.5, ge=0, lt=1)
     """How much of its last direction fednpg-lean keeps."""
+    secure: bool | None = None
+    """Mask what agents send, so that the server learns only sums. Unset: on for serve alone."""
     critic: Literal["shared", "own"] | None = None
     """One critic, fitted through sums, or one per agent. Unset: shared, but see the method."""
     critic_hidden: Layers = (64, 64)
@@ -118,6 +129,15 @@ class Learning(BaseModel):
     def steps_of(self, agent: int) -> int:
         return self.steps[agent % len(self.steps)]
 
+    @property
+    def measured(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((SUCCESS, *self.info)))
+
+    @field_validator("info", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
     @field_validator("steps", "hidden", "critic_hidden", mode="before")
     @classmethod
     def _as_sequence(cls, value: Any, info: ValidationInfo) -> Any:
@@ -135,18 +155,19 @@ class Learning(BaseModel):
     def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         name = str(info.field_name)
         parts = value if isinstance(value, list | tuple) else (value,)
-        if cls.model_fields[name].annotation is not bool and any(
+        if cls.model_fields[name].annotation not in (bool, bool | None) and any(
             isinstance(part, bool | np.bool_) for part in parts
         ):
             raise ValueError(f"{name} does not take true or false")
         return value
 
-    @field_validator("algo")
+    @field_validator("*", mode="before")
     @classmethod
-    def _known_algorithm(cls, name: str) -> str:
-        if name not in ALGORITHMS:
-            raise unknown("algorithm", name, ALGORITHMS)
-        return name
+    def _whole_number_with_exponent(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        written = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
+        counts = kind in (int, int | None) or info.field_name == "steps"
+        return float(value) if written and counts else value
 
     @field_validator("bits")
     @classmethod
@@ -160,16 +181,20 @@ class Settings(Learning):
     """All the settings of a run."""
 
     env: str | tuple[str, ...] | None = None
-    """A Gymnasium id or module:Name-v0: one, or one per agent."""
+    """A Gymnasium id, module:Name-v0 or module:function: one, or one per agent."""
     env_args: dict[str, Any] = Field({}, repr=False)
     """Keyword arguments of every agent's environment."""
     agent_env_args: tuple[dict[str, Any], ...] = Field((), repr=False)
     """One table per agent, laid over env_args."""
+    wrapper: tuple[str, ...] = Field((), max_length=64)
+    """Gymnasium wrappers, as module:Class, for every environment. The first is innermost."""
+    label: str | None = Field(None, min_length=1, max_length=500)
+    """The run's name in reports."""
     iterations: int = Field(250, ge=1, le=10_000_000)
     """The number of iterations."""
     participation: float = Field(1.0, gt=0, le=1)
     """The share of the agents drawn each iteration."""
-    delta: float = Field(0.04, gt=0, le=10)
+    delta: float = Field(0.05, gt=0, le=10)
     """δ, the KL radius of the first step."""
     delta_halflife: float = Field(100, ge=0)
     """The radius after k iterations is δ / (1 + k / this). 0 keeps it at δ."""
@@ -216,13 +241,19 @@ class Settings(Learning):
     def has_arguments(self) -> bool:
         return bool(self.env_args or any(self.agent_env_args))
 
-    def settled(self, discount: float, spaces: Spaces) -> Self:
+    @property
+    def drawn(self) -> int:
+        """How many agents an iteration asks for."""
+        return max(1, int(self.participation * self.agents + 0.5))
+
+    def settled(self, discount: float, spaces: Spaces, served: bool = False) -> Self:
         """With what is unset chosen for the federation. `discount` is what suits its tasks."""
-        frugal = self.algo == "fednpg-lean" and min(self.steps) >= LEAN_OWN_STEPS
+        large = not self.episodes and min(self.steps) >= LEAN_OWN_STEPS
+        frugal = self.algo == "fednpg-lean" and large
         too_wide = max((spaces.features, *self.critic_hidden)) > MAX_KRONECKER_WIDTH
-        trace = 0.97 if spaces.action_map.groups else 0.9
+        trace = 0.97 if spaces.action_map.groups else 0.95
         critic = "own" if frugal or too_wide else "shared"
-        unset = {"gamma": discount, "gae_lambda": trace, "critic": critic}
+        unset = {"gamma": discount, "gae_lambda": trace, "critic": critic, "secure": served}
         return self.model_copy(
             update={name: value for name, value in unset.items() if getattr(self, name) is None}
         )
@@ -234,6 +265,19 @@ class Settings(Learning):
         values["env_args"] = arguments.stored(self.env_args)
         values["agent_env_args"] = arguments.stored(list(self.agent_env_args))
         return tomli_w.dumps(values)
+
+    @field_validator("wrapper", mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        given = value if isinstance(value, list | tuple) else [value]
+        if any(callable(it) and "<" in getattr(it, "__qualname__", "<") for it in given):
+            raise ValueError("a wrapper must be a class that can be imported; or use a factory")
+        return [f"{it.__module__}:{it.__qualname__}" if callable(it) else it for it in given]
+
+    @field_validator("init_policy", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator(*ARGUMENTS)
     @classmethod
@@ -249,6 +293,12 @@ class Settings(Learning):
         if (self.min_agents or 1) > self.agents:
             raise ValueError(f"min_agents is {self.min_agents}, but agents is {self.agents}")
         return self
+
+
+def check_algorithm(name: str) -> None:
+    """Only training needs it to be installed."""
+    if name not in ALGORITHMS:
+        raise unknown("algorithm", name, ALGORITHMS)
 
 
 def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
@@ -267,7 +317,8 @@ def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
         raise InputError(f"{name}{shown}: {first['msg']}") from None
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: str | Path) -> dict[str, Any]:
+    path = as_path(path)
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     if path.stat().st_size > MAX_FILE_BYTES:

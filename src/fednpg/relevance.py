@@ -13,7 +13,7 @@ OF_ALGORITHMS = {  # the settings that only some algorithms use
 }
 _OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
 _OF_RAY = ("ray_address", "ray_cpus", "ray_gpus")
-OF_OWN_AGENTS = ("engine", "workers", "eval_every", "eval_episodes", *_OF_RAY)
+OF_OWN_AGENTS = ("engine", "workers", "eval_every", "eval_episodes", "wrapper", *_OF_RAY)
 
 
 def unused(settings: Settings, served: bool = False, discrete: bool = False) -> dict[str, str]:
@@ -27,6 +27,7 @@ def unused(settings: Settings, served: bool = False, discrete: bool = False) -> 
         and settings.engine == "local"
         and (*_OF_RAY, "min_agents"),
         "with a shared critic": settings.critic == "shared" and _OF_OWN_CRITICS,
+        "with episodes": settings.episodes and ("steps",),
         "without eval_every": not settings.eval_every and ("eval_episodes",),
         "with init_policy": settings.init_policy and ("hidden", "activation", "squash", "log_std"),
         "with discrete actions": discrete and ("squash", "log_std", "std_rate"),

@@ -88,7 +88,7 @@ def test_it_learns_from_raw_advantages(train, algo):
 
 
 def test_65_samples_make_no_minibatch_of_one(train):
-    assert minibatches(65, 64, 2, np.random.default_rng(0)).shape == (2, 65)
+    assert minibatches(65, 65, 64, 2, np.random.default_rng(0)).shape == (2, 65)
     run = train(algo="fedppo", steps=65, critic_batch=64, ppo_batch=64)
     assert np.isfinite(run.policy.parameters).all()
 
@@ -145,4 +145,4 @@ def test_a_federation_has_one_discount_and_trace_and_saves_them(train):
     mixed = train([limited(50), limited(250)])
     assert (by_id.settings.gamma, mixed.settings.gamma) == (0.97, 0.98)
     assert outcome(mixed.path) == outcome(train([limited(50), limited(250)], gamma=0.98).path)
-    assert "gamma = 0.98\ngae_lambda = 0.9\n" in (mixed.path / "config.toml").read_text()
+    assert "gamma = 0.98\ngae_lambda = 0.95\n" in (mixed.path / "config.toml").read_text()

@@ -6,8 +6,7 @@ import pytest
 from toys import Counter, Global, Target, Unrepeatable
 
 import fednpg
-from fednpg.collectors.randomness import FIXED_SEED, UNREPEATABLE
-from fednpg.collectors.survey import Survey
+from fednpg.collectors.survey import FIXED_SEED, UNREPEATABLE, surveyed
 
 
 class FixesGymnasiumsSeed(Target):
@@ -41,7 +40,7 @@ class SeedsItselfOnce(Target):
     ],
 )
 def test_a_survey_finds_what_is_wrong_with_its_seeding(make, fault):
-    assert Survey.of(make()).fault == fault
+    assert surveyed(make(), 0, 0)[1].fault == fault
 
 
 def test_the_run_says_so_once_at_its_start_and_once_at_a_resume(train, caplog):

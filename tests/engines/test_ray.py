@@ -98,3 +98,51 @@ def test_it_outlives_a_node_and_takes_its_agents_back(train, cluster, algo, capl
         agents = Checkpoint.read(RunFolder(run.path)).agents
         duals = np.array([agent["state"]["algorithm"]["dual"] for agent in agents.values()])
         assert np.abs(duals.sum(axis=0)).max() < 1e-4 * np.abs(duals).max()
+
+
+def test_the_workers_fit_what_is_free(train, cluster, caplog):
+    assert len(train(engine="ray", ray_address=cluster.address, agents=3, workers=3).metrics) == 4
+    assert "only 2 workers of 1 CPU fit" in caplog.text
+
+
+def test_a_gpu_that_this_machine_lacks_is_named(train):
+    with pytest.raises(InputError, match="reserves 1 CPU and 99 GPU, and this machine has less"):
+        train(engine="ray", ray_gpus=99)
+
+
+def test_a_node_that_lacks_a_module_is_named(train, cluster, monkeypatch):
+    class Lacking:
+        def __init__(self, paths):
+            import fednpg_on_this_node  # noqa: F401
+
+        def run(self, *_):
+            pass
+
+    monkeypatch.setattr("fednpg.engines.ray_cluster._Actor", Lacking)
+    with pytest.raises(fednpg.AgentError, match="could not start: ModuleNotFoundError: No module"):
+        train(engine="ray", ray_address=cluster.address)
+
+
+def test_versions_that_differ_are_named(train, cluster, monkeypatch):
+    monkeypatch.setattr("ray.__version__", "1.0.0")
+    with pytest.raises(InputError, match=r"cannot join a Ray cluster .*Version mismatch"):
+        train(engine="ray", ray_address=cluster.address)
+
+
+def test_a_worker_that_ray_kills_for_memory_counts_as_lost(train, cluster, monkeypatch, caplog):
+    import ray
+
+    get, due = ray.get, []
+
+    def short_of_memory(*arguments, **options):
+        if due and due.pop():
+            raise ray.exceptions.OutOfMemoryError("the node is low on memory")
+        return get(*arguments, **options)
+
+    monkeypatch.setattr(ray, "get", short_of_memory)
+    settings = {"iterations": 30, "callback": lambda it: due.append(it.iteration == 2)}
+    run = train(engine="ray", ray_address=cluster.address, **settings)
+    assert ([len(run.metrics[at].agents) for at in (2, -1)], "died" in caplog.text) == (
+        [1, 2],
+        True,
+    )

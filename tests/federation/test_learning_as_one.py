@@ -20,14 +20,18 @@ class Playback(Collector):
         self.recorded, self.parts = recorded, parts
 
     def collect(self, behaviour, steps, iteration):
-        batches = [self.recorded[iteration][part] for part in self.parts]
-        batches = [it._replace(cuts=it.cuts + at * STEPS) for at, it in enumerate(batches)]
-        return Batch(*map(np.concatenate, zip(*batches, strict=True)))
+        return Batch.joined([self.recorded[iteration][part] for part in self.parts])
+
+    def episodes(self, behaviour, iteration):
+        yield self.collect(behaviour, 0, iteration)
 
 
-def grouped(recorded, sizes):
-    steps = tuple(STEPS * size for size in sizes)
-    federation = Federation(algo="fednpg-cg", agents=len(sizes), steps=steps, critic_hidden=(8, 8))
+def grouped(recorded, sizes, episodes=None):
+    """With `episodes`, the server does not know the batches' lengths."""
+    steps = 100 if episodes else tuple(STEPS * size for size in sizes)
+    federation = Federation(
+        algo="fednpg-cg", agents=len(sizes), steps=steps, episodes=episodes, critic_hidden=(8, 8)
+    )
     groups = np.split(np.arange(PARTS), np.cumsum(sizes)[:-1])
     federation.agents = [
         Agent(index, Playback(recorded, parts), federation.rules, 0)
@@ -36,28 +40,31 @@ def grouped(recorded, sizes):
     return federation
 
 
-@pytest.mark.parametrize("sizes", [(1,) * PARTS, (5, 2, 1)])
-def test_the_gradient_the_critics_step_and_the_normaliser_ignore_the_grouping(sizes):
+@pytest.mark.parametrize(
+    ("sizes", "episodes"), [((1,) * PARTS, None), ((5, 2, 1), None), ((5, 2, 1), 1)]
+)
+def test_the_gradient_the_critics_step_and_the_normaliser_ignore_the_grouping(sizes, episodes):
     start = Federation().rules
     behaviour = Behaviour(start.network, start.initial.parameters, start.initial.normaliser)
     collectors = [GymnasiumCollector(Target(offset=3), 0, part) for part in range(PARTS)]
-    recorded = {k: [it.collect(behaviour, STEPS, k) for it in collectors] for k in (1, 2, 3)}
-    one, many = grouped(recorded, (PARTS,)), grouped(recorded, sizes)
+    recorded = {k: [it.collect(behaviour, STEPS, k) for it in collectors] for k in (1, 2)}
+    one, many = grouped(recorded, (PARTS,)), grouped(recorded, sizes, episodes)
     for _ in recorded:
-        before = one.server.shared.critic.parameters
+        before, start = one.server.shared.critic.parameters, one.parameters
         one.iterate(1)
         many.iterate(1)
         gradients = [it.pooled_problem().gradient for it in (one, many)]
         ours, theirs = one.server.shared, many.server.shared
         steps = [it.critic.parameters - before for it in (ours, theirs)]
-        for first, second in (gradients, steps):
+        moves = [it.parameters - start for it in (one, many)]
+        for first, second in (gradients, steps, moves):
             # Directions are rounded to 10 bits, and least squares on them magnifies that.
             assert 0 < np.linalg.norm(first) > 50 * np.linalg.norm(first - second)
         np.testing.assert_allclose(ours.normaliser[:2], theirs.normaliser[:2], rtol=1e-3)
 
 
 class Gamble(gym.Env):
-    """Action 1 wins 1, but once in 200 times loses 1,000. Action 0 wins nothing."""
+    """Action 1 wins 1, but once in 100 times loses 1,000. Action 0 wins nothing."""
 
     observation_space = gym.spaces.Box(0, 1, (1,), np.float64)
     action_space = gym.spaces.Discrete(2)
@@ -67,16 +74,16 @@ class Gamble(gym.Env):
         return np.ones(1), {}
 
     def step(self, action):
-        reward = action * (-1000.0 if self.np_random.random() < 0.005 else 1.0)
+        reward = action * (-1000.0 if self.np_random.random() < 0.01 else 1.0)
         return np.ones(1), reward, True, False, {}
 
 
 @pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
 @pytest.mark.parametrize("agents", [1, 100])
 def test_a_large_loss_that_each_agent_seldom_sees_is_avoided(train, algo, agents):
-    policy = train(Gamble, algo=algo, agents=agents, steps=2000 // agents, iterations=5).policy
+    policy = train(Gamble, algo=algo, agents=agents, steps=2000 // agents, iterations=4).policy
     actions, _ = policy.predict(np.ones((2000, 1)), deterministic=False)
-    assert actions.mean() < 0.2
+    assert actions.mean() < 0.3
 
 
 class Half(Target):

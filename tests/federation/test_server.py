@@ -24,7 +24,7 @@ def rewritten(reply, **fields):
 
 
 def overwritten(reply, at, data):
-    """A report starts with 32 bytes on its episodes and advantages. Its moments follow."""
+    """A report starts with 40 bytes on its episodes and advantages. Its moments follow."""
     sealed = messages.unpack(reply).sealed
     return rewritten(reply, sealed=sealed[:at] + data + sealed[at + len(data) :])
 
@@ -33,9 +33,10 @@ BAD_REPORTS = {
     "short payload": lambda it: rewritten(it, sealed=messages.unpack(it).sealed[:-1]),
     "nan": lambda it: overwritten(it, 4, b"\xff" * 4),
     "huge": lambda it: it[:-40] + b"\x7e" * 40,
-    "nan moments": lambda it: overwritten(it, 44, b"\xff" * 8),
-    "false samples": lambda it: overwritten(it, 32, struct.pack("<d", 1e6)),
+    "nan moments": lambda it: overwritten(it, 52, b"\xff" * 8),
+    "false samples": lambda it: overwritten(it, 40, struct.pack("<d", 1e6)),
     "too many episodes": lambda it: overwritten(it, 0, struct.pack("<f", 65)),
+    "too many successes": lambda it: overwritten(it, 8, struct.pack("<f", 64)),
     "other iteration": lambda it: messages.stamp(99, 0) + it[3:],
     "other kind": lambda it: messages.pack(it[:3], messages.Measure(messages.unpack(it).sealed)),
     "other types": lambda it: it[:4] + b"\x91\xa1x",
@@ -133,3 +134,23 @@ def test_an_agent_that_leaves_between_iterations_takes_no_dual_with_it():
     federation.iterate(3)
     duals = np.array([agent.state.algorithm.dual for agent in federation.agents])
     assert np.abs(duals.sum(axis=0)).max() < 1e-5 * np.abs(duals).max()
+
+
+def test_an_answer_lost_during_conjugate_gradients_leaves_a_sound_step():
+    federation, answers = Federation(algo="fednpg-cg", agents=3, steps=256), iter(range(999))
+
+    def lose_the_third(replies):
+        third = messages.kind(replies[0]) is messages.Answer and next(answers) == 2
+        return {agent: it for agent, it in replies.items() if not (third and agent == 2)}
+
+    federation.tamper = lose_the_third
+    first, second = federation.iterate(2)
+    assert (list(first.left_out), second.left_out, second.participants) == ([2], {}, [0, 1, 2])
+    assert first.step.gain > 0
+    assert 0.5 * federation.settings.delta < first.step.kl <= federation.settings.delta
+
+
+def test_the_measured_kl_falls_with_the_radius():
+    results = Federation(delta=0.01, delta_halflife=2, algo="fednpg-cg").iterate(9)
+    shares = [it.step.kl / (0.01 / (1 + at / 2)) for at, it in enumerate(results)]
+    assert 0.5 < min(shares) <= max(shares) <= 1

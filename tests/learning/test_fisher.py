@@ -2,6 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+from fednpg.aggregation.layout import Nothing
+from fednpg.algorithms.base import Shared
+from fednpg.algorithms.ppo import FedPPO
+from fednpg.config import Learning
 from fednpg.learning.conjugate_gradients import solve
 from fednpg.learning.surrogate import Surrogate
 from fednpg.models.mlp import MLP
@@ -104,9 +108,52 @@ def test_the_kronecker_model_of_a_linear_gaussian_policy_is_its_fisher_matrix(mo
     network = PolicyNetwork(MLP((3, 2), "tanh"), 2, (), False)
     problem, random = make_problem(network, 20_000), np.random.default_rng(1)
     mean, root = np.array([1.0, 0, -2]), np.array([[1, 0.5, 0], [0.5, 2, 0], [0, 0, 0.3]])
-    problem.inputs = (mean + problem.inputs @ root).astype(np.float32)
+    problem.inputs[:] = mean + problem.inputs @ root
     basis = kronecker_basis(network, problem.parameters, GaussianStates(mean, root), random)
     vectors = np.array([basis.vector(unit) for unit in np.eye(network.size)])
     fisher = problem.fisher_matrix()
     modelled = vectors.T * basis.curvature @ vectors
     np.testing.assert_allclose(modelled, fisher, atol=0.03 * fisher.max())
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_each_layers_kronecker_block_is_the_true_one_where_the_states_hardly_vary(name):
+    """A mean of Kronecker products is then the product of the means."""
+    problem, mean = make_problem(NETWORKS[name]), np.array([0.5, -1, 0.3])
+    network, states = problem.network, GaussianStates(mean, 1e-6 * np.eye(3))
+    basis = kronecker_basis(network, problem.parameters, states, np.random.default_rng(1))
+    vectors = np.array([basis.vector(unit) for unit in np.eye(network.size)])
+    modelled = vectors.T * basis.curvature @ vectors
+    fisher = dense_fisher(network, problem.parameters, mean[None])
+    for block in (slice(0, 20), slice(20, network.model.size)):
+        true = fisher[block, block]
+        np.testing.assert_allclose(modelled[block, block], true, atol=0.15 * true.max())
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_padded_batch_gives_its_sums_over_the_count(name):
+    plain, vector = make_problem(NETWORKS[name]), np.random.default_rng(1).normal(size=99)
+    samples, vector = (plain.inputs, plain.choices, plain.advantages), vector[: len(plain.gradient)]
+    padded = Surrogate(plain.network, plain.parameters, *samples, count=80)
+    moved = (plain.parameters + 0.05 * vector).astype(np.float32)
+    for read in (
+        lambda it: it.gradient,
+        lambda it: it.fisher(vector),
+        lambda it: it.fisher_matrix(),
+        lambda it: it.measure(moved),
+    ):
+        np.testing.assert_allclose(read(padded), np.divide(read(plain), 2), rtol=1e-3, atol=1e-5)
+
+
+def test_ppo_stops_pushing_a_ratio_at_its_clip():
+    network = PolicyNetwork(MLP((1, 2), "tanh"), 2, (2,), False)
+    start, ones = np.zeros(network.size, np.float32), np.ones((64, 1), np.float32)
+    problem = Surrogate(network, start, ones, ones, ones[:, 0])
+
+    def ratio(clip):
+        ppo = FedPPO(Learning(ppo_clip=clip, ppo_epochs=100, ppo_lr=2e-3), network)
+        shared = Shared(1, start, None, Nothing(), Nothing())
+        _, change = ppo.contribute(ppo.agent_state, shared, problem, 0)
+        return 1 + problem.measure(change.values)[0]
+
+    assert 1.05 < ratio(0.05) < 1.1 < 1.3 < ratio(1.0)  # Adam's momentum carries it a little on

@@ -2,12 +2,14 @@ import jax
 import numpy as np
 import pytest
 from federations import Federation
+from gymnasium.spaces import Box
 from toys import Counter
 
 from fednpg import InputError, trees
 from fednpg.config import Learning
 from fednpg.federation import messages
 from fednpg.learning.shared_critic import DAMPING, Lesson, SharedCritic
+from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve
 
 STATES = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
@@ -128,4 +130,5 @@ def test_an_agent_refuses_a_stage_too_many():
     ],
 )
 def test_it_is_the_default_unless_bytes_or_widths_forbid(settings, features, critic):
-    assert resolve(settings).settled(0.99, features).critic == critic
+    spaces = Spaces(Box(0, 1, (features,)), Box(-1, 1))
+    assert resolve(settings).settled(0.99, spaces).critic == critic

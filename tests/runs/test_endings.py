@@ -99,7 +99,10 @@ def test_a_signal_leaves_the_run_saved_and_no_process(spawn, tmp_path, sent):
     wait_until(lambda: len(logged(path)) > 3 and fednpg.load(path).iterations > 3)
     workers = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(sent)
-    assert (process.wait(30), len(workers)) == (-9 if sent == signal.SIGKILL else 130, 2)
+    assert (process.wait(30), len(workers)) == (
+        -9 if sent == signal.SIGKILL else 130,
+        4,
+    )  # with their guards
     wait_until(lambda: not any(it.is_running() and it.status() != "zombie" for it in workers), 10)
     assert "Traceback" not in process.log.read_text()
     metrics, policy, checkpoint = saved(path)

@@ -38,7 +38,7 @@ def test_every_run_is_reported_with_the_return_that_it_had(command, tmp_path):
     with (tmp_path / "report/table.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert sum(len(row["seeds"].split()) for row in rows) >= len(EXPECTED) - 2  # copies of a seed
-    finals = {row["final_return"] for row in rows}
+    finals = {format(float(row["final_return"] or "nan"), ".4g") for row in rows}
     for name in ("fednpg-admm", "fednpg-lean", "fednpg", "fednpg-cg", "fedppo", "half", "raw"):
         assert format(EXPECTED[name]["final_return"], ".4g") in finals
 

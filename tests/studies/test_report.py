@@ -1,23 +1,25 @@
 import csv
 import re
 import shutil
-from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from toys import Target
 
+import fednpg
 from fednpg import Metrics
 from fednpg.presets import resolve
 from fednpg.runs.curve import smoothed
 from fednpg.runs.folder import RunFolder, RunRecord
 from fednpg.studies import tiers
 from fednpg.studies.grid import by_folder
+from fednpg.studies.lettering import legible
 from fednpg.studies.paper import write_paper
-from fednpg.studies.statistics import interval
+from fednpg.studies.statistics import Curves, contest, interval
 
 
-def write_run(path, settings, returns, parameters=10, uplink=100):
+def write_run(path, settings, returns, parameters=10, uplink=100, **more):
     """A run folder in which every iteration costs the same."""
     path.mkdir(parents=True)
     folder, steps = RunFolder(path), settings.agents * settings.steps[0]
@@ -25,7 +27,7 @@ def write_run(path, settings, returns, parameters=10, uplink=100):
     folder.write_settings(settings)
     folder.rewrite_metrics(
         [
-            Metrics(k, value, 1, 0.01, (0,), k * steps, k * uplink, k * 50, k * 0.5)
+            Metrics(k, value, 1, 0.01, (0,), k * steps, k * uplink, k * 50, 9 + k * 0.5, **more)
             for k, value in enumerate(returns, 1)
         ]
     )
@@ -47,26 +49,31 @@ def test_a_report_groups_seeds_and_handles_unfinished_runs(command, tmp_path):
     assert command("report", "runs", "runs/a", "--out=report", "--target=100")[0] == 0
     slow, fast = read_table(tmp_path / "report/table.csv")
     assert (slow["rho"], slow["seeds"], slow["unfinished"]) == ("0.1", "0 1", "1")
-    assert (slow["low"], slow["final_return"], slow["high"]) == ("57.5", "57.5", "57.5")
+    assert (slow["low"], slow["final_return"], slow["high"]) == ("", "57.5", "")
     assert (fast["final_return"], fast["return_at_common_length"]) == ("191", "115")
     assert (fast["iterations_to_target"], fast["bytes_to_target"]) == ("50", "7500")
     assert slow["iterations_to_target"] == ""
     page = (tmp_path / "report/index.html").read_text(encoding="utf-8")
-    assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
-    assert len(list((tmp_path / "report").glob("*.png"))) == page.count("<img") == 5
+    assert (fast["seconds_to_target"], "95%" in page) == ("25", False)
+    linked = {"index.html", *re.findall(r'href="([^"]+)', page)}
+    assert linked == {it.name for it in (tmp_path / "report").iterdir()}
+    for kind in ("png", "pdf", "svg"):
+        assert len(list(tmp_path.glob(f"report/*.{kind}"))) == page.count('src="data:') == 5
+    drawn = [it for it in read_table(tmp_path / "report/curves.csv") if it["iterations"] == "30"]
+    assert [(it["seed"], it["value"]) for it in drawn] == [
+        ("mean", "30"),
+        ("0", "30"),
+        ("1", "30"),
+        ("mean", "60"),
+    ]
 
 
 def test_curves_do_not_lag_and_short_episodes_do_not_outweigh_long_ones():
     returns = np.minimum(20 * 1.4 ** np.arange(40), 500)
-    history = [
-        Metrics(k, value, round(4096 / value), 0.01, (0,), k, k, k, k)
-        for k, value in enumerate(returns, 1)
-    ]
-    np.testing.assert_allclose(smoothed(history), returns, rtol=0.06)
-    line = [replace(it, return_mean=it.iteration) for it in history]
-    np.testing.assert_allclose(smoothed(line)[:-3], np.arange(1, 38))
-    lucky = [*history[:-1], replace(history[-1], return_mean=900)]
-    assert smoothed(lucky)[-1] == 600
+    np.testing.assert_allclose(smoothed(returns), returns, rtol=0.06)
+    np.testing.assert_allclose(smoothed(np.arange(1.0, 41))[:-3], np.arange(1, 38))
+    lucky = np.append(returns[:-1], 900)
+    assert (smoothed(lucky)[-1], smoothed(lucky, 0)[-1]) == (600, 900)
 
 
 def test_a_target_is_not_reached_by_the_seeds_that_happen_to_run_longest(command, tmp_path):
@@ -129,22 +136,74 @@ def test_a_folder_with_no_runs_is_refused(command, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_the_bootstrap_interval_of_many_seeds_is_the_normal_one():
-    rows = np.random.default_rng(0).normal(size=(400, 1))
-    half = 1.96 * rows.std() / 20
-    np.testing.assert_allclose(interval(rows)[:, 0] - rows.mean(), [-half, half], rtol=0.15)
+@pytest.mark.parametrize("seeds", [5, 20])
+def test_an_interval_holds_the_true_mean_95_times_in_100_and_needs_five_seeds(seeds):
+    rows = np.random.default_rng(0).normal(size=(seeds, 4000))
+    low, high = interval(rows)
+    assert np.mean((low < 0) & (high > 0)) == pytest.approx(0.95, abs=0.012)
+    assert np.isnan(interval(rows[:4])).all()
 
 
+def test_the_interval_of_a_cost_follows_the_seeds_spread_and_may_be_open():
+    steps, paces = np.arange(1.0, 1001), np.random.default_rng(0).normal(1, 0.2, 100)
+    curves = Curves(np.outer(paces, steps), {"iterations": steps}, 1000)
+    ends = 500 / (paces.mean() + np.array([1.96, -1.96]) * paces.std() / 10)
+    assert [it["iterations"] for it in curves.cost_interval(500)] == pytest.approx(ends, abs=4)
+    assert [bool(it) for it in curves.cost_interval(1000 * paces.mean())] == [True, False]
+
+
+def test_the_probability_of_beating_counts_pairs_of_seeds():
+    few = contest(np.array([3.0, 5, 7]), np.array([3.0, 4]))
+    assert (few.probability, few.low) == (4.5 / 6, None)
+    many = contest(np.arange(10.0) + 2.5, np.arange(10.0))
+    assert many.low < many.probability == 0.72 < many.high
+
+
+def test_evaluations_measures_labels_and_intervals_reach_the_page(tmp_path):
+    for label, level in (("ours <b>", 2), ("=theirs", 1)):
+        for seed in range(5):
+            settings = resolve({"label": label, "seed": seed, "log_std": -level})
+            more = {"eval_return": 7.0 * level, "info": {"is_success": 0.25 * level}}
+            returns = (level + seed / 100) * np.arange(20)
+            write_run(tmp_path / f"runs/{level}-{seed}", settings, returns, **more)
+    page = fednpg.report(tmp_path / "runs", tmp_path / "report", target=15, smoothing=0)
+    theirs, ours = read_table(tmp_path / "report/table.csv")
+    assert (theirs["label"], theirs["log_std"], ours["label"]) == ("'=theirs", "-1.0", "ours <b>")
+    assert (ours["final_eval_return"], ours["final_info/is_success"]) == ("14", "0.5")
+    assert float(ours["low"]) < float(ours["final_return"]) < float(ours["high"])
+    assert [ours[f"iterations_to_target{end}"] for end in ("_low", "", "_high")] == ["9"] * 3
+    (pair,) = read_table(tmp_path / "report/contests.csv")
+    assert (pair["method"], pair["probability"]) == ("ours <b>", "1")
+    assert "<b>" not in page.read_text()
+    for name in ("bytes-eval_return", "samples_per_agent-info-is_success"):
+        assert "ours <b>" in ElementTree.parse(tmp_path / f"report/{name}.svg").getroot().itertext()
+    fednpg.report(tmp_path / "runs/2-0", tmp_path / "report")
+    assert not (tmp_path / "report/contests.csv").exists()  # it is no part of the new report
+
+
+def test_labels_that_are_long_or_in_a_missing_font_can_be_told_apart():
+    labels = [
+        *(f"{'setting = 1, ' * 9}{it}{', more = 2' * 9}" for it in "ab"),
+        "甲方",
+        "乙方",
+        "plain",
+    ]
+    texts = legible(labels)
+    assert (len(set(texts)), texts[-1]) == (5, "plain")
+    assert max(len(line) for text in texts for line in text.splitlines()) <= 48
+
+
+@pytest.mark.slow
 def test_the_papers_report_recovers_known_slopes(tmp_path):
     plan = tiers.plan("standard")
     plan = {name: [run for run in plan[name] if run.seed == 0] for name in plan}
     for name, run in by_folder(run for runs in plan.values() for run in runs).items():
-        size, returns = run.hidden[0], run.agents * np.arange(1.0, run.iterations + 1)
+        size, returns = run.hidden[0], np.arange(1.0, run.iterations + 1)
         uplink = size ** (2 if run.algo == "fednpg" else 1)
         write_run(tmp_path / "runs" / name, run, returns, size, uplink)
     write_paper(plan, tmp_path / "runs", tmp_path, "standard")
-    slopes = {row["method"]: row["slope"] for row in read_table(tmp_path / "uplink.csv")}
-    assert slopes == {"FedNPG": "2", "FedNPG-ADMM": "1"}
+    slopes = {row["method"]: float(row["slope"]) for row in read_table(tmp_path / "uplink.csv")}
+    assert slopes == pytest.approx({"FedNPG": 2, "FedNPG-ADMM": 1})
     for row in read_table(tmp_path / "samples.csv"):
         assert float(row["slope"]) == pytest.approx(-1, abs=0.1)
     assert len(list(tmp_path.glob("*.png"))) == 6

@@ -28,7 +28,7 @@ def encode(vector: Array, bits: int, random: np.random.Generator) -> bytes:
     """`decode` needs a generator in the same state as `random`."""
     if bits == 32 or len(vector) == 0:
         return vector.astype("<f4").tobytes()
-    rotated = _rotate(vector.astype(float), random, inverse=False)
+    rotated = rotate(vector.astype(float), random, inverse=False)
     power, levels = np.mean(rotated**2), _levels(bits)
     codes = np.searchsorted(np.sqrt(power) * (levels[1:] + levels[:-1]) / 2, rotated)
     scale = power / np.mean(rotated * levels[codes]) if power else 0.0
@@ -50,10 +50,10 @@ def decode(
     codes = np.packbits(planes.reshape(length, bits), axis=1, bitorder="little")[:, 0]
     scale = np.frombuffer(payload, "<f4", count=1)
     with np.errstate(over="ignore", invalid="ignore"):  # the receiver checks what comes out
-        return np.asarray(scale * _rotate(_levels(bits)[codes], random, inverse=True), np.float32)
+        return np.asarray(scale * rotate(_levels(bits)[codes], random, inverse=True), np.float32)
 
 
-def _rotate(vector: Array, random: np.random.Generator, inverse: bool) -> Array:
+def rotate(vector: Array, random: np.random.Generator, inverse: bool) -> Array:
     length = len(vector)
     if length <= _SHORT:
         q, r = np.linalg.qr(random.standard_normal((length, length)))

@@ -18,6 +18,15 @@ class Nothing(NamedTuple):
 class Slot(NamedTuple):
     length: int | None  # None for one number
     bits: int | None = None  # 1 to 8, or 32 or 64 for plain floats; None for the run's `bits`
+    unlike: bool = False  # its entries differ in scale, so that no one grid suits them
+
+    @property
+    def exact(self) -> bool:
+        return self.length is None or self.bits == 64 or self.unlike
+
+    @property
+    def numbers(self) -> int:
+        return 1 if self.length is None else self.length
 
 
 @dataclass(frozen=True)

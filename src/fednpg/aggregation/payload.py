@@ -15,7 +15,7 @@ from fednpg.streams import Stream
 T = TypeVar("T")
 Key = tuple[int, ...]  # it picks the codec's rotations, so no two messages share one
 
-MAX_MAGNITUDE = 1e12  # of an entry of a vector
+MAX_MAGNITUDE = 1e12  # of an entry of a vector; the critic's factors are squares
 MAX_NUMBER = 1e150  # of any other number, so that sums and squares stay finite
 
 
@@ -50,7 +50,7 @@ class Payloads:
                 values = codec.decode(rest[:size], slot.length or 0, bits, self._random(key, at))
             else:
                 values = np.frombuffer(rest[:size], f"<f{bits // 8}")
-            limit = MAX_NUMBER if slot.bits else MAX_MAGNITUDE
+            limit = MAX_NUMBER if slot.exact else MAX_MAGNITUDE ** (2 if slot.bits else 1)
             if not float(np.abs(values).max(initial=0)) <= limit:
                 raise InputError(f"a payload holds NaN, infinity or a number above {limit:.0e}")
             arrays.append(np.float64(values[0]) if slot.length is None else values)
@@ -58,7 +58,7 @@ class Payloads:
         return arrays  # type: ignore[return-value]
 
     def _size(self, slot: Slot) -> int:
-        length, bits = 1 if slot.length is None else slot.length, slot.bits or self.bits
+        length, bits = slot.numbers, slot.bits or self.bits
         return codec.payload_size(length, bits) if bits < 32 else length * bits // 8
 
     def _random(self, key: Key, slot: int) -> np.random.Generator:

@@ -130,7 +130,7 @@ class Algorithm(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried])
         self, state: AgentState, shared: Shared[Carried], problem: "Surrogate", question: Array
     ) -> Array:
         """The reply to the server's `ask`. Both have d numbers."""
-        raise ValueError(f"{self.learning.algo} answers no questions")
+        raise NotImplementedError(f"{self.learning.algo} answers no questions")
 
     def settle(self, state: AgentState, sent: Sent[Term], broadcast: Broadcast) -> AgentState:
         return state

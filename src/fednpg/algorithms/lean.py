@@ -43,7 +43,7 @@ class Sketch(NamedTuple):
 
 
 class SeenStates(NamedTuple):
-    """Running first and second moments of an agent's normalised states, with their total weight."""
+    """The moments of an agent's normalised states since it last sent any, and their weight."""
 
     weight: Array
     first: Array
@@ -107,7 +107,10 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
         mean = state.first / state.weight
         values, axes = np.linalg.eigh(state.second / state.weight - np.outer(mean, mean))
         root = axes * np.sqrt(np.maximum(values, 0)) @ axes.T
-        return state, Sketch(gradient, np.r_[mean, root[self.lower]] - shared.carried.state_model)
+        gap = np.r_[mean, root[self.lower]] - shared.carried.state_model
+        # A weight of 5 batches is the most that the decay leaves; fewer move the model less.
+        share = min(1.0, (1 - decay) * float(state.weight) / len(inputs))
+        return self.agent_state, Sketch(gradient, share * gap)
 
     # The server half.
 

@@ -31,8 +31,10 @@ class FedPPO(Direct[Vector, Adam]):
     ) -> tuple[Adam, Vector]:
         learning = self.learning
         random = Stream.LOCAL_UPDATE.generator(learning.seed, agent, shared.iteration)
-        rows = minibatches(len(problem.inputs), learning.ppo_batch, learning.ppo_epochs, random)
-        samples = (problem.inputs, problem.choices, problem.advantages)
+        samples, length = problem.samples, len(problem.samples.inputs)
+        rows = minibatches(
+            len(problem.inputs), length, learning.ppo_batch, learning.ppo_epochs, random
+        )
         parameters, adam = _improve(
             self.network,
             shared.parameters,
@@ -60,7 +62,7 @@ def _improve(
     rate: float,
     clip: float,
 ) -> tuple[Array, Adam]:
-    inputs, choices, advantages = samples
+    inputs, choices, advantages, _ = samples
     before = distribution(network, network.unflatten(parameters), inputs).log_probability(choices)
 
     def loss(current: Parameters, row: jax.Array) -> jax.Array:

@@ -3,31 +3,11 @@
 import logging
 import signal
 import sys
+from typing import NoReturn
 
-import typer
-
-from fednpg.cli import certs, evaluate, export, join, report, reproduce, resume, serve, sweep, train
 from fednpg.errors import FedNPGError, InputError
 
-app = typer.Typer(
-    help="Federated reinforcement learning with natural policy gradients.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    train.train,
-    resume.resume,
-    evaluate.evaluate,
-    export.export,
-    sweep.sweep,
-    reproduce.reproduce,
-    report.report,
-    certs.certs,
-    serve.serve,
-    join.join,
-):
-    app.command()(command)
+_INTERRUPTED = 130  # as Typer gives it too
 
 
 def main() -> None:
@@ -39,17 +19,29 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        code = app(args=sys.argv[1:] or ["--help"], prog_name="fednpg", standalone_mode=False)
-    except typer.TyperException as error:
-        _fail(error.format_message(), 2)
+        code = _run()
+    except KeyboardInterrupt:
+        code = _INTERRUPTED
     except (FedNPGError, OSError) as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
-    else:
-        if code == 130:  # typer's code for an interrupt
-            _fail("interrupted; what was saved can be resumed", code)
-        sys.exit(code)
+    if code == _INTERRUPTED:
+        _fail("interrupted; what was saved can be resumed", _INTERRUPTED)
+    sys.exit(code)
 
 
-def _fail(cause: str, code: int) -> None:
+def _run() -> int | None:
+    """The slow imports come only now, when Ctrl-C is handled."""
+    import typer
+
+    from fednpg.cli.app import app
+
+    try:
+        code: int | None = app(sys.argv[1:] or ["--help"], "fednpg", standalone_mode=False)
+    except typer.TyperException as error:
+        raise InputError(error.format_message()) from None
+    return code
+
+
+def _fail(cause: str, code: int) -> NoReturn:
     print("fednpg:", *cause.split(), file=sys.stderr)
     sys.exit(code)

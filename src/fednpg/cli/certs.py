@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fednpg.errors import InputError, require
+import fednpg
 
 
 def certs(
@@ -18,20 +18,19 @@ def certs(
             metavar="NAME", help="The server's name or address, as sites dial it. May be repeated."
         ),
     ] = None,
-    days: Annotated[
-        int, typer.Option(min=1, max=3650, help="How long the certificates last.")
-    ] = 365,
+    days: Annotated[int, typer.Option(help="How long the certificates last.")] = 365,
     revoke: Annotated[
         bool, typer.Option("--revoke", help="Revoke these sites' certificates.")
     ] = False,
+    request: Annotated[
+        bool, typer.Option("--request", help="At a site: make its key, and a signing request.")
+    ] = False,
+    sign: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Sign the named site's request.")
+    ] = None,
 ) -> None:
     """Write certificates for a server and its sites, add sites, or revoke them."""
-    require("cryptography", "sites")
-    from fednpg.engines.sites import authority
-
-    if not sites and (revoke or not host):
-        raise InputError("name at least one site")
-    if revoke:
-        print(authority.revoke(out, sites or []))
-    else:
-        print(*authority.issue(out, host or [], sites or [], days), sep="\n")
+    written = fednpg.certs(
+        sites or (), out=out, host=host or (), days=days, revoke=revoke, request=request, sign=sign
+    )
+    print(*written, sep="\n")

@@ -1,31 +1,18 @@
 import json
-import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fednpg.arguments import merged
+import fednpg
 from fednpg.cli.env_args import EnvArgs, parse_env_args
-from fednpg.cli.options import given
+from fednpg.cli.options import Info, OtherEnv, Wrappers, given
 from fednpg.cli.stdout import prints_to_stderr
-from fednpg.collectors.environments import Source, sources
-from fednpg.collectors.episodes import MAX_EPISODE_STEPS, Trial
-from fednpg.config import Settings, validated
-from fednpg.errors import InputError
-from fednpg.policy.saved import load
-from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator
-from fednpg.runs.folder import RunFolder
-from fednpg.runs.trust import Trust
-from fednpg.runs.video import recording
 
 
 def evaluate(
     path: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a policy file.")],
-    episodes: Annotated[
-        int, typer.Option(min=1, max=1_000_000, help="More are run if more agents differ.")
-    ] = 10,
+    episodes: Annotated[int, typer.Option(help="More are run if more agents differ.")] = 10,
     deterministic: Annotated[
         bool,
         typer.Option("--deterministic/--sampled", help="Take the likeliest action, or draw one."),
@@ -34,50 +21,42 @@ def evaluate(
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Record to an .mp4 or .gif file.")
     ] = None,
-    env: Annotated[
-        str | None, typer.Option(help="An environment, instead of the run's own.")
-    ] = None,
+    env: OtherEnv = None,
     env_arg: EnvArgs = None,
-    seed: Annotated[int, typer.Option(min=0, help="The seed of the first episode.")] = FIRST_SEED,
+    wrapper: Wrappers = None,
+    info: Info = None,
+    seed: Annotated[
+        int | None, typer.Option(help="The seed of the first episode. Unset: 10,000.")
+    ] = None,
     max_steps: Annotated[
-        int | None,
-        typer.Option(
-            min=1, help=f"The cap on an episode. Unset: its time limit, or {MAX_EPISODE_STEPS:,}."
-        ),
+        int | None, typer.Option(help="The cap on an episode. Unset: its time limit, or 10,000.")
     ] = None,
     timeout: Annotated[
         float | None, typer.Option(help="Seconds that one step may take. Unset: the run's.")
     ] = None,
 ) -> None:
     """Run a policy for some episodes, and report their returns and lengths."""
-    trial = Trial(load(path), range(seed, seed + episodes), deterministic, max_steps)
-    settings = _settings(path, env, given({"timeout": timeout}))
-    extra = parse_env_args(env_arg) | ({"render_mode": "rgb_array"} if video else {})
-    with prints_to_stderr(), recording(video) if video else nullcontext() as film:
-        chosen = [Source(one.recipe, merged(one.arguments, extra)) for one in sources(settings)]
-        with Evaluator(chosen, settings) as evaluator:
-            result = evaluator.run(trial, film)
-    if result.capped:
-        cap = max_steps or MAX_EPISODE_STEPS
-        count = f"{result.capped} of {len(result.returns)}"
-        print(f"{count} episodes were stopped at the cap of {cap} steps", file=sys.stderr)
+    with prints_to_stderr():
+        result = fednpg.evaluate(
+            path,
+            episodes=episodes,
+            deterministic=deterministic,
+            env=env,
+            env_args=parse_env_args(env_arg),
+            wrapper=wrapper,
+            info=info,
+            video=video,
+            max_steps=max_steps,
+            timeout=timeout,
+            **given({"seed": seed}),
+        )
     if as_json:
         print(json.dumps(result.summary() | {"deterministic": deterministic} | vars(result)))
     else:
-        _print_table(result, deterministic, by_agent=any(it != chosen[0] for it in chosen))
+        _print_table(result, deterministic)
 
 
-def _settings(path: Path, env: str | None, changes: dict[str, float]) -> Settings:
-    if env is not None:
-        return validated(Settings, {"env": env, "agents": 1} | changes)
-    folder = RunFolder(path if path.is_dir() else path.parent)
-    if not folder.config.exists() or (settings := folder.read_settings(**changes)).env is None:
-        raise InputError(f"{path} does not name its environment; give one with --env")
-    Trust(folder).check_code(settings)
-    return settings
-
-
-def _print_table(result: Evaluation, deterministic: bool, by_agent: bool) -> None:
+def _print_table(result: "fednpg.Evaluation", deterministic: bool) -> None:
     summary, columns = result.summary(), ("mean", "std", "min", "max")
     print(
         f"{len(result.returns)} episodes, {'deterministic' if deterministic else 'sampled'} actions"
@@ -85,5 +64,7 @@ def _print_table(result: Evaluation, deterministic: bool, by_agent: bool) -> Non
     print(" " * 6, *(f"{column:>10}" for column in columns))
     for row in ("return", "length"):
         print(row, *(f"{summary[f'{row}_{column}']:>10.5g}" for column in columns))
-    for agent, value in enumerate(result.agent_returns if by_agent else ()):
+    for key, value in result.info.items():
+        print(f"{key}: {value:.5g}")
+    for agent, value in enumerate(result.agent_returns if result.environments > 1 else ()):
         print(f"agent {agent}: return {value:.5g}")

@@ -3,9 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fednpg.errors import InputError
-from fednpg.policy.onnx_export import export_onnx
-from fednpg.policy.saved import load
+import fednpg
 
 
 def export(
@@ -13,7 +11,4 @@ def export(
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
 ) -> None:
     """Export a policy, with its normaliser and action bounds."""
-    if onnx.suffix in (".safetensors", ".toml", ".jsonl", ".json"):
-        raise InputError(f"{onnx} is named like a file of a run; name it *.onnx")
-    export_onnx(load(path), onnx)
-    print(onnx)
+    print(fednpg.export(path, onnx))

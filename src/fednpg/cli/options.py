@@ -22,6 +22,26 @@ Preset = Annotated[
     str | None, typer.Option(metavar="paper|tuned", help="Settings, which the config overrides.")
 ]
 
+Jobs = Annotated[int | None, typer.Option(help="Runs at a time. Unset: one per core.")]
+OtherEnv = Annotated[
+    str | None,
+    typer.Option("--env", metavar="ENV", help="An environment, instead of the stored one."),
+]
+Wrappers = Annotated[
+    list[str] | None,
+    typer.Option("--wrapper", metavar="module:Class", help="A Gymnasium wrapper. May be repeated."),
+]
+Info = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--info",
+        metavar="KEY",
+        help="An entry of info to report at episodes' ends. May be repeated.",
+    ),
+]
+ENV_HELP = "A Gymnasium id, module:Name-v0, or a factory as module:function."
+
+REPEATED = ("wrapper", "info")
 WITHOUT_FLAG = ("env", "env_args", "agent_env_args")
 
 
@@ -38,7 +58,9 @@ def setting_flags(
                 default = default_text(field.default) if defaults else ""
                 text = f"{field.description} Default: {default}." if default else field.description
                 option = typer.Option(None, help=text, metavar="VALUE", show_default=False)
-                kind = bool | None if field.annotation is bool else str | None
+                kind: Any = bool | None if field.annotation in (bool, bool | None) else str | None
+                if name in REPEATED:
+                    kind, option.help = list[str] | None, f"{text} May be repeated."
                 added.append(
                     inspect.Parameter(
                         name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind

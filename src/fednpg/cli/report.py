@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from fednpg.studies.groups import find_records
+import fednpg
+from fednpg.runs.curve import REACH
 
 
 def report(
@@ -15,9 +16,9 @@ def report(
         float | None,
         typer.Option(help="The return whose cost is tabulated. Unset: 90% of the way to the best."),
     ] = None,
+    smoothing: Annotated[
+        int, typer.Option(help="The most iterations on each side that a curve is averaged over.")
+    ] = REACH,
 ) -> None:
-    """Compare runs in one page, with figures as PNG and the table as CSV."""
-    records = find_records(folders)
-    from fednpg.studies.comparison import write_report  # Matplotlib is slow to import
-
-    print(write_report(records, out, target))
+    """Compare runs in one page, with figures as PDF, SVG and PNG, and their data as CSV."""
+    print(fednpg.report(folders, out, target=target, smoothing=smoothing))

@@ -1,17 +1,12 @@
 import sys
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fednpg.cli.sweep import Jobs, conclude
-from fednpg.engines.process_setup import cores
-from fednpg.storage.files import make_subfolder
-from fednpg.studies.grid import by_folder
-from fednpg.studies.page import check_page
-from fednpg.studies.sweep import run_sweep, samples
-from fednpg.studies.tiers import START_SECONDS, iteration_seconds, plan
+import fednpg
+from fednpg.cli.options import Jobs
+from fednpg.cli.sweep import conclude
 
 
 def reproduce(
@@ -23,21 +18,8 @@ def reproduce(
     estimate: Annotated[bool, typer.Option("--estimate", help="Print the cost, and stop.")] = False,
 ) -> None:
     """Run the paper's experiments and draw its figures. Run it again to carry on."""
-    experiments, jobs = plan(tier), jobs or cores()
-    runs = by_folder(run for wanted in experiments.values() for run in wanted).values()
-    seconds = [START_SECONDS + run.iterations * iteration_seconds(run) for run in runs]
-    steps = sum(run.iterations * samples(run) for run in runs)
-    wait = timedelta(seconds=round(max(sum(seconds) / jobs, *seconds)))
-    print(
-        f"{tier}: {len(runs)} runs, {steps:,.0f} steps, about {wait} on {jobs} cores",
-        file=sys.stdout if estimate else sys.stderr,
-    )
-    if estimate:
-        return
-    check_page(out)
-    out.mkdir(parents=True, exist_ok=True)
-    tally = run_sweep(runs, make_subfolder(out / "runs"), jobs, iteration_seconds)
-    from fednpg.studies.paper import write_paper  # Matplotlib is slow to import
-
-    print(write_paper(experiments, out / "runs", out, tier))
-    conclude(tally)
+    cost = fednpg.reproduce(out, tier=tier, jobs=jobs, estimate=True).cost
+    print(cost, file=sys.stdout if estimate else sys.stderr)
+    if not estimate and (done := fednpg.reproduce(out, tier=tier, jobs=jobs)).tally:
+        print(done.page)
+        conclude(done.tally)

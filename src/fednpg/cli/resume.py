@@ -4,19 +4,16 @@ from typing import Annotated, Any
 import typer
 
 import fednpg
-from fednpg.cli.options import RunPath, setting_flags
+from fednpg.cli.options import OtherEnv, RunPath, setting_flags
 from fednpg.cli.stdout import prints_to_stderr
 from fednpg.cli.summary import print_summary
-from fednpg.config import Settings
-from fednpg.runs.training import RESUMABLE
+from fednpg.config import RESUMABLE, Settings
 
 
 @setting_flags(without=Settings.model_fields.keys() - RESUMABLE, defaults=False)
 def resume(
     path: RunPath,
-    env: Annotated[
-        str | None, typer.Option(help="An environment, instead of the run's own.")
-    ] = None,
+    env: OtherEnv = None,
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="A served run's address.")
     ] = None,

@@ -3,12 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
+import fednpg
 from fednpg.cli.options import Config, Out, Preset, given, setting_flags
+from fednpg.cli.stdout import prints_to_stderr
 from fednpg.cli.summary import print_summary
-from fednpg.presets import Request
 from fednpg.relevance import OF_OWN_AGENTS
-from fednpg.runs.folder import Port, RunFolder
-from fednpg.runs.launch import begin
 
 
 @setting_flags(without=OF_OWN_AGENTS)
@@ -23,9 +22,14 @@ def serve(
     task: Annotated[
         str | None, typer.Option(metavar="ENV", help="Which task's settings the preset gives.")
     ] = None,
+    spaces: Annotated[
+        str | None,
+        typer.Option(metavar="ENV", help="An environment with the spaces that sites must have."),
+    ] = None,
     **flags: Any,
 ) -> None:
     """Be the server of a federation of sites. It needs no environment."""
-    request = Request.of(given(flags | {"env": task}), config, preset)
-    folder = RunFolder.for_new_run(out, request.settings())
-    print_summary(begin(folder, request, Port(listen, str(certs.absolute()))))
+    chosen = given(flags | {"out": out, "config": config, "preset": preset, "task": task})
+    with prints_to_stderr():
+        run = fednpg.serve(listen, certs, spaces=spaces, **chosen)
+    print_summary(run)

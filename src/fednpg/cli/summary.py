@@ -1,17 +1,20 @@
 """What a run prints when it ends."""
 
 import sys
+from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
 from fednpg.runs.curve import sparkline
-from fednpg.runs.loop import Run
 from fednpg.runs.metrics import RECENT_EPISODES, recent_return
+
+if TYPE_CHECKING:
+    from fednpg.runs.loop import Run
 
 _SHOWN_AGENTS = 16
 
 
-def print_summary(run: Run) -> None:
+def print_summary(run: "Run") -> None:
     history, last = run.metrics, run.metrics[-1]
     first = next((one.return_mean for one in history if one.episodes), None)
     latest = {
@@ -20,6 +23,7 @@ def print_summary(run: Run) -> None:
         for agent, value in zip(one.agents, one.agent_returns, strict=True)
         if value is not None
     }
+    info = {key: value for one in history for key, value in one.info.items()}  # the latest
     scores = [one.eval_return for one in history if one.eval_return is not None]
     skipped = sum(one.skipped is not None for one in history)
     pace = last.env_steps / last.seconds
@@ -30,6 +34,7 @@ def print_summary(run: Run) -> None:
         else f"{first:.5g} at first, {recent_return(history):.5g} at last",
         "curve": sparkline(history),
         "by agent": " ".join(f"{latest[agent]:.4g}" for agent in sorted(latest)[:_SHOWN_AGENTS]),
+        "info": ", ".join(f"{key} {value:.4g}" for key, value in info.items()),
         "best evaluation": f"{max(scores):.5g}, in best.safetensors" if scores else "",
         "steps": f"{last.env_steps:,} in {last.seconds:,.0f} s, {pace:,.0f} a second",
         "traffic": f"{decimal(last.bytes_up)} up, {decimal(last.bytes_down)} down",

@@ -4,16 +4,14 @@ import typer
 
 import fednpg
 from fednpg.cli.env_args import EnvArgs, parse_env_args
-from fednpg.cli.options import Config, Out, Preset, given, setting_flags
+from fednpg.cli.options import ENV_HELP, Config, Out, Preset, given, setting_flags
 from fednpg.cli.stdout import prints_to_stderr
 from fednpg.cli.summary import print_summary
 
 
 @setting_flags()
 def train(
-    env: Annotated[
-        str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:Name-v0.")
-    ] = None,
+    env: Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)] = None,
     out: Out = None,
     config: Config = None,
     preset: Preset = None,

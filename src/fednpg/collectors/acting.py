@@ -46,3 +46,13 @@ def actor(
         return bool(np.isfinite(observations[step]).all())
 
     return of_any_model
+
+
+def rehearse(behaviour: Behaviour, mapping: ActionMap) -> None:
+    """Compile the kernel."""
+    observations, actions = (
+        np.zeros((1, len(behaviour.normaliser.mean))),
+        mapping.centre[None].copy(),
+    )
+    noise = np.zeros((1, mapping.outputs), np.float32)
+    actor(behaviour, mapping, observations, noise, actions.astype(np.float32), actions)(0)

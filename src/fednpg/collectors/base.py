@@ -1,9 +1,11 @@
 """What a collector is: it gives an agent its batch, under the policy that it is handed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from fednpg.arrays import Array, Saved
 from fednpg.policy.network import PolicyNetwork
@@ -18,12 +20,31 @@ class Batch(NamedTuple):
     cuts: Array  # the ends that are not terminal, so that their value goes on
     cut_observations: Array  # the observation after each cut
     returns: Array  # of the episodes that ended
+    # For each entry of `info` that is logged: how many of those episodes had it, and its sum.
+    measures: Array = np.zeros((1, 2))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Batch"]) -> "Batch":
+        starts = np.cumsum([0, *(len(it.rewards) for it in parts)])
+        moved = [it._replace(cuts=it.cuts + at) for it, at in zip(parts, starts, strict=False)]
+        *fields, measures = zip(*moved, strict=True)
+        return cls._make([*map(np.concatenate, fields), np.sum(measures, axis=0)])
 
     def normalised(self, normaliser: Normaliser) -> "Batch":
         return self._replace(
             observations=normaliser(self.observations),
             cut_observations=normaliser(self.cut_observations),
         )
+
+
+def tallied(episodes: Iterable[Mapping[str, float]], keys: Sequence[str | None]) -> Array:
+    """A batch's `measures`."""
+    tally = np.zeros((len(keys), 2))
+    for found in episodes:
+        for row, key in zip(tally, keys, strict=True):
+            if key and key in found:
+                row += 1, found[key]
+    return tally
 
 
 @dataclass(frozen=True)
@@ -40,6 +61,10 @@ class Collector(ABC):
 
     @abstractmethod
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch: ...
+
+    @abstractmethod
+    def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
+        """Whole episodes, for as long as more are asked for."""
 
     def save(self) -> Saved:
         """Where its episodes stand."""

@@ -1,37 +1,45 @@
 """From what the user names to an environment per agent."""
 
-import os
-import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fednpg.arguments import Arguments, merged, redacted
+from fednpg.collectors import naming
+from fednpg.collectors.naming import Env, EnvLike, Origin, Recipe
 from fednpg.collectors.randomness import seed_globals
 from fednpg.config import Settings
-from fednpg.errors import FedNPGError, InputError, describe, unknown
+from fednpg.errors import FedNPGError, InputError, describe
 from fednpg.streams import Stream
 
-Env = gym.Env[Any, Any]
-EnvLike = str | Callable[..., Env]
+Envs = EnvLike | Sequence[EnvLike]
 
 
 @dataclass(frozen=True)
 class Source:
     """A recipe for one agent's environment, which cloudpickle can carry to the owner's workers."""
 
-    recipe: EnvSpec | Callable[..., Env]
+    recipe: Recipe
     arguments: Arguments = field(repr=False)
+    wrappers: tuple[Callable[[Env], Env], ...] = ()
+    name: str | None = None  # under which a run may store it
+    # The specs, pickled, that the owner's process has registered: a factory may ask for any.
+    registered: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
 
     def make(self, seed: int | None = None, agent: int = 0) -> Env:
         """What the constructor draws from `np.random` or `random` follows the seed and agent."""
+        for name, pickled in self.registered:
+            if name not in gym.registry:
+                with suppress(Exception):  # a factory that needs it then says that it is missing
+                    gym.registry[name] = cloudpickle.loads(pickled)
         spec = self.recipe if isinstance(self.recipe, EnvSpec) else None
         if spec and isinstance(spec.entry_point, str):
             load_env_creator(spec.entry_point)  # only a worker's first agent would pay its draws
@@ -41,10 +49,11 @@ class Source:
         seed_globals(int(Stream.CONSTRUCTION.generator(seed, agent).integers(2**63)))
         arguments = deepcopy(self.arguments)  # an environment may change its tables
         if isinstance(self.recipe, EnvSpec):
-            return gym.make(self.recipe, **arguments)
-        env = self.recipe(**arguments)
-        if not isinstance(env, gym.Env):
+            env = gym.make(self.recipe, **arguments)
+        elif not isinstance(env := self.recipe(**arguments), gym.Env):
             raise InputError(f"the factory returned {type(env).__name__}, not a gymnasium.Env")
+        for wrapper in self.wrappers:
+            env = wrapper(env)
         return env
 
     def explain(self, error: BaseException) -> str:
@@ -53,55 +62,36 @@ class Source:
         return text if isinstance(error, FedNPGError) else redacted(text, self.arguments)
 
 
-def sources(settings: Settings, env: EnvLike | Sequence[EnvLike] | None = None) -> list[Source]:
-    """One source per agent. `env` stands in for the ids in the settings."""
-    chosen = settings.env if env is None else env
+def sources(
+    settings: Settings, env: Envs | None = None, origin: Origin = Origin.RUN
+) -> list[Source]:
+    """One source per agent, and the same object for agents that are alike.
+
+    `env` is the user's, and stands in for the names in the settings. `origin` is who wrote those.
+    """
+    chosen, origin = (settings.env, origin) if env is None else (env, Origin.USER)
     if chosen is None:
-        raise InputError("no environment is named: give an id, or a factory from Python")
+        raise InputError("no environment is named: give an id, or a factory as module:function")
     named = [chosen] if isinstance(chosen, str) or not isinstance(chosen, Sequence) else chosen
     if len(named) not in (1, settings.agents):
         raise InputError(f"{len(named)} environments were given for {settings.agents} agents")
-    recipes = [recipe(one) for one in named]
-    arguments = settings.agent_env_args or ({},)
-    return [
-        Source(
-            recipes[agent % len(recipes)],
-            merged(settings.env_args, arguments[agent % len(arguments)]),
-        )
-        for agent in range(settings.agents)
-    ]
+    recipes = [naming.recipe(one, origin) for one in named]
+    wrappers = tuple(map(naming.wrapper, settings.wrapper))
+    registered = (
+        () if all(name for _, name in recipes) else _registered(*map(id, gym.registry.values()))
+    )
+    arguments, distinct = settings.agent_env_args or ({},), []
+    for at in range(max(len(recipes), len(arguments))):
+        recipe, name = recipes[at % len(recipes)]
+        own = merged(settings.env_args, arguments[at % len(arguments)])
+        distinct.append(Source(recipe, own, wrappers, name, registered))
+    return [distinct[agent % len(distinct)] for agent in range(settings.agents)]
 
 
-def recipe(env: EnvLike) -> EnvSpec | Callable[..., Env]:
-    """Look an id up in this process, because a worker knows nothing that a script registered."""
-    if callable(env):
-        return env
-    if not isinstance(env, str):
-        raise InputError(
-            f"an environment is an id or a factory, such as lambda: MyEnv(): {env!r:.60}"
-        )
-    module, _, name = env.rpartition(":")
-    if module:
-        if os.getcwd() not in sys.path and not is_installed(module):
-            sys.path.append(os.getcwd())
-        try:
-            import_module(module)
-        except (Exception, SystemExit) as error:
-            raise InputError(
-                f"cannot import {module!r} for the environment {env}: {describe(error)}"
-            ) from error
-    if name not in gym.registry:
-        raise unknown("environment", name, gym.registry)
-    spec = gym.registry[name]
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
-    return spec
-
-
-def is_installed(module: str) -> bool:
-    """Whether Python finds its package with no help. This runs none of its code."""
-    package = module.partition(".")[0]
-    return package in sys.modules or (bool(package) and find_spec(package) is not None)
+def stored_names(made: Sequence[Source]) -> str | tuple[str, ...] | None:
+    """The setting `env` of a run with these sources. A factory is never stored."""
+    names = tuple(source.name for source in made if source.name)
+    return None if len(names) < len(made) else names[0] if len(set(names)) == 1 else names
 
 
 def time_limit(env: Env) -> int | None:
@@ -112,3 +102,13 @@ def time_limit(env: Env) -> int | None:
             limits.append(env._max_episode_steps)
         env = env.env
     return min(filter(None, limits), default=None)
+
+
+@lru_cache(maxsize=1)
+def _registered(*_: int) -> tuple[tuple[str, bytes], ...]:
+    """Its arguments change when the registry does."""
+    specs = []
+    for name in gym.registry:
+        with suppress(Exception):  # few factories need one that cannot be pickled
+            specs.append((name, cloudpickle.dumps(naming.recipe(name, Origin.USER)[0])))
+    return tuple(specs)

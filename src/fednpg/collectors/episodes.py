@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fednpg.arrays import Array
-from fednpg.collectors.environments import Env, time_limit
-from fednpg.collectors.randomness import seed_globals
+from fednpg.collectors.answers import as_reward, counted_answers, first_reset, measures, reseeded
+from fednpg.collectors.environments import time_limit
+from fednpg.collectors.naming import Env
 from fednpg.collectors.rendering import Camera
+from fednpg.config import SUCCESS
 from fednpg.errors import AgentError, InputError
 from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Spaces
@@ -23,6 +25,7 @@ class Trial:
     deterministic: bool = True
     max_steps: int | None = None
     filmed: bool = False
+    measured: Sequence[str] = (SUCCESS,)  # entries of `info`
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Episode:
     total: float
     length: int
     cut: bool  # it had not ended at the cap on steps
+    info: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -46,16 +50,16 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
         raise InputError(f"the policy has {trial.policy.spaces}, but the environment has {spaces}")
     cap = (time_limit(env) or MAX_EPISODE_STEPS) if trial.max_steps is None else trial.max_steps
     camera = Camera(env) if trial.filmed else None
-    for seed in trial.seeds:
+    for number, seed in enumerate(trial.seeds):
         policy = replace(trial.policy, random=Stream.ACTIONS.generator(seed))
-        seed_globals(seed)
-        observation, _ = env.reset(seed=seed)
-        total, length, over = 0.0, 0, False
-        while not over and length < cap:
-            yield Frame(camera.picture(), camera.rate) if camera else None
-            action, _ = policy.predict(observation, deterministic=trial.deterministic)
-            observation, reward, terminated, truncated, _ = env.step(action)
-            total, length, over = total + float(reward), length + 1, terminated or truncated
+        env, observation = reseeded(env, seed) if number else (env, first_reset(env, spaces, seed))
+        total, length, over, info = 0.0, 0, False, None
+        with counted_answers():
+            while not over and length < cap:
+                yield Frame(camera.picture(), camera.rate) if camera else None
+                action, _ = policy.predict(observation, deterministic=trial.deterministic)
+                observation, reward, terminated, truncated, info = env.step(action)
+                total, length, over = total + as_reward(reward), length + 1, terminated or truncated
         if not math.isfinite(total):
             raise AgentError("the environment gave a reward with NaN or infinity")
-        yield Episode(seed, total, length, not over)
+        yield Episode(seed, total, length, not over, measures(info, trial.measured))

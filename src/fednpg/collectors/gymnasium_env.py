@@ -2,16 +2,20 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.acting import actor
-from fednpg.collectors.base import Batch, Behaviour, Collector
-from fednpg.collectors.environments import Env
+from fednpg.collectors.answers import SEEDS, as_reward, counted_answers, measures
+from fednpg.collectors.base import Batch, Behaviour, Collector, tallied
+from fednpg.collectors.environments import time_limit
+from fednpg.collectors.episodes import MAX_EPISODE_STEPS
+from fednpg.collectors.naming import Env
 from fednpg.collectors.randomness import GlobalState, seed_globals
-from fednpg.errors import AgentError
+from fednpg.config import MAX_STEPS, SUCCESS
+from fednpg.errors import AgentError, InputError
 from fednpg.policy.spaces import Spaces
 from fednpg.streams import Stream
 
@@ -24,9 +28,13 @@ NOT_REPLAYED = (
 
 
 class GymnasiumCollector(Collector):
-    def __init__(self, env: Env, seed: int | None, agent: int) -> None:
+    def __init__(
+        self, env: Env, seed: int | None, agent: int, measured: Sequence[str | None] = (SUCCESS,)
+    ) -> None:
+        """`measured` is the entries of `info` to report. None stands for one that is withheld."""
         self.spaces = Spaces(env.observation_space, env.action_space)
-        if "mujoco" in sys.modules:
+        self._measured, self._limit = measured, min(time_limit(env) or MAX_EPISODE_STEPS, MAX_STEPS)
+        if "mujoco" in sys.modules and not any(measured[1:]):
             from fednpg.collectors.mujoco_stepper import accelerated
 
             env = accelerated(env)
@@ -37,8 +45,32 @@ class GymnasiumCollector(Collector):
         self._globals = GlobalState.now()
 
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
-        episodes = Stream.EPISODES.generator(self._seed, self._agent, iteration)
-        randomness = Stream.ACTIONS.generator(self._seed, self._agent, iteration)
+        return self._run(behaviour, steps, *self._streams(iteration), whole=False)
+
+    def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
+        streams = self._streams(iteration)
+        while len((batch := self._run(behaviour, self._limit, *streams, whole=True)).returns):
+            yield batch
+        raise InputError(
+            f"an episode has not ended after {self._limit:,} steps; with --episodes, give the "
+            "environment a time limit, as with --env-arg max_episode_steps=N"
+        )
+
+    def _streams(self, iteration: int) -> list[np.random.Generator]:
+        purposes = Stream.EPISODES, Stream.ACTIONS
+        return [it.generator(self._seed, self._agent, iteration) for it in purposes]
+
+    @counted_answers()
+    def _run(
+        self,
+        behaviour: Behaviour,
+        steps: int,
+        episodes: np.random.Generator,
+        randomness: np.random.Generator,
+        *,
+        whole: bool,
+    ) -> Batch:
+        """With `whole`, it stops early where an episode ends."""
         mapping = self.spaces.action_map
         observations = np.empty((steps + 1, self.spaces.features))
         actions = np.empty((steps, len(mapping.centre)))
@@ -47,7 +79,7 @@ class GymnasiumCollector(Collector):
         act = actor(behaviour, mapping, observations, noise, choices, actions)
         rewards, ends = np.empty(steps), np.zeros(steps, bool)
         cuts: dict[int, Array] = {}
-        returns, began = [], 0
+        returns, infos, began = [], [], 0
         env_step, flatten, as_action = self._env.step, self.spaces.flatten, self.spaces.as_action
 
         running = self._observation is not None
@@ -55,13 +87,13 @@ class GymnasiumCollector(Collector):
         self._globals.restore()
         for step in range(steps):
             if not running:
-                observations[step] = self._reset(int(episodes.integers(2**32)))
+                observations[step] = self._reset(int(episodes.integers(SEEDS)))
                 running, began = True, step
             if not act(step):
                 raise _not_finite("an observation", step)
-            observation, reward, terminated, truncated, _ = env_step(as_action(actions[step]))
+            observation, reward, terminated, truncated, info = env_step(as_action(actions[step]))
             observations[step + 1] = flatten(observation)
-            rewards[step] = reward = float(reward)
+            rewards[step] = reward = reward if type(reward) is float else as_reward(reward)
             if not math.isfinite(reward):
                 raise _not_finite("a reward", step + 1)
             self._return += reward
@@ -73,23 +105,24 @@ class GymnasiumCollector(Collector):
                     cuts[step] = observations[step + 1].copy()
                 if terminated or truncated:
                     returns.append(self._return)
+                    infos.append(measures(info, self._measured))
                     running = False
+                    if whole:
+                        steps = step + 1
+                        break
 
         self._observation = observations[steps].copy() if running else None
         self._length += steps - began
         replayable = self._length <= MAX_REPLAY_STEPS
-        self._history = (*self._history, actions[began:]) if replayable else ()
+        self._history = (*self._history, actions[began:steps]) if replayable else ()
         self._globals = GlobalState.now()
         after = np.reshape(list(cuts.values()), (-1, self.spaces.features))
-        return Batch(
-            observations[:-1],
-            choices,
-            rewards,
-            ends,
-            np.array(list(cuts), int),
-            after,
-            np.array(returns),
-        )
+        rows = [
+            it[:steps].copy() if whole else it[:steps]
+            for it in (observations, choices, rewards, ends)
+        ]
+        of_episodes = np.array(returns), tallied(infos, self._measured)
+        return Batch._make([*rows, np.array(list(cuts), int), after, *of_episodes])
 
     def save(self) -> Saved:
         """The episode in progress, as its seed and actions: no environment is ever pickled."""
@@ -112,7 +145,7 @@ class GymnasiumCollector(Collector):
             if terminated or truncated:
                 break
             observation = self.spaces.flatten(seen).copy()
-            self._return, self._length = self._return + float(reward), self._length + 1
+            self._return, self._length = self._return + as_reward(reward), self._length + 1
             yield None
         same = np.array_equal(observation[0], saved["observation"])
         if same and 0 < self._length == len(steps) and self._return == saved["return"]:

@@ -11,10 +11,10 @@ from typing import Any
 import gymnasium as gym
 import mujoco
 import numpy as np
-from numba import njit
 
 from fednpg.arrays import Array
-from fednpg.collectors.environments import Env
+from fednpg.collectors.naming import Env
+from fednpg.models.compiling import compiled
 
 _TASKS = {
     f"gymnasium.envs.mujoco.{task}_v{version}": (task, version)
@@ -165,7 +165,7 @@ def _table(env: Any, task: str, version: int, at: dict[str, Array]) -> Array:
     return np.array(rows, float)
 
 
-@njit(cache=True)
+@compiled
 def _read(memory: Array, table: Array, observation: Array) -> tuple[float, bool, float, float]:
     position, healthy, control, contact, filled = 0.0, True, 0.0, 0.0, 0
     for row in range(len(table)):

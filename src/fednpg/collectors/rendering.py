@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.collectors.environments import Env
+from fednpg.collectors.naming import Env
 from fednpg.errors import InputError
 
 _PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>')).close()"

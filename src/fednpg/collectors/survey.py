@@ -1,11 +1,29 @@
 """What is found out about an environment before a run starts."""
 
+import pickle
+import random
 from dataclasses import dataclass
 
-from fednpg.collectors.environments import Env, time_limit
-from fednpg.collectors.randomness import seeding_fault
+import numpy as np
+
+from fednpg.collectors.answers import SEEDS, SeededOnce, first_reset, reseeded
+from fednpg.collectors.environments import time_limit
+from fednpg.collectors.naming import Env
+from fednpg.collectors.randomness import GlobalState
 from fednpg.learning.advantages import discount
 from fednpg.policy.spaces import Spaces
+from fednpg.streams import Stream
+
+UNREPEATABLE = (
+    "the environment does not repeat from reset(seed=), so this run cannot be repeated, and a "
+    "resume is not exact. If it fixes a seed of its own, all agents see the same episodes"
+)
+FIXED_SEED = (
+    "the environment ignores reset(seed=) and fixes a seed of its own, so all agents and all "
+    "evaluations see the same episodes"
+)
+SEEDED_ONCE = "the environment takes a seed only once, so a resume is not exact"
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass(frozen=True)
@@ -15,8 +33,30 @@ class Survey:
     task: str | None = None  # the id that it is registered under
     fault: str | None = None  # what is wrong with it that we cannot mend
 
-    @classmethod
-    def of(cls, env: Env) -> "Survey":
-        spaces, spec = Spaces(env.observation_space, env.action_space), env.unwrapped.spec
-        task = spec.id if spec else None
-        return cls(spaces, discount(time_limit(env)), task, seeding_fault(env, spaces))
+
+def surveyed(env: Env, seed: int | None, agent: int) -> tuple[Env, Survey]:
+    """Reset with one seed, another, and the first again. It gives the environment to go on with.
+
+    The first seed is the agent's own, because it may be the only one that the environment takes.
+    """
+    spaces, spec = Spaces(env.observation_space, env.action_space), env.unwrapped.spec
+    first = int(Stream.EPISODES.generator(seed, agent, 0).integers(SEEDS))
+    starts, states = [spaces.flatten(first_reset(env, spaces, first)).tobytes()], [_states(env)]
+    for later in (first + 1, first):
+        env, observation = reseeded(env, later)
+        starts.append(spaces.flatten(observation).tobytes())
+        states.append(_states(env))
+    # A task may always start alike. It is at fault only if a generator does not follow the seed.
+    unmoved = any(one == other for one, other in zip(states[0], states[1], strict=False))
+    faults = {
+        SEEDED_ONCE: isinstance(env, SeededOnce),
+        UNREPEATABLE: starts[0] != starts[2],
+        FIXED_SEED: starts[0] == starts[1] and unmoved,
+    }
+    fault = next((text for text, holds in faults.items() if holds), None)
+    return env, Survey(spaces, discount(time_limit(env)), spec.id if spec else None, fault)
+
+
+def _states(env: Env) -> list[bytes]:
+    own = [it for it in vars(env.unwrapped).values() if type(it) in _GENERATORS]
+    return [pickle.dumps(it) for it in (*vars(GlobalState.now()).values(), *own)]

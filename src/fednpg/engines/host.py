@@ -10,9 +10,10 @@ import cloudpickle
 
 from fednpg.arrays import Saved
 from fednpg.collectors import episodes
-from fednpg.collectors.environments import Env, Source
+from fednpg.collectors.environments import Source
+from fednpg.collectors.naming import Env
 from fednpg.collectors.randomness import GlobalState, seed_globals
-from fednpg.collectors.survey import Survey
+from fednpg.collectors.survey import Survey, surveyed
 from fednpg.config import Learning
 from fednpg.engines.pool import Failure, Piece
 from fednpg.errors import InputError, describe
@@ -32,6 +33,7 @@ class Host:
         self._agents: dict[int, Agent] = {}
         self._jobs: dict[int, tuple[Iterator[Any], GlobalState]] = {}
         self._rules: Rules | None = None
+        self._rehearsed: set[int] = set()  # sizes of batch
 
     def call(self, method: str, agent: int, argument: Any) -> Any:
         """The result of one of the methods below, or its `Failure`."""
@@ -41,7 +43,7 @@ class Host:
             return Failure(self._explain(agent, error), isinstance(error, InputError))
 
     def open(self, agent: int, argument: tuple[bytes, int]) -> Survey:
-        survey = Survey.of(self._make(agent, *argument))
+        self._envs[agent], survey = surveyed(self._make(agent, *argument), argument[1], agent)
         # As Gymnasium's own classes, which any process can read.
         return replace(survey, spaces=Spaces.from_description(survey.spaces.describe()))
 
@@ -54,8 +56,11 @@ class Host:
         self._rules = self._rules or Rules(
             learning, Spaces(env.observation_space, env.action_space)
         )
-        collector = GymnasiumCollector(env, learning.seed, agent)
+        collector = GymnasiumCollector(env, learning.seed, agent, learning.measured)
         self._agents[agent] = Agent(agent, collector, self._rules, learning.seed)
+        if learning.steps_of(agent) not in self._rehearsed:
+            self._rehearsed.add(learning.steps_of(agent))
+            self._agents[agent].rehearse()
         return self._paused(agent, self._agents[agent].restore(saved)) if saved else Piece([], True)
 
     def play(self, agent: int, argument: tuple[bytes, int, episodes.Trial]) -> Piece:

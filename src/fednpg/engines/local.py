@@ -1,46 +1,25 @@
-"""Agents spread over worker processes on this machine.
+"""Agents spread over worker processes on this machine."""
 
-A worker is a fresh interpreter: JAX does not survive a fork, and a script with no `__main__`
-guard must not be imported again.
-"""
-
-import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from typing import Any
 
 from fednpg.collectors.environments import Source
 from fednpg.config import Settings
+from fednpg.engines.child import Child
 from fednpg.engines.pool import CLOSE_SECONDS, Failure, Pool
 from fednpg.engines.process_setup import agent_environment, cores
 from fednpg.engines.worker import INTERRUPT
 from fednpg.errors import AgentError
 
-_PROGRAM = "from fednpg.engines.worker import main; main()"
 
-
-class _Worker:
+class _Worker(Child):
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
-                env=os.environ
-                | agent_environment()
-                | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,  # the worker ends when this closes, however we die
-                stdout=2,  # an environment's prints are not results
-                start_new_session=True,  # Ctrl-C is ours to handle
-            )
-        self.connection = Connection(ours.detach())
+        super().__init__("fednpg.engines.worker:main", agent_environment())
         self.queue: deque[int] = deque()  # the agents whose results are due, in order
         self.since = 0.0  # when we began to wait for the next one; 0 before any call
         # False once it has died or hung, or Ctrl-C has cut a message to or from it in two.
@@ -70,12 +49,6 @@ class _Worker:
         agent = self.queue.popleft()
         self.since, self.sound = time.monotonic(), True
         return agent, result
-
-    def stop(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # with whatever its environments started
-        self.process.communicate()
-        self.connection.close()
 
 
 class LocalEngine(Pool):

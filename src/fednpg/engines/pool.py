@@ -45,13 +45,13 @@ class Pool(Engine):
         self.agents = list(range(settings.agents))
         self._halted, self._played = False, False
         try:
-            self.sources = {
-                agent: cloudpickle.dumps(source) for agent, source in enumerate(sources)
-            }
+            distinct = {id(source): source for source in sources}
+            pickled = {key: cloudpickle.dumps(source) for key, source in distinct.items()}
         except Exception as error:
             raise InputError(
                 f"the environment's factory cannot be sent to a worker: {error}"
             ) from error
+        self.sources = {agent: pickled[id(source)] for agent, source in enumerate(sources)}
 
     @abstractmethod
     def call(self, method: str, arguments: Mapping[int, Any], seconds: float) -> dict[int, Any]:

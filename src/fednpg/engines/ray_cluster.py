@@ -7,6 +7,7 @@ any agent that was lost.
 
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray.exceptions import RayActorError
+from ray.exceptions import OutOfMemoryError, RayActorError
 
 from fednpg.arrays import Saved
 from fednpg.collectors.environments import Source
@@ -73,10 +74,12 @@ class RayEngine(Pool):
         self._ours = not ray.is_initialized()
         if self._ours:
             _connect(settings)
-        cpus = ray.cluster_resources().get("CPU", 1)
-        count = min(
-            settings.agents, settings.workers or max(1, int(cpus / (settings.ray_cpus or 1)))
-        )
+        try:
+            count = _workers_that_fit(settings)
+        except InputError:
+            self._workers: list[_Worker] = []
+            self.stop_workers()
+            raise
         actor = ray.remote(num_cpus=settings.ray_cpus, num_gpus=settings.ray_gpus, max_restarts=-1)(
             _Actor
         )
@@ -109,7 +112,8 @@ class RayEngine(Pool):
         for worker, call in [(worker, worker.submit(method, arguments)) for worker in asked]:
             turns = 1 if method == "open" else len(worker.agents)
             try:
-                replies = _fetch(call, max(0.0, began + seconds * turns - time.monotonic()))
+                wait = max(0.0, began + seconds * turns - time.monotonic())
+                replies = _fetch(call, wait, starting=self._rules is None)
             except TimeoutError:
                 cause = "Ray found no room for it" if method == "open" else "an environment hangs"
                 raise AgentError(
@@ -153,11 +157,38 @@ class RayEngine(Pool):
             self._create_agents(worker)
 
 
-def _fetch(call: Any, seconds: float) -> dict[int, Any] | None:
+def _workers_that_fit(settings: Settings) -> int:
+    needs = {"CPU": settings.ray_cpus, "GPU": settings.ray_gpus}
+
+    def room(resources: Mapping[str, float]) -> int:
+        fits = (int(resources.get(name, 0) / need + 1e-9) for name, need in needs.items() if need)
+        return min(fits, default=settings.workers or int(resources.get("CPU", 1)) or 1)
+
+    wanted, free = (
+        min(settings.agents, settings.workers or settings.agents),
+        ray.available_resources(),
+    )
+    asked = " and ".join(f"{need:g} {name}" for name, need in needs.items() if need)
+    if not room(free):
+        # Others may finish, and a cluster that we did not start may grow.
+        if not room(ray.cluster_resources()) and chosen_address(settings) == LOCAL:
+            raise InputError(f"each Ray worker reserves {asked}, and this machine has less")
+        log.warning("waiting for room on the Ray cluster: each worker reserves %s", asked)
+        return min(wanted, settings.workers or 1)
+    if settings.workers and room(free) < wanted:
+        log.warning("only %d workers of %s fit in what Ray has free", room(free), asked)
+    return min(wanted, room(free))
+
+
+def _fetch(call: Any, seconds: float, starting: bool = False) -> dict[int, Any] | None:
     """A worker's results, or None if it is dead or was restarted."""
     try:
         results: dict[int, Any] | None = ray.get(call, timeout=seconds)
-    except RayActorError:
+    except (RayActorError, OutOfMemoryError) as error:
+        if starting:  # such as on a node that lacks fednpg
+            lines = [line for line in str(error).splitlines() if re.match(r"\w*Error: ", line)]
+            cause = lines[-1] if lines else str(error).partition("\n")[0]
+            raise AgentError(f"a Ray worker could not start: {cause}") from None
         return None
     for agent, result in (results or {}).items():
         if isinstance(result, Failure):
@@ -181,7 +212,7 @@ def _connect(settings: Settings) -> None:
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot join a Ray cluster at {address}: {error}") from error
     if callable(handler) and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Ray's own would exit before the run is saved

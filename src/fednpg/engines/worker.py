@@ -1,7 +1,5 @@
 """The main loop of a local worker process."""
 
-import fcntl
-import os
 import signal
 import sys
 from collections.abc import Callable
@@ -38,17 +36,12 @@ class _Interruptible:
             raise KeyboardInterrupt
 
 
-def main() -> None:
-    # Have the kernel end this process group when the parent's end of our stdin closes, even if an
-    # environment hangs while it holds the GIL. The default action of SIGIO is to terminate.
-    fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+def main(connection: Connection) -> None:
     sys.stdout = sys.stderr
 
     from fednpg.engines.host import Host
 
-    os.set_inheritable(int(sys.argv[1]), False)
-    connection, call = Connection(int(sys.argv[1])), _Interruptible(Host().call)
+    call = _Interruptible(Host().call)
     try:
         while True:
             method, arguments = connection.recv()

@@ -1,6 +1,7 @@
 """An agent: it takes a request as bytes and gives a reply as bytes. Its samples stay here."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -8,14 +9,26 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fednpg import trees
-from fednpg.aggregation.base import Round
+from fednpg.aggregation.base import Identity, Round, Sealed
 from fednpg.aggregation.layout import NOTHING, Layout, Nothing
 from fednpg.algorithms.base import Sent, Shared
-from fednpg.arrays import Saved
+from fednpg.arrays import Array, Saved
+from fednpg.collectors import acting
 from fednpg.collectors.base import Batch, Behaviour, Collector
 from fednpg.errors import InputError
 from fednpg.federation import messages, moments
-from fednpg.federation.messages import Begin, Contribute, Probe, Proceed, Question, Resync
+from fednpg.federation.messages import (
+    Begin,
+    Contribute,
+    Finish,
+    Grids,
+    Introduce,
+    Meet,
+    Probe,
+    Proceed,
+    Question,
+    Resync,
+)
 from fednpg.federation.replica import Replica
 from fednpg.federation.rules import Rules
 from fednpg.federation.terms import TRIAL, Episodes, Reply, Summary, Trial
@@ -27,7 +40,8 @@ from fednpg.learning.valuation import Valuation, by_own_critic, by_shared_critic
 
 T = TypeVar("T")
 
-_HUGE = 1e30  # the KL that stands for an overflow
+_UNTRIED = Trial(0.0, 0.0)
+_HUGE = 1e6  # the KL that stands for an overflow
 
 
 class AgentState(NamedTuple):
@@ -37,17 +51,31 @@ class AgentState(NamedTuple):
 
 
 @dataclass
-class _Work:
+class Work:
     """The batch in hand, and how far the exchanges about it have come."""
 
     valuation: Valuation
+    episodes: Episodes
     problem: Surrogate | None = None
-    sent: Sent[Any] | None = None
+    sealed: Sealed[Any] | None = None  # the last reply
+    term: Sealed[Reply[Any]] | None = None  # the algorithm's, until it has settled
+    answer: Sealed[Reply[Array]] | None = None
+    trial: Trial = _UNTRIED  # the last
 
 
 class Agent:
-    def __init__(self, index: int, collector: Collector, rules: Rules, seed: int | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        collector: Collector,
+        rules: Rules,
+        seed: int | None,
+        identity: Identity | None = None,
+        min_steps: int = 1,
+    ) -> None:
         """`seed` fixes its own critic, if it has one. With None, nobody can repeat that."""
+        self._sealer = rules.aggregation.sealer(index, identity or Identity())
+        self._min_steps = min_steps
         self.index, self.rules, self._collector = index, rules, collector
         features = rules.spaces.features
         self._critic = None if rules.critic else OwnCritic(features, rules.learning, index, seed)
@@ -56,22 +84,50 @@ class Agent:
         self.state = AgentState(
             rules.algorithm.agent_state, Increments.none(features), Calibration()
         )
-        self.work: _Work | None = None
+        self.work: Work | None = None
         # The last iteration that it began, and itself as it was before that.
         self._before: tuple[int, Agent] | None = None
 
     def handle(self, data: bytes) -> bytes:
         stamp, request = data[: messages.STAMP_BYTES], messages.unpack(data)
-        if isinstance(request, Begin | Resync):
-            shared = self.replica.caught_up(self.rules, request)
-            sealed = None if shared is None else self._begin(shared)
-        elif isinstance(request, Proceed):
-            at = Round(self.replica.shared.iteration, stamp[-1])
-            sealed = None if self.work is None else self._proceed(self.work, request, at)
-        else:
-            raise InputError(f"an agent takes no {type(request).__name__}")
+        sealed, work = None, self.work  # None stands for a request that comes out of turn
+        match request:
+            case Begin() | Resync():
+                shared, self.work = self.replica.caught_up(self.rules, request), None
+                if shared is not None and self._sealer.begin(request.roll):
+                    sealed = self._begin(shared)
+            case Proceed():
+                at = Round(self.replica.shared.iteration, messages.exchange_of(stamp))
+                sealed = self._proceed(work, request, at) if work else None
+            case Grids():
+                sealed = work.sealed.rest(request.steps) if work and work.sealed else None
+            case Introduce():
+                sealed, self.work = self._sealer.introduce(), None
+            case Meet():
+                sealed = b"" if self._sealer.meet(request.cards) else None
+            case Finish():
+                self._follow(self.rules.from_snapshot(request.snapshot))
+                sealed = b""
+            case _:
+                raise InputError(f"an agent takes no {type(request).__name__}")
         kind = messages.REPLIES[type(request)]
         return messages.pack(stamp, messages.OutOfSync() if sealed is None else kind(sealed))
+
+    def rehearse(self) -> None:
+        """Compile what an iteration runs, so that no deadline and no metric counts that."""
+        rules, shared, mapping = self.rules, self.rules.initial, self.rules.spaces.action_map
+        acting.rehearse(Behaviour(rules.network, shared.parameters, shared.normaliser), mapping)
+        steps, none = self._steps, np.empty(0, int)
+        inputs, rewards = np.zeros((steps, rules.spaces.features), "f"), np.arange(float(steps))
+        choices = np.zeros((steps, len(mapping.centre)), "f")
+        if self._critic:
+            batch = Batch(inputs, choices, rewards, np.ones(steps, bool), none, inputs[:0], none)
+            copy(self._critic).learn(batch, 1)
+        problem = self._problem(shared, inputs, choices, np.ones(steps, "f"), 1.0)
+        rules.algorithm.contribute(self.state.algorithm, shared, problem, self.index)
+        with suppress(NotImplementedError):
+            rules.algorithm.answer(self.state.algorithm, shared, problem, shared.parameters)
+        problem.measure(shared.parameters)
 
     def save(self, iteration: int) -> Saved:
         """Its state before this iteration, which an error may have cut short."""
@@ -97,16 +153,30 @@ class Agent:
     def _begin(self, shared: Shared[Any]) -> bytes:
         self._remember(shared.iteration)
         self._follow(shared)
-        behaviour = Behaviour(self.rules.network, shared.parameters, shared.normaliser)
-        batch = self._collector.collect(behaviour, self._steps, shared.iteration)
-        self.work = _Work(self._valued(batch.normalised(shared.normaliser), shared))
+        batch = self._sample(shared)
+        steps = len(batch.rewards) if self.rules.learning.episodes else Nothing()
+        episodes = Episodes(len(batch.returns), batch.returns.sum(), steps, batch.measures.ravel())
+        self.work = work = Work(self._valued(batch.normalised(shared.normaliser), shared), episodes)
         summary = Summary(
-            Episodes(len(batch.returns), batch.returns.sum()),
-            self.work.valuation.sizes if self.rules.learning.standardise else Nothing(),
+            episodes,
+            work.valuation.sizes if self.rules.learning.standardise else Nothing(),
             self._increments(batch, shared),
         )
         layout, at = self.rules.summary(shared.iteration), Round(shared.iteration, 0)
-        return self._seal(summary, layout, at, fitting=bool(self.rules.stages))
+        return self._seal(work, summary, layout, at, bool(self.rules.stages)).payload
+
+    def _sample(self, shared: Shared[Any]) -> Batch:
+        behaviour = Behaviour(self.rules.network, shared.parameters, shared.normaliser)
+        if not (wanted := self.rules.learning.episodes):
+            return self._collector.collect(behaviour, self._steps, shared.iteration)
+        episodes, steps, most = [], 0, self.rules.most_steps(self.index)
+        for episode in self._collector.episodes(behaviour, shared.iteration):
+            episodes.append(episode)
+            if (steps := steps + len(episode.rewards)) > most:
+                raise InputError(f"{wanted:,} episodes pass the limit of {most:,} steps in a batch")
+            if len(episodes) >= wanted and steps >= self._min_steps:
+                break
+        return Batch.joined(episodes)
 
     def _remember(self, iteration: int) -> None:
         past = copy(self)
@@ -139,85 +209,91 @@ class Agent:
         self.state = self.state._replace(increments=kept)
         return seen if due else Nothing()
 
-    # The exchanges about it. A step gives None if the request comes out of turn.
+    # The exchanges about it.
 
-    def _proceed(self, work: _Work, request: Proceed, at: Round) -> bytes | None:
+    def _proceed(self, work: Work, request: Proceed, at: Round) -> bytes | None:
         if request.critic:
             self.replica = replace(self.replica, fitting=(*self.replica.fitting, request.critic))
         if isinstance(request, Contribute):
-            return self._contribute(work, request, at)
+            return None if work.problem else self._contribute(work, request, at)
         if isinstance(request, Question):
             return self._answer(work, request, at)
         if isinstance(request, Probe):
             return self._measure(work, request, at)
-        return self._seal(Nothing(), NOTHING, at, bool(request.critic))
+        return self._seal(work, Nothing(), NOTHING, at, bool(request.critic)).payload
 
-    def _contribute(self, work: _Work, request: Contribute, at: Round) -> bytes:
+    def _problem(
+        self, shared: Shared[Any], inputs: Array, choices: Array, advantages: Array, stretch: float
+    ) -> Surrogate:
+        """With whole episodes a weight stays fixed, and a long batch's terms are larger."""
+        network, learning = self.rules.network, self.rules.learning
+        count = stretch * self._steps if learning.episodes else None
+        return Surrogate(
+            network, shared.parameters, inputs, choices, advantages, learning.std_rate, count
+        )
+
+    def _contribute(self, work: Work, request: Contribute, at: Round) -> bytes:
         rules, shared, valuation = self.rules, self.replica.shared, work.valuation
-        standard = Standard(request.centre, request.scale, request.log_change)
-        work.problem = Surrogate(
-            rules.network,
-            shared.parameters,
-            valuation.batch.observations,
-            valuation.batch.choices,
-            standard.applied(valuation.advantages),
-            rules.learning.std_rate,
+        standard, batch = (
+            Standard(request.centre, request.scale, request.log_change),
+            valuation.batch,
+        )
+        advantages = standard.applied(valuation.advantages)
+        work.problem = self._problem(
+            shared, batch.observations, batch.choices, advantages, request.stretch
         )
         state, term = rules.algorithm.contribute(
             self.state.algorithm, shared, work.problem, self.index
         )
         calibration = self.state.calibration
         if rules.learning.standardise:
-            calibration = calibration.after(
-                valuation.batch, valuation.sizes, standard, valuation.lever
-            )
+            calibration = calibration.after(batch, valuation.sizes, standard, valuation.lever)
         self.state = AgentState(state, self.state.increments, calibration)
-        sealed, counted = self._seal_mean(term, rules.algorithm.uplink(at.iteration), at, request)
-        work.sent = Sent(counted)
-        return sealed
+        work.term = self._seal_mean(work, term, rules.algorithm.uplink(at.iteration), at, request)
+        return work.term.payload
 
-    def _answer(self, work: _Work, request: Question, at: Round) -> bytes | None:
-        if work.problem is None or work.sent is None:
+    def _answer(self, work: Work, request: Question, at: Round) -> bytes | None:
+        if work.problem is None or work.term is None:
             return None
         rules, question = self.rules, self.rules.asked(request.payload, *at)
         answer = rules.algorithm.answer(
             self.state.algorithm, self.replica.shared, work.problem, question
         )
-        sealed, counted = self._seal_mean(answer, rules.vector, at, request)
-        work.sent = replace(work.sent, answer=counted)
-        return sealed
+        work.answer = self._seal_mean(work, answer, rules.vector, at, request)
+        return work.answer.payload
 
-    def _measure(self, work: _Work, request: Probe, at: Round) -> bytes | None:
+    def _measure(self, work: Work, request: Probe, at: Round) -> bytes | None:
         rules, shared = self.rules, self.replica.shared
-        if request.broadcast and work.sent is not None:
+        if request.broadcast and work.term is not None:
             broadcast, _, _ = rules.received(shared, request.broadcast)
-            settled = rules.algorithm.settle(self.state.algorithm, work.sent, broadcast)
-            self.state, work.sent = self.state._replace(algorithm=settled), None
+            answer = work.answer.counted().asked / self._steps if work.answer else None
+            sent = Sent(trees.scaled(work.term.counted().asked, 1 / self._steps), answer)
+            settled = rules.algorithm.settle(self.state.algorithm, sent, broadcast)
+            self.state, work.term = self.state._replace(algorithm=settled), None
             self.replica = replace(self.replica, broadcast=request.broadcast)
         if work.problem is None or not self.replica.broadcast:
             return None
         gain, kl = work.problem.measure(rules.stepped(shared, self.replica.broadcast, request.size))
-        trial = Trial(gain, max(kl, 0.0)) if abs(gain) + kl < _HUGE else Trial(0.0, _HUGE)
-        return self._seal(trees.scaled(trial, self._steps), TRIAL, at, bool(request.critic))
+        sound = kl < _HUGE and abs(gain) < 1e30
+        work.trial = Trial(gain, max(kl, 0.0)) if sound else Trial(0.0, _HUGE)
+        return self._seal_mean(work, work.trial, TRIAL, at, request).payload
 
     def _seal_mean(
-        self, mean: T, layout: Layout[T], at: Round, request: Proceed
-    ) -> tuple[bytes, T]:
-        """A mean over the batch goes as its sum. It also gives that mean as it is counted."""
-        fitting, aggregation = bool(request.critic), self.rules.aggregation
-        sealed = self._seal(trees.scaled(mean, self._steps), layout, at, fitting)
-        whole = self.rules.reply(layout, len(self.replica.fitting) if fitting else None)
-        counted = aggregation.counted(sealed, whole, at, self.index).asked
-        return sealed, trees.scaled(counted, 1 / self._steps)
+        self, work: Work, mean: T, layout: Layout[T], at: Round, request: Proceed
+    ) -> Sealed[Reply[T]]:
+        """A mean over the batch goes as its sum."""
+        return self._seal(work, trees.scaled(mean, self._steps), layout, at, bool(request.critic))
 
-    def _seal(self, term: T, layout: Layout[T], at: Round, fitting: bool) -> bytes:
+    def _seal(
+        self, work: Work, term: T, layout: Layout[T], at: Round, fitting: bool
+    ) -> Sealed[Reply[T]]:
         """With the term for the critic's next stage, if its fit goes on."""
         rules, replica, stage = self.rules, self.replica, len(self.replica.fitting)
         riding: object = Nothing()
         if fitting:
-            lesson = self.work.valuation.lesson if self.work else None
-            if lesson is None or stage >= len(rules.stages):
+            if (lesson := work.valuation.lesson) is None or stage >= len(rules.stages):
                 raise InputError("a request is for a stage that the critic does not have")
             riding = rules.stages[stage].term(rules.fit(replica.shared, replica.fitting), lesson)
         whole = rules.reply(layout, stage if fitting else None)
-        return rules.aggregation.seal(Reply(term, riding), whole, at, self.index)
+        work.sealed = sealed = self._sealer.seal(Reply(term, riding), whole, at)
+        return sealed

@@ -25,10 +25,12 @@ class CatchUp:
         self._last = np.full(rules.learning.agents, _NEW if from_seed else _UNKNOWN)
         self._log: deque[Update] = deque(maxlen=MAX_UPDATES)
 
-    def requests(self, shared: Shared[Any], agents: Sequence[int]) -> dict[int, Begin | Resync]:
+    def requests(
+        self, shared: Shared[Any], agents: Sequence[int], roll: bytes
+    ) -> dict[int, Begin | Resync]:
         """Agents that hold the same get the same object, which is then serialised once."""
         lasts = self._last[list(agents)].tolist()
-        by_last = {last: self._request(shared, last) for last in set(lasts)}
+        by_last = {last: self._request(shared, last, roll) for last in set(lasts)}
         return {agent: by_last[last] for agent, last in zip(agents, lasts, strict=True)}
 
     def active(self) -> set[int]:
@@ -54,15 +56,15 @@ class CatchUp:
         log = msgpack.unpackb(saved["log"].tobytes(), use_list=False)
         self._log.extend(Update(*fields) for fields in log)
 
-    def _request(self, shared: Shared[Any], last: int) -> Begin | Resync:
+    def _request(self, shared: Shared[Any], last: int, roll: bytes) -> Begin | Resync:
         missed = shared.iteration - max(last, 1)
         if last == _UNKNOWN or missed > len(self._log):
             known = None if last == _UNKNOWN else last
-            return Resync(shared.snapshot(), known)
+            return Resync(shared.snapshot(), known, roll)
         updates = list(self._log)[len(self._log) - missed :]
         if last != _NEW:
             updates[0] = updates[0]._replace(heard=None)
-        return Begin(tuple(updates), shared.digest[:DIGEST_BYTES])
+        return Begin(tuple(updates), shared.digest[:DIGEST_BYTES], roll)
 
 
 def _size(updates: Iterable[Update]) -> int:

@@ -8,7 +8,7 @@ from fednpg.aggregation.base import Check, Round, Total
 from fednpg.aggregation.layout import Layout
 from fednpg.errors import InputError
 from fednpg.federation import messages
-from fednpg.federation.messages import OutOfSync, Request, Terms
+from fednpg.federation.messages import Grids, OutOfSync, Request, Terms
 from fednpg.federation.rules import Rules
 from fednpg.federation.transport import TooFewAgents, Transport
 
@@ -16,12 +16,17 @@ T = TypeVar("T")
 
 NO_REPLY = "no reply in time"
 OUT_OF_SYNC = "out of sync"
+_ASIDE = 2**15  # exchanges that are no part of an iteration are numbered from here
 
 
 @dataclass
 class Traffic:
     up: int = 0
     down: int = 0
+
+
+class Incomplete(Exception):
+    """A masked sum lacks a term. Summing the same batches again would give that term away."""
 
 
 class Cohort:
@@ -36,28 +41,65 @@ class Cohort:
         traffic: Traffic,
     ) -> None:
         self._transport, self._rules, self._traffic = transport, rules, traffic
-        self._drawn, self._needed = drawn, min(transport.minimum, len(drawn))
-        self.next = Round(iteration, 0)
+        self.drawn, self.needed = drawn, min(transport.minimum, len(drawn))
+        self.next, self._aside = Round(iteration, 0), _ASIDE
         self.lost: dict[int, str] = {}  # the agents that failed an exchange, and why
+        self.enrolled: Sequence[int] = ()  # under masks, those that every sum needs
 
     @property
     def members(self) -> list[int]:
-        return [agent for agent in self._drawn if agent not in self.lost]
+        return [agent for agent in self.drawn if agent not in self.lost]
 
     @property
-    def samples(self) -> int:
+    def weight(self) -> int:
+        """Its samples, unless batches are whole episodes."""
         return sum(map(self._rules.learning.steps_of, self.members))
 
     def deliver(self, requests: Mapping[int, Request]) -> dict[int, bytes]:
         """One exchange. It gives the sealed terms of the agents that replied as they should."""
-        stamp = messages.stamp(*self.next)
-        self.next = self.next._replace(exchange=self.next.exchange + 1)
+        at, self.next = self.next, self.next._replace(exchange=self.next.exchange + 1)
+        return self._exchange(requests, messages.stamp(*at), self._traffic)
+
+    def greet(self, requests: Mapping[int, Request]) -> dict[int, bytes]:
+        """An exchange that a resume repeats, and that no metric counts."""
+        self._aside += 1
+        return self._exchange(requests, messages.stamp(self.next.iteration, self._aside), Traffic())
+
+    def total(
+        self, sealed: Mapping[int, bytes], layout: Layout[T], at: Round, check: Check[T]
+    ) -> Total[T]:
+        """Over the members that are left, if those are enough."""
+        self.check_members()
+        total = self._rules.aggregation.total(sealed, layout, at, check, self._follow_up)
+        for agent, reason in total.refused.items():
+            self.refuse(agent, reason)
+        self.check_members()
+        return total
+
+    def check_members(self) -> None:
+        if len(self.members) < self.needed:
+            raise TooFewAgents(self.lost)
+        if self.lost.keys() & self.enrolled:
+            raise Incomplete
+
+    def refuse(self, agent: int, reason: str) -> None:
+        self.lost[agent] = reason
+        self._transport.refuse(agent, reason)
+
+    def _follow_up(self, steps: bytes) -> dict[int, bytes]:
+        sealed = self.deliver(dict.fromkeys(self.members, Grids(steps)))
+        self.check_members()
+        return sealed
+
+    def _exchange(
+        self, requests: Mapping[int, Request], stamp: bytes, traffic: Traffic
+    ) -> dict[int, bytes]:
         distinct = {id(request): request for request in requests.values()}
         packed = {key: messages.pack(stamp, request) for key, request in distinct.items()}
         sent = {agent: packed[id(request)] for agent, request in requests.items()}
-        replies = dict(self._transport.exchange(sent))
-        self._traffic.down += sum(map(len, sent.values()))
-        self._traffic.up += sum(map(len, replies.values()))
+        replies = dict(self._transport.exchange(sent)) if sent else {}
+        traffic.down += sum(map(len, sent.values()))
+        traffic.up += sum(map(len, replies.values()))
 
         sealed = {}
         for agent in sorted(requests):
@@ -79,20 +121,5 @@ class Cohort:
                         f"a {type(reply).__name__} came instead of a {expected.__name__}"
                     )
             except InputError as error:
-                self._refuse(agent, str(error))
+                self.refuse(agent, str(error))
         return sealed
-
-    def total(
-        self, sealed: Mapping[int, bytes], layout: Layout[T], at: Round, check: Check[T]
-    ) -> Total[T]:
-        """Over the members that are left. Raises `TooFewAgents` if those are too few."""
-        total = self._rules.aggregation.total(sealed, layout, at, check)
-        for agent, reason in total.refused.items():
-            self._refuse(agent, reason)
-        if len(self.members) < self._needed:
-            raise TooFewAgents(self.lost)
-        return total
-
-    def _refuse(self, agent: int, reason: str) -> None:
-        self.lost[agent] = reason
-        self._transport.refuse(agent, reason)

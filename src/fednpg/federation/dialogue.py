@@ -3,14 +3,14 @@
 The shared critic's fit rides along: each exchange also carries its next stage, until none is left.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fednpg import trees
 from fednpg.aggregation.base import Check, Round, Total
-from fednpg.aggregation.layout import NOTHING, Layout
+from fednpg.aggregation.layout import NOTHING, Layout, Nothing
 from fednpg.algorithms.base import Pooled, Shared
 from fednpg.arrays import Array
 from fednpg.errors import InputError
@@ -30,16 +30,20 @@ class Dialogue:
         self._unsent = b""  # the fit's latest message
         self.heard: tuple[bytes, ...] = ()  # its earlier ones, which the members hold
         self._probed = False
+        self.stretch = 1.0  # the cohort's samples over its weight
 
     def summary(self, sealed: Mapping[int, bytes]) -> Total[Reply[Summary]]:
         """From the replies to the requests to sample."""
-        iteration, steps_of = self._shared.iteration, self._rules.learning.steps_of
-        return self._total(
-            sealed,
-            self._rules.summary(iteration),
-            Round(iteration, 0),
-            lambda agent, summary: summary.check(steps_of(agent), iteration),
-        )
+        rules, iteration = self._rules, self._shared.iteration
+
+        def check(agents: Sequence[int], summary: Summary) -> None:
+            summary.check(len(agents), sum(map(rules.most_steps, agents)), iteration)
+
+        total = self._total(sealed, rules.summary(iteration), Round(iteration, 0), check)
+        if not isinstance(steps := total.sum.asked.episodes.steps, Nothing):
+            self.stretch = steps / self._cohort.weight
+        self._decide(total)
+        return total
 
     def pooled(
         self, request: Callable[[bytes], Proceed], layout: Layout[T], check: Check[T] | None = None
@@ -48,8 +52,9 @@ class Dialogue:
         riding, at = self._unsent if self._fitting else b"", self._cohort.next
         self.heard += (riding,) if riding else ()
         sealed = self._cohort.deliver(dict.fromkeys(self._cohort.members, request(riding)))
-        total, samples = self._total(sealed, layout, at, check), self._cohort.samples
-        return Pooled(trees.scaled(total.sum.asked, 1 / samples), samples)
+        total, weight = self._total(sealed, layout, at, check), self._cohort.weight
+        self._decide(total)
+        return Pooled(trees.scaled(total.sum.asked, 1 / weight), weight)
 
     def ask(self, vector: Array) -> Pooled[Array]:
         payload = self._rules.question(vector, *self._cohort.next)
@@ -72,15 +77,16 @@ class Dialogue:
         self, sealed: Mapping[int, bytes], asked: Layout[T], at: Round, check: Check[T] | None
     ) -> Total[Reply[T]]:
         layout = self._rules.reply(asked, len(self.heard) if self._fitting else None)
-        total = self._cohort.total(
-            sealed, layout, at, lambda agent, reply: check(agent, reply.asked) if check else None
+        return self._cohort.total(
+            sealed, layout, at, lambda agents, reply: check(agents, reply.asked) if check else None
         )
-        if self._fitting:
-            self._decide(trees.scaled(total.sum.critic, 1 / self._cohort.samples))
-        return total
 
-    def _decide(self, mean: object) -> None:
+    def _decide(self, total: Total[Reply[T]]) -> None:
+        """The fit's next message."""
+        if not self._fitting:
+            return
         rules, shared = self._rules, self._shared
+        mean = trees.scaled(total.sum.critic, 1 / (self.stretch * self._cohort.weight))
         self._unsent = rules.fit_message(shared, self.heard, mean)
         self._fitting = len(self.heard) + 1 < len(rules.stages)
         try:

@@ -14,6 +14,7 @@ from pydantic.dataclasses import dataclass
 from fednpg.errors import InputError
 
 PROTOCOL_VERSION = 2
+MAX_CARD_BYTES = 16 << 10
 STAMP_BYTES = 3
 DIGEST_BYTES = 4
 
@@ -41,6 +42,7 @@ class Begin:
 
     updates: tuple[Update, ...]
     digest: Bytes
+    roll: Bytes = b""  # under masks, the cohort
 
 
 @dataclass(frozen=True, config=_CHECKED)
@@ -49,6 +51,31 @@ class Resync:
 
     snapshot: Bytes
     last: Count | None  # the iteration that the agent should be at, if the server relies on that
+    roll: Bytes = b""
+
+
+@dataclass(frozen=True, config=_CHECKED)
+class Introduce:
+    """Take a new key for masks. The reply is a `Card`."""
+
+
+@dataclass(frozen=True, config=_CHECKED)
+class Meet:
+    cards: tuple[tuple[Count, Bytes], ...]  # each after its agent's number
+
+
+@dataclass(frozen=True, config=_CHECKED)
+class Grids:
+    """Send the vectors of the last term, on these grids."""
+
+    steps: Bytes
+
+
+@dataclass(frozen=True, config=_CHECKED)
+class Finish:
+    """The run has ended, with this shared state."""
+
+    snapshot: Bytes
 
 
 @dataclass(frozen=True, config=_CHECKED)
@@ -65,6 +92,7 @@ class Contribute(Proceed):
     centre: Number
     scale: Annotated[Number, Field(ge=0)]
     log_change: Number
+    stretch: Annotated[Number, Field(gt=0)]  # the cohort's samples over its `steps`
 
 
 @dataclass(frozen=True, config=_CHECKED)
@@ -102,12 +130,21 @@ class Measure(Terms): ...
 class Fitting(Terms): ...
 
 
+class Vectors(Terms): ...
+
+
+class Card(Terms): ...
+
+
+class Noted(Terms): ...
+
+
 @dataclass(frozen=True, config=_CHECKED)
 class OutOfSync:
     """The reply to any request, from an agent whose state is not what the server assumes."""
 
 
-Request = Begin | Resync | Proceed
+Request = Begin | Resync | Proceed | Introduce | Meet | Grids | Finish
 Message = Request | Terms | OutOfSync
 REPLIES: dict[type[Request], type[Terms]] = {
     Begin: Report,
@@ -116,12 +153,20 @@ REPLIES: dict[type[Request], type[Terms]] = {
     Question: Answer,
     Probe: Measure,
     Proceed: Fitting,
+    Grids: Vectors,
+    Introduce: Card,
+    Meet: Noted,
+    Finish: Noted,
 }
 KINDS: tuple[type[Message], ...] = (*REPLIES, *dict.fromkeys(REPLIES.values()), OutOfSync)
 
 
 def stamp(iteration: int, exchange: int) -> bytes:
-    return struct.pack("<HB", iteration % 2**16, exchange)
+    return struct.pack("<BH", iteration % 2**8, exchange)
+
+
+def exchange_of(stamp: bytes) -> int:
+    return int.from_bytes(stamp[1:], "little")
 
 
 def pack(stamp: bytes, message: Message) -> bytes:

@@ -23,7 +23,7 @@ def bits(iteration: int) -> int:
 
 
 def layout(features: int, iteration: int) -> Layout[Increments]:
-    sums = Slot(features, bits(iteration))
+    sums = Slot(features, bits(iteration), unlike=True)
     return Layout(Increments, (Slot(None, 64), Slot(None, 32), sums, sums, Slot(features, 32)))
 
 

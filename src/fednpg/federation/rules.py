@@ -16,20 +16,22 @@ from fednpg.aggregation.payload import Payloads
 from fednpg.aggregation.plain import Plain
 from fednpg.algorithms.base import Shared
 from fednpg.arrays import Array, Saved
-from fednpg.config import Learning
-from fednpg.errors import InputError
+from fednpg.config import MAX_STEPS, Learning
+from fednpg.errors import InputError, require
 from fednpg.federation import moments
-from fednpg.federation.messages import Update
-from fednpg.federation.terms import EPISODES, SIZES, Reply, Summary
+from fednpg.federation.messages import MAX_CARD_BYTES, Update
+from fednpg.federation.terms import SIZES, Episodes, Reply, Summary
 from fednpg.learning.shared_critic import CriticState, Fit, SharedCritic
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
+from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Spaces
 from fednpg.streams import Stream
 
 T = TypeVar("T")
 
 MAX_SAMPLE_NUMBERS = 250_000_000  # steps × the network's total width, in one agent's batch
+MAX_TOTAL_PARAMETERS = 2 * 10**9  # agents × d
 _ENVELOPE_BYTES = 1024
 _BROADCAST, _QUESTION, _CRITIC = range(3)  # the server's messages, for the codec's keys
 
@@ -38,12 +40,7 @@ class Rules:
     def __init__(self, learning: Learning, spaces: Spaces) -> None:
         self.learning, self.spaces = learning, spaces
         self.network = network = PolicyNetwork.build(spaces, learning)
-        widths = network.mlp("training").widths
-        if max(learning.steps) * sum(widths) > MAX_SAMPLE_NUMBERS:
-            raise InputError(
-                f"{max(learning.steps):,} steps through layers {widths} pass the "
-                f"limit of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
-            )
+        self._most_steps = _checked_size(learning, network, spaces)
         self.algorithm = algorithms.build(learning, network)
         self.critic = (
             SharedCritic(spaces.features, learning) if learning.critic == "shared" else None
@@ -51,6 +48,9 @@ class Rules:
         self.stages = self.critic.stages if self.critic else []
         self._payloads = Payloads(learning.bits, learning.seed)
         self.aggregation: Aggregation = Plain(self._payloads)
+        if learning.secure:
+            masked = require("fednpg.aggregation.masked", "sites")
+            self.aggregation = masked.Masked(learning.bits, learning.seed, learning.agents)
         self.vector: Layout[Array] = Layout(np.asarray, (Slot(network.size),))
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
         network.log_std(parameters)[:] = learning.log_std
@@ -68,11 +68,18 @@ class Rules:
 
     # What agents send.
 
+    def most_steps(self, agent: int) -> int:
+        """In a batch."""
+        return self._most_steps if self.learning.episodes else self.learning.steps_of(agent)
+
     def summary(self, iteration: int) -> Layout[Summary]:
-        due = self.learning.normalise and moments.due(iteration)
-        increments = moments.layout(self.spaces.features, iteration) if due else NOTHING
+        learning = self.learning
+        due = learning.normalise and moments.due(iteration)
         return joined(
-            Summary, EPISODES, SIZES if self.learning.standardise else NOTHING, increments
+            Summary,
+            Episodes.layout(len(learning.measured), whole=bool(learning.episodes)),
+            SIZES if learning.standardise else NOTHING,
+            moments.layout(self.spaces.features, iteration) if due else NOTHING,
         )
 
     def reply(self, asked: Layout[T], stage: int | None) -> Layout[Reply[T]]:
@@ -82,13 +89,15 @@ class Rules:
         """An upper bound, in bytes."""
         size = self.aggregation.size
         asked = max(map(size, (self.summary(1), self.algorithm.largest_uplink(), self.vector)))
-        return asked + max((size(it.uplink) for it in self.stages), default=0) + _ENVELOPE_BYTES
+        term = asked + max((size(it.uplink) for it in self.stages), default=0)
+        return max(term, MAX_CARD_BYTES * self.aggregation.hides) + _ENVELOPE_BYTES
 
     # What the server sends.
 
     def largest_request(self) -> int:
         """An upper bound, in bytes. A catch-up's updates are within a snapshot's size."""
-        return 2 * self.snapshot_size + self.largest_reply() + _ENVELOPE_BYTES
+        cards = (MAX_CARD_BYTES + 16) * self.learning.agents * self.aggregation.hides
+        return max(2 * self.snapshot_size + self.largest_reply(), cards) + _ENVELOPE_BYTES
 
     def broadcast(self, shared: Shared[Any], message: object) -> bytes:
         layout = self.algorithm.downlink(shared.iteration)
@@ -164,5 +173,28 @@ class Rules:
             raise InputError("a snapshot holds NaN or infinity")
         return Shared(**trees.rebuilt(blocks, arrays))  # type: ignore[arg-type]
 
+    def policy(self, shared: Shared[Any], samples: float) -> Policy:
+        """`samples` is how many observations the normaliser stands for."""
+        parts = shared.parameters, shared.normaliser, samples, shared.iteration - 1
+        return Policy(self.spaces, self.network, *parts)
+
     def from_saved(self, saved: Saved) -> Shared[Any]:
         return Shared(**trees.restored(self.initial.blocks(), saved))  # type: ignore[arg-type]
+
+
+def _checked_size(learning: Learning, network: PolicyNetwork, spaces: Spaces) -> int:
+    """Before any weight is made. It gives the most steps that a batch may have."""
+    if learning.agents * network.size > MAX_TOTAL_PARAMETERS:
+        raise InputError(
+            f"{learning.agents:,} agents with d = {network.size:,} pass the limit of "
+            f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
+        )
+    critic = (spaces.features, *learning.critic_hidden, 1)
+    widths = max(network.mlp("training").widths, critic, key=sum)
+    most, asked = MAX_SAMPLE_NUMBERS // sum(widths), learning.episodes or max(learning.steps)
+    if asked > most:
+        raise InputError(
+            f"{asked:,} steps through layers {widths} pass the "
+            f"limit of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
+        )
+    return min(most, MAX_STEPS)

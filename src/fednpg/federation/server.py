@@ -1,28 +1,32 @@
 """The server's side of one iteration, for any algorithm and any engine."""
 
-import math
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from fednpg import trees
-from fednpg.aggregation.base import Total
+from fednpg.aggregation.base import Garbled, Total
 from fednpg.arrays import Saved
 from fednpg.config import Settings
 from fednpg.errors import InputError
 from fednpg.federation import moments, step_size
 from fednpg.federation.catch_up import CatchUp
-from fednpg.federation.cohort import OUT_OF_SYNC, Cohort, Traffic
+from fednpg.federation.cohort import OUT_OF_SYNC, Cohort, Incomplete, Traffic
 from fednpg.federation.dialogue import Dialogue
-from fednpg.federation.messages import Contribute, Update
+from fednpg.federation.enrolment import Enrolment
+from fednpg.federation.messages import Contribute, Finish, Update
 from fednpg.federation.rules import Rules
+from fednpg.federation.spoilers import GARBLED, MAX_STRIKES, Spoilers
 from fednpg.federation.step_size import Step
-from fednpg.federation.terms import Episodes, Reply, Summary
+from fednpg.federation.terms import Reply, Summary
 from fednpg.federation.transport import TooFewAgents, Transport
 from fednpg.learning.calibration import Sizes, Standard
 from fednpg.learning.moments import Increments, Moments
 from fednpg.policy.saved import Policy
 from fednpg.streams import Stream
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,15 @@ class Outcome:
     iteration: int
     participants: list[int]  # the agents whose reports were accepted
     samples: int
-    episodes: Episodes
+    episodes: int
+    mean_return: float | None
+    info: dict[str, float]
     step: Step
     left_out: dict[int, str]
     repaired: list[int]
     traffic: Traffic
-    # These two need an aggregation that shows each agent's term.
-    agent_returns: dict[int, float | None]
-    wild: list[int]  # the agents that observed a value far beyond the usual
+    agent_returns: dict[int, float | None]  # empty under masks
+    wild: list[int]  # the agents that observed a value far beyond the usual, or one of which did
 
 
 class ServerState(NamedTuple):
@@ -60,50 +65,41 @@ class Server:
         self.state = ServerState(rules.algorithm.server_state, seen)
         self._catch_up = CatchUp(rules, from_seed=start is None)
         self._traffic = Traffic()  # with that of any attempts that did not count
+        self._enrolment, self._spoilers = Enrolment(transport, settings.agents), Spoilers()
 
     def policy(self) -> Policy:
-        rules, shared = self._rules, self.shared
-        samples, done = self.state.moments.samples, shared.iteration - 1
-        return Policy(
-            rules.spaces, rules.network, shared.parameters, shared.normaliser, samples, done
-        )
+        return self._rules.policy(self.shared, self.state.moments.samples)
 
     def iterate(self) -> Outcome:
         """Raises `TooFewAgents` if it cannot. The same iteration may then be tried again."""
-        iteration, drawn = self.shared.iteration, self._draw()
-        cohort = Cohort(self._transport, self._rules, iteration, drawn, self._traffic)
-        dialogue = Dialogue(self._rules, self.shared, cohort)
-        try:
-            sealed, repaired = self._sample(cohort)
-            summary = dialogue.summary(sealed)
-            participants, samples = cohort.members, cohort.samples
-            broadcast, step = self._step(dialogue, summary.sum.asked, samples)
-            ending = dialogue.finish() if broadcast else b""
-        except TooFewAgents:
-            self._lose(drawn)
-            raise
-        self._lose(list(cohort.lost) if broadcast else drawn)
+        lost: dict[int, str] = {}
+        for _ in range(self._settings.agents + MAX_STRIKES):
+            drawn = self._draw()
+            needed = min(self._transport.minimum, len(drawn))
+            cohort = self._cohort(self._spoilers.narrowed(drawn, needed))
+            try:
+                outcome = self._attempt(cohort)
+                self._spoilers.completed(cohort.members)
+                return replace(outcome, left_out=lost | outcome.left_out)
+            except Incomplete:
+                expelled = self._spoilers.failed(cohort.lost)
+            except Garbled:
+                if len(drawn) == needed:
+                    raise TooFewAgents(dict.fromkeys(drawn, GARBLED)) from None
+                expelled = self._spoilers.garbled(cohort.members)
+            log.warning(
+                "a masked sum failed, so the agents sample iteration %d anew", cohort.next[0]
+            )
+            lost |= cohort.lost | expelled
+            for agent, reason in expelled.items():
+                self._transport.expel(agent, reason)
+        raise TooFewAgents(lost or dict.fromkeys(drawn, GARBLED))
 
-        heard = (broadcast, *dialogue.heard) if broadcast else ()
-        normaliser = self._move_normaliser(summary.sum.asked)
-        update = Update(step.size, normaliser, bool(self.state.restart_due), ending, heard)
-        self._catch_up.record(iteration, update, cohort.members if broadcast else [])
-        self.shared = self._rules.advance(self.shared, update)
-        if update.restart:
-            self.state = ServerState(self._rules.algorithm.server_state, self.state.moments)
-        traffic, self._traffic = self._traffic, Traffic()
-        episodes = summary.sum.asked.episodes
-        return Outcome(
-            iteration,
-            participants,
-            samples,
-            episodes,
-            step,
-            cohort.lost,
-            repaired,
-            traffic,
-            *_shown(summary),
-        )
+    def finish(self) -> None:
+        """Hand the final policy to agents of other owners."""
+        if self._transport.remote:
+            present = self._transport.available()
+            self._cohort(present).greet(dict.fromkeys(present, Finish(self.shared.snapshot())))
 
     def save(self) -> Saved:
         """Later iterations change nothing in what this returns."""
@@ -118,14 +114,54 @@ class Server:
         self.state = trees.restored(self.state, saved["state"])
         self._catch_up.restore(saved["catch_up"])
 
+    def _cohort(self, drawn: list[int]) -> Cohort:
+        return Cohort(self._transport, self._rules, self.shared.iteration, drawn, self._traffic)
+
+    def _attempt(self, cohort: Cohort) -> Outcome:
+        iteration, dialogue = self.shared.iteration, Dialogue(self._rules, self.shared, cohort)
+        try:
+            sealed, repaired = self._sample(cohort)
+            summary = dialogue.summary(sealed)
+            participants, samples = cohort.members, round(dialogue.stretch * cohort.weight)
+            broadcast, step = self._step(dialogue, summary.sum.asked, samples)
+            ending = dialogue.finish() if broadcast else b""
+        except (TooFewAgents, Incomplete, Garbled):
+            self._lose(list(cohort.drawn))
+            raise
+        finally:
+            self._enrolment.forget(cohort.lost)
+        self._lose(list(cohort.lost if broadcast else cohort.drawn))
+
+        heard = (broadcast, *dialogue.heard) if broadcast else ()
+        normaliser = self._move_normaliser(summary.sum.asked)
+        update = Update(step.size, normaliser, bool(self.state.restart_due), ending, heard)
+        self._catch_up.record(iteration, update, cohort.members if broadcast else [])
+        self.shared = self._rules.advance(self.shared, update)
+        if update.restart:
+            self.state = ServerState(self._rules.algorithm.server_state, self.state.moments)
+        traffic, self._traffic = self._traffic, Traffic()
+        episodes = summary.sum.asked.episodes
+        return Outcome(
+            iteration,
+            participants,
+            samples,
+            int(episodes.ended),
+            episodes.mean_return,
+            episodes.means(self._settings.measured),
+            step,
+            cohort.lost,
+            repaired,
+            traffic,
+            *_shown(summary, participants),
+        )
+
     def _draw(self) -> list[int]:
         available, settings = self._transport.available(), self._settings
         self._lose(sorted(self._catch_up.active() - set(available)))
+        self._enrolment.forget(set(range(settings.agents)) - set(available))
         if len(available) < self._transport.minimum:
             raise TooFewAgents({})
-        count = min(
-            len(available), max(1, math.floor(settings.participation * settings.agents + 0.5))
-        )
+        count = min(len(available), settings.drawn)
         random = Stream.SELECTION.generator(settings.seed, self.shared.iteration)
         return sorted(random.choice(available, count, replace=False).tolist())
 
@@ -136,18 +172,20 @@ class Server:
 
     def _sample(self, cohort: Cohort) -> tuple[dict[int, bytes], list[int]]:
         """The sealed reports, and the agents that first had to be sent the state whole."""
-        sealed = cohort.deliver(self._catch_up.requests(self.shared, cohort.members))
-        repaired = [agent for agent, why in cohort.lost.items() if why == OUT_OF_SYNC]
+        roll = self._enrolment.call_roll(cohort) if self._rules.aggregation.hides else b""
+        called = cohort.members
+        sealed = cohort.deliver(self._catch_up.requests(self.shared, called, roll))
+        repaired = [agent for agent in called if cohort.lost.get(agent) == OUT_OF_SYNC]
         if repaired:
             self._lose(repaired)
-            sealed |= cohort.deliver(self._catch_up.requests(self.shared, repaired))
+            sealed |= cohort.deliver(self._catch_up.requests(self.shared, repaired, roll))
         return sealed, repaired
 
     def _step(self, dialogue: Dialogue, summary: Summary, samples: int) -> tuple[bytes, Step]:
         """The broadcast, and the step to take along its direction."""
         rules, shared, sizes = self._rules, self.shared, summary.sizes
         standard = Standard.of(sizes, samples) if isinstance(sizes, Sizes) else Standard()
-        sendable = [min(max(number, -1e38), 1e38) for number in standard]
+        sendable = [min(max(number, -1e38), 1e38) for number in (*standard, dialogue.stretch)]
         terms = dialogue.pooled(
             lambda riding: Contribute(riding, *sendable), rules.algorithm.uplink(shared.iteration)
         )
@@ -171,10 +209,13 @@ class Server:
         return moments.encode(seen.mean, seen.spread, normaliser)
 
 
-def _shown(total: Total[Reply[Summary]]) -> tuple[dict[int, float | None], list[int]]:
-    each = {agent: reply.asked for agent, reply in total.terms.items()}
-    seen = {agent: it.increments for agent, it in each.items()}
+def _shown(
+    total: Total[Reply[Summary]], agents: list[int]
+) -> tuple[dict[int, float | None], list[int]]:
+    def is_wild(reply: Reply[Summary]) -> bool:
+        return isinstance(seen := reply.asked.increments, Increments) and seen.wild > 0
+
     return (
-        {agent: it.episodes.mean_return for agent, it in each.items()},
-        [agent for agent, it in seen.items() if isinstance(it, Increments) and it.wild],
+        {agent: reply.asked.episodes.mean_return for agent, reply in total.terms.items()},
+        [agent for agent in agents if is_wild(total.terms.get(agent, total.sum))],
     )

@@ -1,10 +1,12 @@
 """The terms that an agent sends under every algorithm, and what makes one impossible."""
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from fednpg.aggregation.layout import Nothing, numbers
+from fednpg.aggregation.layout import NOTHING, Layout, Nothing, Slot, joined, numbers
+from fednpg.arrays import Array
 from fednpg.errors import InputError
 from fednpg.learning.calibration import Sizes
 from fednpg.learning.moments import Increments
@@ -22,6 +24,18 @@ class Episodes(NamedTuple):
 
     ended: float
     returns: float
+    steps: float | Nothing  # the batch's, where the settings do not fix them
+    measures: Array  # of each entry of `info` that is logged: how many episodes had it, and its sum
+
+    @classmethod
+    def layout(cls, measured: int, whole: bool) -> "Layout[Episodes]":
+        measures = Layout(np.asarray, (Slot(2 * measured, 32, unlike=True),))
+        number = numbers(np.float64, 32)
+        return joined(cls, number, number, number if whole else NOTHING, measures)
+
+    def means(self, keys: Sequence[str]) -> dict[str, float]:
+        pairs = zip(keys, self.measures.reshape(-1, 2).tolist(), strict=True)
+        return {key: total / count for key, (count, total) in pairs if count}
 
     @property
     def mean_return(self) -> float | None:
@@ -35,16 +49,20 @@ class Summary(NamedTuple):
     sizes: Sizes | Nothing  # without `standardise`, nothing
     increments: Increments | Nothing  # only when the normaliser is due to move
 
-    def check(self, steps: int, iteration: int) -> None:
-        ended, returns = self.episodes
-        if not (0 <= ended <= steps and ended % 1 == 0 and (ended or not returns)):
+    def check(self, agents: int, most: int, iteration: int) -> None:
+        """As the total of so many agents, whose batches can have `most` steps together."""
+        ended, returns, stated, measures = self.episodes
+        steps = most if isinstance(stated, Nothing) else stated
+        counts = np.append(measures[::2], ended)
+        whole = (counts % 1 == 0).all() and counts.min() >= 0 and counts.max() == ended
+        if not (whole and ended <= steps <= most and steps >= agents and (ended or not returns)):
             raise InputError("a report's episodes do not fit its samples and return")
         if isinstance(sizes := self.sizes, Sizes) and not (
-            sizes.squares >= 0 and sizes.changing in (0, 1)
+            sizes.squares >= 0 and sizes.changing in range(agents + 1)
         ):
             raise InputError("a report's advantages are impossible")
         if isinstance(seen := self.increments, Increments):
-            if not steps <= seen.samples <= steps * iteration:
+            if not steps <= seen.samples <= most * iteration:
                 raise InputError(f"a report claims {seen.samples:,.0f} samples")
             if np.min([seen.second, seen.active]) < 0 or seen.active.max() > 1.001 * seen.samples:
                 raise InputError("the observations' moments are impossible")
@@ -61,6 +79,5 @@ class Trial(NamedTuple):
             raise InputError("a KL is negative")
 
 
-EPISODES = numbers(Episodes, 32, 32)
 SIZES = numbers(Sizes, 64, 64, 32, 32)
 TRIAL = numbers(Trial, 32, 32)

@@ -19,6 +19,7 @@ class Transport(ABC):
     """Delivers bytes to agents, and brings their replies back."""
 
     minimum = 1  # the fewest agents that an iteration goes on with
+    remote = False  # whether the agents have other owners, who get the final policy
 
     @abstractmethod
     def available(self) -> list[int]:
@@ -31,3 +32,11 @@ class Transport(ABC):
     def refuse(self, agent: int, reason: str) -> None:
         """An agent sent a bad message. The server leaves it out, unless this raises."""
         raise AgentError(f"agent {agent}: {reason}")
+
+    def expel(self, agent: int, reason: str) -> None:
+        """An agent keeps spoiling the others' sums."""
+        raise AgentError(f"agent {agent}: {reason}")
+
+    def vouch(self, agent: int, card: bytes) -> None:
+        """Raises `InputError` for a card that the other agents would not accept."""
+        return

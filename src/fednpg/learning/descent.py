@@ -18,11 +18,13 @@ def initial_adam(size: int) -> Adam:
     return Adam(np.zeros((), np.int32), np.zeros(size, np.float32), np.zeros(size, np.float32))
 
 
-def minibatches(samples: int, smallest: int, epochs: int, random: np.random.Generator) -> Array:
-    """Rows of sample indices, all one size. An epoch leaves out the few that do not fill a row."""
-    count = max(1, samples // smallest)
-    size = samples // count
-    orders = [random.permutation(samples)[: count * size] for _ in range(epochs)]
+def minibatches(
+    samples: int, length: int, smallest: int, epochs: int, random: np.random.Generator
+) -> Array:
+    """Rows of sample indices, all one size. An epoch has `length`, less a last short row."""
+    count = max(1, length // smallest)
+    size = length // count
+    orders = [np.resize(random.permutation(samples), count * size) for _ in range(epochs)]
     return np.reshape(orders, (-1, size)).astype(np.int32)
 
 

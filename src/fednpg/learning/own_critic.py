@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fednpg.arrays import Array, Saved
+from fednpg.arrays import Array, Saved, padded_length
 from fednpg.collectors.base import Batch
 from fednpg.config import Learning
 from fednpg.learning.advantages import advantages
@@ -39,18 +39,20 @@ class OwnCritic:
         the rest. So it draws from recent batches too, whose targets it computes afresh.
         """
         learning, (steps, features) = self._learning, batch.observations.shape
-        room = max(1, min(learning.critic_memory, _MEMORY_NUMBERS // features) // steps)
-        batches = [*self._memory, batch]
+        room = min(learning.critic_memory, _MEMORY_NUMBERS // features)
+        batches = [*_latest(self._memory, room - steps), batch]
         # The first batch was seen before there was a normaliser.
-        self._memory = batches[len(batches) == room :] if iteration > 1 else []
-        # Full length from the start, so that the fit is compiled once.
-        inputs, targets = np.zeros((room, steps, features), np.float32), []
-        for block, one in zip(inputs, batches, strict=False):
+        self._memory = _latest(batches, room - steps) if iteration > 1 else []
+        targets = []
+        for one in batches:
             values, cut_values = self.values(one.observations), self.values(one.cut_observations)
             estimates = advantages(one, values, cut_values, learning)
-            block[:] = one.observations
             targets.append(values + estimates)
-        self._fit(inputs, np.array(targets), iteration)
+        length = padded_length(steps) if learning.episodes else steps
+        # Full length from the start, so that the fit is compiled once.
+        inputs = np.zeros((max(room, length), features), np.float32)
+        np.concatenate([it.observations for it in batches], out=inputs[: sum(map(len, targets))])
+        self._fit(inputs, np.concatenate(targets), length, iteration)
         return estimates
 
     def values(self, inputs: Array) -> Array:
@@ -70,21 +72,21 @@ class OwnCritic:
         memory = saved.get("memory", {})
         self._memory = [Batch(**memory[str(at)]) for at in range(len(memory))]
 
-    def _fit(self, inputs: Array, targets: Array, iteration: int) -> None:
-        """Both have a row per batch. An epoch has as many samples as one batch."""
-        learning, (batches, steps) = self._learning, targets.shape
+    def _fit(self, inputs: Array, targets: Array, length: int, iteration: int) -> None:
+        """An epoch has `length` samples, as one batch has."""
+        learning = self._learning
         if learning.standardise:
             self._rescale(targets)
         if self._scale.scale == 0:
             return
         random = Stream.MINIBATCHES.generator(self._seed, self._agent, iteration)
-        rows = minibatches(steps, learning.critic_batch, learning.critic_epochs, random)
-        rows += steps * random.integers(batches, size=rows.shape, dtype=np.int32)
-        scaled = np.zeros(inputs.shape[:2], np.float32)
-        scaled[:batches] = self._scale.scaled(targets)
-        samples = inputs.reshape(scaled.size, -1), scaled.ravel()
+        rows = minibatches(
+            len(targets), length, learning.critic_batch, learning.critic_epochs, random
+        )
+        scaled = np.zeros(len(inputs), np.float32)
+        scaled[: len(targets)] = self._scale.scaled(targets)
         parameters, self._adam = _regress(
-            self._network, self._parameters, self._adam, *samples, rows, learning.critic_lr
+            self._network, self._parameters, self._adam, inputs, scaled, rows, learning.critic_lr
         )
         self._parameters = np.array(parameters)
 
@@ -93,6 +95,12 @@ class OwnCritic:
         new = self._scale.tracking(distances.mean(), float(np.mean(distances**2)))
         self._parameters = self._scale.carried_to(new, self._network, self._parameters)
         self._scale = new
+
+
+def _latest(batches: list[Batch], room: int) -> list[Batch]:
+    """As many as fit in so many steps."""
+    totals = np.cumsum([len(it.rewards) for it in reversed(batches)])
+    return batches[len(batches) - np.count_nonzero(totals <= room) :]
 
 
 @partial(jax.jit, static_argnums=0)

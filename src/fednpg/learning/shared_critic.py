@@ -228,7 +228,7 @@ class Try(Stage[Array, float]):
             for multiple in MULTIPLES[1:]:
                 layers = mlp.unflatten(state.parameters + self._scaled(fit, multiple))
                 errors.append(targets - mlp.apply(layers, lesson.states)[:, 0])
-            return np.asarray(np.fmin(np.square(errors, dtype=float).sum(axis=1), 1e100))
+            return np.asarray(np.fmin(np.square(errors, dtype=float).sum(axis=1), 1e30))
 
     def decide(self, fit: Fit, mean: Array) -> float:
         return MULTIPLES[int(mean.argmin())]

@@ -4,6 +4,7 @@ import numpy as np
 from numba import njit
 
 from fednpg.arrays import Array
+from fednpg.models.compiling import compiled
 
 F = np.float32
 
@@ -19,7 +20,7 @@ def _tanh(x: np.float32) -> np.float32:
     return (t + t) / (F(1) + t * t)
 
 
-@njit(cache=True, error_model="numpy")
+@compiled
 def act(
     step: int,
     observations: Array,

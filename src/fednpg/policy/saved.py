@@ -13,7 +13,7 @@ from fednpg.errors import InputError
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 from fednpg.policy.spaces import Spaces
-from fednpg.storage.files import check_replaceable
+from fednpg.storage.files import as_path, check_replaceable
 from fednpg.storage.tensors import kind_of, load_tree, save_tree
 
 POLICY_FILE = "policy.safetensors"
@@ -43,8 +43,10 @@ class Policy:
 
         The policy has no memory, so `state` and `episode_start` are ignored.
         """
-        batch = self.spaces.is_batch(observation)
-        features = self.spaces.flatten(observation)
+        try:
+            batch, features = self.spaces.is_batch(observation), self.spaces.flatten(observation)
+        except (ValueError, TypeError, LookupError) as error:
+            raise self.spaces.misfit("predict() got", observation, error) from None
         if not np.isfinite(features).all():
             raise InputError("the observation holds NaN or infinity")
         outputs = self.network.outputs(self.parameters, self.normaliser(features))
@@ -71,8 +73,8 @@ class Policy:
 
     def save(self, path: str | Path) -> None:
         """It replaces an earlier policy, and no other file."""
-        check_replaceable(Path(path), "a policy", lambda file: kind_of(file) == "policy")
-        self.write(Path(path))
+        check_replaceable(as_path(path), "a policy", lambda file: kind_of(file) == "policy")
+        self.write(as_path(path))
 
     def write(self, path: Path) -> None:
         """As `save`, for a file that the caller owns."""
@@ -91,7 +93,8 @@ class Policy:
 
 def load(path: str | Path) -> Policy:
     """Load a policy file, or the latest policy of a run folder."""
-    file = Path(path) / POLICY_FILE if Path(path).is_dir() else Path(path)
+    path = as_path(path)
+    file = path / POLICY_FILE if path.is_dir() else path
     arrays, details = load_tree(file, "policy")
     try:
         spaces = Spaces.from_description(details["spaces"])

@@ -99,9 +99,21 @@ class Spaces:
             key: Any = next(iter(space.spaces)) if isinstance(space, Dict) else 0
             space, observations = space[key], observations[key]
         shape = np.shape(observations)
+        if shape == () and space.shape == (1,):
+            return False
         if space.shape not in (shape, shape[1:]):
             raise InputError(f"expected an observation of shape {space.shape}, or a batch: {shape}")
         return bool(shape != space.shape)
+
+    def misfit(self, call: str, observation: Any, error: Exception) -> InputError:
+        """The error for an observation that is not of this space."""
+        if isinstance(observation, tuple) and [type(it) for it in observation][1:] == [dict]:
+            return InputError(
+                f"{call} a pair (observation, info), as reset() gives it, and expects the "
+                "observation alone"
+            )
+        kind = type(observation).__name__
+        return InputError(f"{call} a {kind} that is not in {self.observation!s:.200}: {error}")
 
     def as_action(self, numbers: Array) -> Any:
         """Numbers from the action map in the space's own shape and dtype. Rows make a batch."""

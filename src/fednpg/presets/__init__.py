@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fednpg.arguments import merged
-from fednpg.config import Settings, read_toml, validated
+from fednpg.config import Settings, check_algorithm, read_toml, validated
 from fednpg.errors import InputError, unknown
 from fednpg.relevance import OF_ALGORITHMS
 from fednpg.storage.version_1 import migrated_config
@@ -34,7 +34,7 @@ class Request:
         cls, overrides: Mapping[str, Any], config: str | Path | None, preset: str | None
     ) -> "Request":
         """Lay the overrides over the config file."""
-        in_file = migrated_config(read_toml(Path(config))) if config is not None else {}
+        in_file = migrated_config(read_toml(config)) if config is not None else {}
         named = in_file.pop("preset", None)
         preset = preset or named
         if preset is not None and preset not in PRESETS:
@@ -49,11 +49,12 @@ class Request:
         `tasks` is what the environments turned out to be, for those that no id names.
         """
         algo = str(self.chosen.get("algo", Settings.model_fields["algo"].default))
+        check_algorithm(algo)
         values = _for_algorithm(_read("defaults"), algo)
         if self.preset is not None:
             tables, env = _read(self.preset), self.chosen.get("env")
             task = tables["env"].get(self._task(tasks))
-            if task is None and isinstance(env, str):
+            if task is None and isinstance(env, str) and re.search(r"^[^:]*$|-v\d+$", env):
                 covered = ", ".join(tables["env"])
                 raise InputError(f"the {self.preset} preset covers {covered}, not {env}")
             values |= _for_algorithm(tables, algo)

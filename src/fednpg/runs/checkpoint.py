@@ -49,7 +49,7 @@ class Checkpoint:
             spaces = Spaces.from_description(details["spaces"])
             found = cls(learning, spaces, tree["server"], tree.get("agents", {}))
             apart = folder.private / _agents_file(found.done)
-        except (LookupError, TypeError, InputError) as error:
+        except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"{folder.checkpoint} is damaged: {error}") from error
         if not apart.exists():
             return found

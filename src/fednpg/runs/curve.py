@@ -13,27 +13,33 @@ REACH = 5  # iterations on each side, over which a curve is smoothed
 _BLOCKS = "▁▂▃▄▅▆▇█"
 
 
-def smoothed(history: Sequence[Metrics]) -> Array:
+def smoothed(returns: Array, widest: int = REACH) -> Array:
     """The mean return of the iterations around each one, all with the same weight.
 
     The window is centred, so the curve does not lag, and narrow at first, when returns move
     fastest. At the end it keeps its earlier half, or one lucky iteration could reach a target.
     Where no episode ended the value before is kept, or NaN at the start.
     """
-    returns = np.array([it.return_mean if it.episodes else None for it in history], float)
-    at = np.arange(len(history))
-    reach = np.minimum(REACH, at // 10)
-    sums, counts = np.zeros(len(at)), np.zeros(len(at))
-    for offset in range(-REACH, REACH + 1):
-        within = (abs(offset) <= reach) & (at - offset < len(at))
-        values = np.where(within, np.roll(returns, offset), np.nan)
-        sums, counts = sums + np.nan_to_num(values), counts + np.isfinite(values)
-    means = np.divide(sums, counts, out=np.full(len(at), np.nan), where=counts > 0)
+    at, known = np.arange(len(returns)), np.isfinite(returns)
+    reach = np.minimum(widest, at // 10)
+    first, last = at - reach, np.minimum(at + reach + 1, len(at))
+    sums, counts = (
+        np.append(0, np.cumsum(it, dtype=np.longdouble))
+        for it in (np.where(known, returns, 0), known)
+    )
+    sums, counts = sums[last] - sums[first], counts[last] - counts[first]
+    means = np.divide(
+        sums.astype(float), counts.astype(float), out=np.full(len(at), np.nan), where=counts > 0
+    )
     return np.asarray(means[np.maximum.accumulate(np.where(counts > 0, at, 0))])
 
 
+def _returns(history: Sequence[Metrics]) -> Array:
+    return np.array([it.return_mean for it in history], float)
+
+
 def sparkline(history: Sequence[Metrics], width: int = 50) -> str:
-    values = smoothed(history)
+    values = smoothed(_returns(history))
     values = values[np.isfinite(values)]
     if not len(values):
         return ""
@@ -49,9 +55,9 @@ def draw_curve(history: Sequence[Metrics], path: Path) -> None:
     steps = [metrics.env_steps for metrics in history]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    each = np.array([metrics.return_mean for metrics in history], float)
+    each = _returns(history)
     axes.plot(steps, each, ".", color="#56B4E9", markersize=3, label="each iteration")
-    axes.plot(steps, smoothed(history), color="#0072B2", label="smoothed")
+    axes.plot(steps, smoothed(each), color="#0072B2", label="smoothed")
     if scored := [
         (one.env_steps, one.eval_return) for one in history if one.eval_return is not None
     ]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fednpg.collectors.environments import Source
 from fednpg.collectors.episodes import Episode, Frame, Trial
-from fednpg.config import Settings
+from fednpg.config import SUCCESS, Settings
 from fednpg.engines.local import LocalEngine
 from fednpg.errors import FedNPGError
 from fednpg.policy.saved import Policy
@@ -22,6 +22,8 @@ class Evaluation:
     lengths: tuple[int, ...]
     capped: int  # the episodes that had not ended at the cap on steps
     agent_returns: tuple[float, ...]  # agents with the same environment share their episodes
+    environments: int  # how many of the agents' differ
+    info: dict[str, float]  # the mean of each of the task's measures, over the episodes that had it
 
     @property
     def return_mean(self) -> float:
@@ -82,6 +84,12 @@ class Evaluator:
             tuple(it.length for it in episodes),
             sum(it.cut for it in episodes),
             tuple(means[agent] for agent in self._like),
+            len(means),
+            {
+                key: float(np.mean(values))
+                for key in trial.measured
+                if (values := [it.info[key] for it in episodes if key in it.info])
+            },
         )
 
     def _play(
@@ -99,6 +107,6 @@ class Evaluator:
         return episodes
 
 
-def usual_trial(policy: Policy, episodes: int) -> Trial:
+def usual_trial(policy: Policy, episodes: int, measured: Sequence[str] = (SUCCESS,)) -> Trial:
     """Every policy meets the same episodes."""
-    return Trial(policy, range(FIRST_SEED, FIRST_SEED + episodes))
+    return Trial(policy, range(FIRST_SEED, FIRST_SEED + episodes), measured=measured)

@@ -1,9 +1,9 @@
 """The files of a run, and the lock that keeps them to one writer."""
 
-import fcntl
 import os
 import platform
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import filelock
 from pydantic import BaseModel, ValidationError
 
 from fednpg.config import Settings, read_toml, validated
 from fednpg.errors import InputError
 from fednpg.policy.saved import POLICY_FILE
 from fednpg.runs.metrics import Metrics
-from fednpg.storage.files import appending, write_atomically
+from fednpg.storage.files import appending, as_path, new_folder, write_atomically
 from fednpg.storage.tensors import FORMAT_VERSION, check_version
 from fednpg.storage.version_1 import migrated_config
 
@@ -42,6 +43,8 @@ class RunRecord(BaseModel, frozen=True):
     versions: dict[str, str]
     serve: Port | None = None
     factory: str | None = None  # its fingerprint
+    task: str | None = None  # what a report calls a factory's environment
+    site: bool = False  # whether it is a site's own record of a federation
     seals: tuple[str, ...] = ()
 
     @classmethod
@@ -53,7 +56,7 @@ class RunRecord(BaseModel, frozen=True):
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = as_path(path)
         self.config = self.path / "config.toml"
         self.record = self.path / RECORD_FILE
         self.metrics = self.path / "metrics.jsonl"
@@ -67,14 +70,25 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
 
     @classmethod
-    def for_new_run(cls, out: str | Path | None, settings: Settings) -> "RunFolder":
+    @contextmanager
+    def for_new_run(cls, out: str | Path | None, settings: Settings) -> Iterator["RunFolder"]:
+        """With no `out`, it claims a name at once, and gives it up if the run writes nothing."""
         if out is not None:
             folder = cls(out)
             folder.check_unused()
-            return folder
+            yield folder
+            return
         task = re.sub(r"[^\w-]+", "-", settings.env) if isinstance(settings.env, str) else "run"
-        paths = (Path("runs", f"{task}-{settings.algo}-{number}") for number in count(1))
-        return cls(next(path for path in paths if not path.exists()))
+        for path in (Path("runs", f"{task}-{settings.algo}-{number}") for number in count(1)):
+            path.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+        try:
+            yield cls(path)
+        finally:
+            with suppress(OSError):
+                os.removedirs(path)
 
     def check_unused(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -103,12 +117,20 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process ends, so none is ever stale."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with appending(self.path / ".lock") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another process is writing the run in {self.path}") from None
+        if (path := self.path / ".lock").is_symlink():
+            path.unlink()
+        try:
+            held = filelock.FileLock(path).acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another process is writing the run in {self.path}") from None
+        with held:
             yield
+
+    def copy_to(self, path: Path) -> None:
+        """Unless that exists."""
+        if not path.exists():
+            with new_folder(path) as draft:
+                shutil.copytree(self.path, draft, symlinks=True, dirs_exist_ok=True)
 
     def write_record(self, record: RunRecord) -> None:
         text = record.model_dump_json(indent=2, exclude_defaults=True)
@@ -125,7 +147,12 @@ class RunFolder:
 
     def read_settings(self, **changes: Any) -> Settings:
         self.read_record()
-        return validated(Settings, migrated_config(read_toml(self.config)) | changes)
+        stored = migrated_config(read_toml(self.config))
+        try:
+            validated(Settings, stored)
+        except InputError as error:
+            raise InputError(f"{self.config}: {error}") from None
+        return validated(Settings, stored | changes)
 
     def rewrite_metrics(self, history: Sequence[Metrics]) -> None:
         write_atomically(self.metrics, "".join(metrics.line() for metrics in history).encode())

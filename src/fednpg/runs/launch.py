@@ -28,8 +28,6 @@ from fednpg.runs.loop import Callback, Loop, Run, reason_to_stop
 from fednpg.runs.metrics import Metrics, read_metrics
 from fednpg.storage.tensors import FORMAT_VERSION
 
-MAX_TOTAL_PARAMETERS = 2 * 10**9  # agents × d
-
 Agents = Sequence[Source] | Port  # the owner's own environments, or other owners' sites
 
 log = logging.getLogger(__name__)
@@ -41,17 +39,19 @@ def begin(
     agents: Agents,
     callback: Callback | None = None,
     progress: bool = True,
+    stated: Spaces | None = None,
 ) -> Run:
+    """`stated` is the spaces that a server's owner expects."""
     settings, port = request.settings(), agents if isinstance(agents, Port) else None
     start = load(settings.init_policy) if settings.init_policy is not None else None
-    expected = start.spaces if start else None
+    expected = start.spaces if start else stated
     with ExitStack() as stack:
         engine, evaluator = _bring_up(stack, folder, settings, agents)
         surveys = engine.open(expected)
         settings = request.settings([survey.task for survey in surveys])
         if start is not None:
             settings = validated(Settings, settings.model_dump() | start.architecture)
-        settings, rules = _settled(settings, surveys, expected)
+        settings, rules = _settled(settings, surveys, expected, engine.remote)
         _warn_of_unused(request, settings, surveys, served=port is not None)
         engine.start(rules, {})
         server = Server(settings, rules, engine, start)
@@ -60,10 +60,8 @@ def begin(
         stack.enter_context(folder.locked())
         folder.check_unused()
         seals = trust.seals_of_code(settings) + trust.seals_of_places(settings, port)
-        factory = None if settings.env or isinstance(agents, Port) else fingerprint(agents)
-        folder.write_record(
-            RunRecord.new(rules.network.size, serve=port, factory=factory, seals=seals)
-        )
+        notes = {} if settings.env or isinstance(agents, Port) else _of_factories(agents, surveys)
+        folder.write_record(RunRecord.new(rules.network.size, serve=port, seals=seals, **notes))
         if start is not None:
             start.write(folder.start)
         keeper = Keeper(folder, rules.learning, engine, server)
@@ -79,10 +77,15 @@ def carry_on(
     port = agents if isinstance(agents, Port) else None
     with folder.locked(), ExitStack() as stack:
         saved, history = _read_past(folder, settings)
+        if port and saved and (stopped_by := reason_to_stop(settings, history)):
+            policy = load(folder.policy)  # no site would come for a run that has ended
+            if policy.iterations in (saved.done, 0):
+                folder.rewrite_metrics(history)
+                return _drawn(Run(folder.path, settings, policy, tuple(history), stopped_by))
         start = load(folder.start) if settings.init_policy is not None and not saved else None
         expected = saved.spaces if saved else start.spaces if start else None
         engine, evaluator = _bring_up(stack, folder, settings, agents)
-        settings, rules = _settled(settings, engine.open(expected), expected)
+        settings, rules = _settled(settings, engine.open(expected), expected, engine.remote)
         engine.start(rules, saved.agents if saved else {})
         server = Server(settings, rules, engine, start)
         if saved:
@@ -123,19 +126,20 @@ def _bring_up(
 
 
 def _settled(
-    settings: Settings, surveys: Sequence[Survey], expected: Spaces | None
+    settings: Settings, surveys: Sequence[Survey], expected: Spaces | None, served: bool
 ) -> tuple[Settings, Rules]:
     spaces = common_spaces(surveys)
     if expected is not None and spaces != expected:
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
-    settings = settings.settled(max(survey.discount for survey in surveys), spaces)
-    rules = Rules(settings.learning, spaces)
-    if settings.agents * rules.network.size > MAX_TOTAL_PARAMETERS:
-        raise InputError(
-            f"{settings.agents:,} agents with d = {rules.network.size:,} pass the limit of "
-            f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
-        )
-    return settings, rules
+    settings = settings.settled(max(survey.discount for survey in surveys), spaces, served)
+    return settings, Rules(settings.learning, spaces)
+
+
+def _of_factories(sources: Sequence[Source], surveys: Sequence[Survey]) -> dict[str, str | None]:
+    tasks = {it.task for it in surveys}
+    if None in tasks:
+        tasks = {getattr(it.recipe, "__name__", "<").partition("<")[0] or None for it in sources}
+    return {"factory": fingerprint(sources), "task": tasks.pop() if len(tasks) == 1 else None}
 
 
 def _warn_of_unused(
@@ -167,7 +171,7 @@ def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None
         )
     saved = Checkpoint.read(folder)
     for name, value in saved.learning:
-        if value is not None and getattr(settings, name) != value:
+        if value is not None and name != "secure" and getattr(settings, name) != value:
             raise InputError(
                 f"{folder.config} changes {name}, but the checkpoint was made with {value}"
             )

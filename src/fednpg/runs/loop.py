@@ -85,9 +85,13 @@ class Loop:
                 stopped_by = self._until_stopped(callback, progress)
             self.keeper.keep_policy(final=True)
             self.keeper.checkpoint()
+            self.server.finish()
         except BaseException:
             self.keeper.rescue()
             raise
+        for key in self.settings.info:
+            if not any(key in it.info for it in self.history):
+                log.warning("no episode ended with %r in its info", key)
         policy = self.keeper.policy
         return Run(self.folder.path, self.settings, policy, tuple(self.history), stopped_by)
 
@@ -99,10 +103,13 @@ class Loop:
                 before, clock = clock, time.perf_counter()
                 previous = self.history[-1] if self.history else None
                 metrics = Metrics.after(previous, outcome, clock - before)
-                announce(dict.fromkeys(set(outcome.wild) - self._said_wild, _WILD))
+                wild = _WILD + ", at one of these" * bool(self.settings.secure)
+                announce(dict.fromkeys(set(outcome.wild) - self._said_wild, wild))
                 self._said_wild |= set(outcome.wild)
                 try:
+                    paused = time.perf_counter()
                     metrics = self._evaluated(metrics)
+                    clock += time.perf_counter() - paused
                 finally:
                     self.history.append(metrics)
                     self.folder.append_metrics(metrics)
@@ -137,7 +144,9 @@ class Loop:
         if self.evaluator is None or metrics.iteration % self.settings.eval_every:
             return metrics
         policy = self.server.policy()
-        result = self.evaluator.run(usual_trial(policy, self.settings.eval_episodes))
+        result = self.evaluator.run(
+            usual_trial(policy, self.settings.eval_episodes, self.settings.measured)
+        )
         if result.capped:
             if not self._said_cut:
                 log.warning(
@@ -150,7 +159,7 @@ class Loop:
         score = result.return_mean
         if all(past.eval_return is None or past.eval_return < score for past in self.history):
             policy.write(self.folder.best)
-        return replace(metrics, eval_return=score)
+        return replace(metrics, eval_return=score, eval_info=result.info)
 
 
 def _is_false(verdict: object) -> bool:

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
 from fednpg.errors import InputError
-from fednpg.federation.server import Outcome
+
+if TYPE_CHECKING:
+    from fednpg.federation.server import Outcome
 
 RECENT_EPISODES = 20
 
@@ -29,18 +32,25 @@ class Metrics:
     skipped: str | None = None  # why no step was taken
     gain: float = 0.0  # of the surrogate, in standard deviations of the advantage
     step_size: float = 0.0
-    agent_returns: tuple[float | None, ...] = ()  # in the order of `agents`
+    agent_returns: tuple[float | None, ...] = ()  # in the order of `agents`; None under masks
     left_out: tuple[tuple[int, str], ...] = ()  # the agents that were lost or refused, and why
     repaired: tuple[int, ...] = ()  # the agents that were out of sync, and were sent θ whole
     eval_return: float | None = None
+    # The task's own measures: means over the episodes that ended with them, and in evaluation.
+    info: dict[str, float] = field(default_factory=dict)
+    eval_info: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def after(cls, previous: "Metrics | None", outcome: Outcome, seconds: float) -> "Metrics":
-        totals = previous or cls(0, None, 0, 0.0, (), 0, 0, 0, 0.0)
+    def before_any(cls) -> "Metrics":
+        return cls(0, None, 0, 0.0, (), 0, 0, 0, 0.0)
+
+    @classmethod
+    def after(cls, previous: "Metrics | None", outcome: "Outcome", seconds: float) -> "Metrics":
+        totals = previous or cls.before_any()
         return cls(
             iteration=outcome.iteration,
-            return_mean=outcome.episodes.mean_return,
-            episodes=int(outcome.episodes.ended),
+            return_mean=outcome.mean_return,
+            episodes=outcome.episodes,
             kl=outcome.step.kl,
             agents=tuple(outcome.participants),
             env_steps=totals.env_steps + outcome.samples,
@@ -53,6 +63,7 @@ class Metrics:
             agent_returns=tuple(map(outcome.agent_returns.get, outcome.participants)),
             left_out=tuple(sorted(outcome.left_out.items())),
             repaired=tuple(outcome.repaired),
+            info=outcome.info,
         )
 
     @property

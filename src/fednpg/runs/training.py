@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fednpg.collectors.environments import EnvLike, sources
-from fednpg.config import INCIDENTAL, Settings
+from gymnasium import Space
+
+from fednpg.collectors.environments import Envs, Source, sources, stored_names
+from fednpg.collectors.naming import EnvLike, Origin
+from fednpg.config import RESUMABLE, Settings
+from fednpg.engines.local import LocalEngine
 from fednpg.engines.ray_address import chosen_address, why_unreachable
 from fednpg.errors import InputError
+from fednpg.policy.spaces import Spaces
 from fednpg.presets import Request
 from fednpg.runs.folder import Port, RunFolder
 from fednpg.runs.launch import begin, carry_on
 from fednpg.runs.loop import Callback, Run
 from fednpg.runs.trust import Trust
-
-Envs = EnvLike | Sequence[EnvLike]
-
-RESUMABLE = INCIDENTAL | {"min_agents"}  # the settings that a resume may change
+from fednpg.storage.files import as_path
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ def train(
     """Train one policy with a federation of agents.
 
     Args:
-        env: A Gymnasium id or a factory, or a list with one of either per agent.
+        env: A Gymnasium id, a factory or its module:function, or a list with one per agent.
         out: The run folder. By default, a new one under `runs/`.
         config: A TOML file of settings.
         preset: "paper" or "tuned".
@@ -44,20 +46,61 @@ def train(
         progress: Whether to show progress on stderr.
         settings: Any setting, such as `agents=8`. These override the config, and it the preset.
     """
+    request, made = requested(env, config, preset, settings)
+    with RunFolder.for_new_run(out, request.settings()) as folder:
+        return begin(folder, request, made, callback, progress)
+
+
+def serve(
+    listen: str,
+    certs: str | Path,
+    *,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    preset: str | None = None,
+    task: str | None = None,
+    spaces: EnvLike | tuple[Space[Any], Space[Any]] | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Be the server of a federation of sites. What is not listed here is as for `train`.
+
+    Args:
+        listen: HOST:PORT.
+        certs: The server's folder of certificates.
+        task: Which task's settings the preset gives.
+        spaces: The observation and action spaces that sites must have, or an environment with them.
+    """
+    request = Request.of(settings | ({"env": task} if task else {}), config, preset)
+    resolved, port = request.settings(), Port(listen, str(as_path(certs).absolute()))
+    stated = Spaces(*spaces) if isinstance(spaces, tuple) else None
+    if spaces is not None and not isinstance(spaces, tuple):
+        alone = Settings(agents=1)
+        with LocalEngine(alone, sources(alone, spaces)) as engine:
+            stated = engine.open(None)[0].spaces
+    with RunFolder.for_new_run(out, resolved) as folder:
+        return begin(folder, request, port, callback, progress, stated)
+
+
+def requested(
+    env: Envs | None, config: str | Path | None, preset: str | None, settings: dict[str, Any]
+) -> tuple[Request, list[Source]]:
+    """The arguments of `train`, checked."""
+    typed, origin = {*settings, *(["env"] if env is not None else [])}, Origin.FILE
     if isinstance(env, Sequence) and not isinstance(env, str):
-        settings.setdefault("agents", len(env))
-        settings["env"] = tuple(env) if all(isinstance(one, str) for one in env) else None
+        names = tuple(env) if all(isinstance(one, str) for one in env) else None
+        settings = {"agents": len(env)} | settings | {"env": names}
     elif env is not None:
-        settings["env"] = env if isinstance(env, str) else None
+        settings = settings | {"env": env if isinstance(env, str) else None}
     request = Request.of(settings, config, preset)
-    if config is not None and _is_of_a_run(Path(config)):
-        origin, stored = RunFolder(Path(config).parent), request.settings()
-        if env is None:
-            Trust(origin).check_code(stored)
-        request.chosen.update(_placement(origin, stored, settings))
-    resolved = request.settings()
-    environments = sources(resolved, env)
-    return begin(RunFolder.for_new_run(out, resolved), request, environments, callback, progress)
+    if config is not None and _is_of_a_run(as_path(config)):
+        folder, origin = RunFolder(as_path(config).parent), Origin.RUN
+        Trust(folder).check_code(stored := request.settings(), typed)
+        request.chosen.update(_placement(folder, stored, settings))
+    made = sources(request.settings(), env, origin)
+    request.chosen["env"] = stored_names(made)
+    return request, made
 
 
 def resume(
@@ -84,20 +127,22 @@ def resume(
     if fixed := sorted(changes.keys() - RESUMABLE):
         raise InputError(f"a resume cannot change {fixed[0]}, only {', '.join(sorted(RESUMABLE))}")
     stored = folder.read_settings(**changes)
-    if served := folder.read_record().serve:
-        place = served.certs if certs is None else str(Path(certs).absolute())
+    if (record := folder.read_record()).site:
+        raise InputError(f"{path} is a site's folder: join with it again, or use --init-policy")
+    if served := record.serve:
+        place = served.certs if certs is None else str(as_path(certs).absolute())
         port = Port(listen or served.listen, place)
         if not (listen and certs):
             Trust(folder).check_port(served)
         return carry_on(folder, stored, port, callback, progress)
     if listen or certs:
         raise InputError(f"{path} was not served, so it takes no address or certificates")
-    if env is None:
-        if stored.env is None:
-            raise InputError(
-                f"{path} was started with a factory: call fednpg.resume(path, env=factory)"
-            )
-        Trust(folder).check_code(stored)
+    if env is None and stored.env is None:
+        raise InputError(
+            f"{path} was started with a factory, which is never saved: give it again, with "
+            "--env module:function or fednpg.resume(path, env=factory)"
+        )
+    Trust(folder).check_code(stored, {*changes, *(["env"] if env is not None else [])})
     placed = stored.model_copy(update=_placement(folder, stored, changes))
     return carry_on(folder, placed, sources(placed, env), callback, progress)
 

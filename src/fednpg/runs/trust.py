@@ -7,14 +7,14 @@ only if this user chose it, which a seal shows.
 import ipaddress
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from fednpg.collectors.environments import is_installed
+from fednpg.collectors.naming import is_installed
 from fednpg.config import Settings
 from fednpg.errors import InputError
 from fednpg.runs.folder import RECORD_FILE, Port, RunFolder
@@ -35,12 +35,14 @@ def seals_of_places(settings: Settings, port: Port | None) -> list[str]:
 class Trust:
     folder: RunFolder
 
-    def check_code(self, settings: Settings) -> None:
-        for module in _modules(settings):
+    def check_code(self, settings: Settings, typed: Collection[str] = ()) -> None:
+        """`typed` is the settings that the user has given in place of the stored ones."""
+        stored = settings.model_copy(update=dict.fromkeys({"env", "wrapper"} & {*typed}, ()))
+        for module in _modules(stored):
             if why := self._fault(module):
                 raise InputError(
                     f"{self.folder.config} names the module {module!r}, which {why}. A stored run "
-                    "brings no code; if you trust this module, name the environment with --env"
+                    "brings no code; if you trust this module, name it with --env or --wrapper"
                 )
 
     def check_port(self, port: Port) -> None:
@@ -81,7 +83,7 @@ class Trust:
 
 def _modules(settings: Settings) -> set[str]:
     ids = (settings.env,) if isinstance(settings.env, str) else settings.env or ()
-    return {one.rpartition(":")[0] for one in ids} - {"", "__main__"}
+    return {one.rpartition(":")[0] for one in (*ids, *settings.wrapper)} - {"", "__main__"}
 
 
 def _roots(package: str) -> Iterator[Path]:

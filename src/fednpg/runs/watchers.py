@@ -97,9 +97,10 @@ def _tensorboard(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Watc
     def log(metrics: Metrics) -> None:
         scalars = {name: getattr(metrics, name) for name in _SCALARS}
         returns = zip(metrics.agents, metrics.agent_returns, strict=True)
-        for name, value in (
-            scalars | {f"agent_return/{agent}": it for agent, it in returns}
-        ).items():
+        scalars |= {f"agent_return/{agent}": it for agent, it in returns}
+        scalars |= {f"info/{key}": it for key, it in metrics.info.items()}
+        scalars |= {f"eval_info/{key}": it for key, it in metrics.eval_info.items()}
+        for name, value in scalars.items():
             if value is not None:
                 writer.add_scalar(name, value, metrics.env_steps)
 

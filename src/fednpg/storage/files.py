@@ -1,6 +1,8 @@
 """Writing files: whole or not at all, never through a link, and never over someone else's."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,11 @@ from typing import BinaryIO
 from fednpg.errors import InputError
 
 _EVERYONE, _OWNER = 0o666, 0o600
+
+
+def as_path(path: str | Path) -> Path:
+    """A path that a user gave. No shell expands the ~ of `--out=~/run`, or of a config file."""
+    return Path(os.path.expanduser(path))
 
 
 @contextmanager
@@ -29,6 +36,20 @@ def replacing(path: Path, private: bool = False) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives an owner-only folder to fill, which becomes `path` only if all goes well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(".partial", f".{path.name}-", path.parent))
+    try:
+        yield draft
+        draft.rename(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes, private: bool = False) -> None:

@@ -12,6 +12,7 @@ from fednpg.arrays import Array, Saved
 _CLIP = np.array(10.0)  # every policy clipped its inputs here, with a normaliser or without
 _ZERO = np.array(0.0)
 LATER_SETTINGS = {"critic": "own", "mean_gradient": False}  # as it behaved
+DEFAULTS = {"rho": 0.1, "damping": 0.03, "std_rate": 0.3, "delta": 0.04}  # where ours differ
 # Every config that it wrote has these, and nobody would type them all.
 _WRITTEN = {"rho", "momentum", "ppo_lr", "critic_lr", "checkpoint_every", "ray_gpus"}
 

@@ -6,28 +6,32 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fednpg.arguments import merged
-from fednpg.collectors.environments import sources
+from fednpg.collectors.environments import Envs, sources
+from fednpg.collectors.naming import Origin
 from fednpg.config import INCIDENTAL, Settings, read_toml
 from fednpg.errors import InputError, unknown
 from fednpg.presets import Request
 from fednpg.relevance import unused
 from fednpg.runs.folder import RunFolder
-from fednpg.storage.version_1 import LATER_SETTINGS
+from fednpg.storage.version_1 import DEFAULTS, LATER_SETTINGS
 
 MAX_RUNS = 10_000
 
 log = logging.getLogger(__name__)
 
 
-def read_sweep(path: Path) -> list[Settings]:
-    """Every run of the file, checked."""
-    fixed = read_toml(path)
+def read_sweep(study: str | Path | Mapping[str, Any], env: Envs | None = None) -> list[Settings]:
+    """Every run of a file, or of the same as a dict, checked. `env` stands in for any in it."""
+    if isinstance(study, Mapping):
+        fixed, path, origin = dict(study), "the sweep", Origin.USER
+    else:
+        fixed, path, origin = read_toml(study), str(study), Origin.FILE
     grids = fixed.pop("grid", None) or [{}]
     grids = grids if isinstance(grids, list) else [grids]
     _check_keys(fixed)
@@ -42,9 +46,11 @@ def read_sweep(path: Path) -> list[Settings]:
         for values in itertools.product(*grid.values()):
             chosen = _laid_over(fixed, dict(zip(grid, values, strict=True)))
             preset = chosen.pop("preset", None)
+            if env is not None:
+                chosen["env"] = env if isinstance(env, str) else None
             request = Request.of(chosen, None, preset)
             runs.append(request.settings())
-            sources(runs[-1])  # refuses an unknown environment
+            sources(runs[-1], env, origin)  # refuses an unknown environment
             used |= chosen.keys() - unused(runs[-1]).keys()
             notices[request.shortfall()] = None
     for name in sorted(set(fixed).union(*grids) - used - {"preset"}):
@@ -59,25 +65,41 @@ def by_folder(runs: Iterable[Settings]) -> dict[str, Settings]:
     return {folder_name(run): run for run in sorted(runs, key=lambda run: run.iterations)}
 
 
-def folder_name(run: Settings) -> str:
-    """The same for the same run in any sweep, so that a file can grow and keep its results."""
-    identity = run.model_dump(mode="json", exclude=set(INCIDENTAL), exclude_defaults=True)
+def folder_name(run: Settings, older: bool = False) -> str:
+    """The same for the same run in any sweep, so that a file can grow and keep its results.
+
+    It leaves defaults out. If `older`, those are format version 1's, which had fewer settings.
+    """
+    omitted = {*INCIDENTAL, *(LATER_SETTINGS if older else ())}
+    identity = run.model_dump(mode="json", exclude=omitted, exclude_defaults=True)
+    for key, default in DEFAULTS.items() if older else ():
+        identity[key] = getattr(run, key)
+        if identity[key] == default:
+            del identity[key]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     task = re.sub(r"[^\w-]+", "-", run.env if isinstance(run.env, str) else "mixed")[:60]
     return f"{task}-{run.algo}-n{run.agents}-seed{run.seed}-{digest}"
 
 
 def stored_name(run: Settings, out: Path) -> str:
-    """The folder that holds the run in `out`. Format version 1 named it without later settings."""
+    """The folder that holds the run in `out`, whichever release made it."""
     name = folder_name(run)
-    defaults = {key: Settings.model_fields[key].default for key in LATER_SETTINGS}
-    older = folder_name(run.model_copy(update=defaults))
-    if older != name and not (out / name).exists():
-        with suppress(InputError):
-            stored = RunFolder(out / older).read_settings()
-            if all(getattr(run, key) in (None, getattr(stored, key)) for key in LATER_SETTINGS):
-                return older
+    # A value that is now a default may have been typed, or have been left to the default then too.
+    unset = {key: it for key, it in DEFAULTS.items() if getattr(run, key) == _default(key)}
+    for older in (folder_name(it, older=True) for it in (run, run.model_copy(update=unset))):
+        if not (out / name).exists():
+            with suppress(InputError):
+                stored = RunFolder(out / older).read_settings()
+                if all(
+                    getattr(run, key) in (_default(key), getattr(stored, key))
+                    for key in LATER_SETTINGS
+                ):
+                    return older
     return name
+
+
+def _default(key: str) -> Any:
+    return Settings.model_fields[key].default
 
 
 def _laid_over(fixed: dict[str, Any], point: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +118,7 @@ def _check_keys(table: dict[str, Any]) -> None:
             raise unknown("key", key, [*known, "grid"])
 
 
-def _check_grid(path: Path, grid: Any) -> None:
+def _check_grid(path: str, grid: Any) -> None:
     if not isinstance(grid, dict) or not grid:
         raise InputError(f"{path} has an empty grid; add [grid] and a list, such as seed = [0, 1]")
     _check_keys(grid)

@@ -12,10 +12,13 @@ from fednpg.config import ARGUMENTS, INCIDENTAL, Settings
 from fednpg.errors import InputError
 from fednpg.policy.saved import load
 from fednpg.runs.folder import RECORD_FILE, RunFolder
-from fednpg.runs.metrics import Metrics, read_metrics
+from fednpg.runs.loop import reason_to_stop
+from fednpg.runs.metrics import read_metrics
+from fednpg.storage.files import as_path
+from fednpg.studies.series import Series
 
 # A label uses these settings before any other.
-_FOREMOST = ("env", "algo", "agents", "participation")
+_FOREMOST = ("env", "label", "algo", "agents", "participation")
 
 log = logging.getLogger(__name__)
 
@@ -26,25 +29,37 @@ class StoredRun:
 
     settings: Settings
     parameters: int
-    history: Sequence[Metrics]
+    history: Series
     factory: str | None = None  # its fingerprint
     start: str | None = None  # the digest of the policy that it started from
+    task: str | None = None  # what its factory's environment is called
+    finished: bool = True
+    path: Path = Path()
 
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
         folder = RunFolder(path)
         record, start = folder.read_record(), folder.start
+        settings, history = folder.read_settings(), read_metrics(folder.metrics)
         return cls(
-            folder.read_settings(),
+            settings,
             record.parameters,
-            read_metrics(folder.metrics),
+            Series.of(history),
             record.factory,
             load(start).digest if start.exists() else None,
+            record.task,
+            record.site or bool(reason_to_stop(settings, history)),
+            path,
         )
+
+    def cut(self, length: int) -> "StoredRun":
+        return replace(self, history=self.history.cut(length))
 
     def traits(self) -> dict[str, Any]:
         """All that makes it an experiment of its own. Each argument of its environment is one."""
         values = {name: it for name, it in self.settings if name not in {*INCIDENTAL, "seed"}}
+        values |= {"env": self.settings.env or self.task, "label": self.settings.label}
+        values["secure"] = bool(self.settings.secure)
         arguments = {name: it for name in ARGUMENTS if (it := values.pop(name))}
         return (
             {name: values[name] for name in _FOREMOST}
@@ -66,11 +81,11 @@ class Group:
         return min(len(record.history) for record in self.records)
 
 
-def find_records(folders: Iterable[Path]) -> list[StoredRun]:
+def find_records(folders: Iterable[str | Path]) -> list[StoredRun]:
     """Every run at or below the folders that has logged an iteration."""
     paths = set()
     for folder in folders:
-        if not (found := set(_runs_in(folder))):
+        if not (found := set(_runs_in(as_path(folder)))):
             raise InputError(f"there is no run in {folder}")
         paths |= found
     records = []
@@ -100,16 +115,30 @@ def grouped(records: Sequence[StoredRun]) -> list[Group]:
             seeds.append(one_of_each)
     _blank_shared_arguments(rows)
     differing = [name for name in [*names[1:], "repeat"] if len({row[name] for row in rows}) > 1]
-    telling = _telling(rows, differing)
     return [
         Group(
             row["env"] or "unnamed environment",
-            ", ".join(row[n] if n == "algo" else f"{n} = {row[n]}" for n in telling or ["algo"]),
-            {name: row[name] for name in differing},
+            label,
+            {name: row[name] for name in differing if name != "label"},
             own,
         )
-        for row, own in zip(rows, seeds, strict=True)
+        for row, label, own in zip(rows, _labels(rows, differing), seeds, strict=True)
     ]
+
+
+def _labels(rows: list[dict[str, str]], differing: list[str]) -> list[str]:
+    """A user's label, and then only what tells apart the groups that share it."""
+    telling = {
+        label: _telling([row for row in rows if row["label"] == label], differing)
+        or ["algo"] * (not label)
+        for label in {row["label"] for row in rows}
+    }
+
+    def parts(row: dict[str, str]) -> Iterator[str]:
+        yield from filter(None, [row["label"]])
+        yield from (row[n] if n == "algo" else f"{n} = {row[n]}" for n in telling[row["label"]])
+
+    return [", ".join(parts(row)) for row in rows]
 
 
 def _runs_in(folder: Path) -> Iterator[Path]:
@@ -128,15 +157,10 @@ def _without_repeated_seeds(records: Sequence[StoredRun]) -> list[list[StoredRun
     by_seed: dict[int, list[StoredRun]] = {}
     for record in sorted(records, key=lambda it: (it.settings.seed, -len(it.history))):
         distinct = by_seed.setdefault(record.settings.seed, [])
-        if not any(_starts(record, longer) for longer in distinct):
+        if not any(record.history.starts(longer.history) for longer in distinct):
             distinct.append(record)
     repeats = range(max(map(len, by_seed.values())))
     return [[runs[at] for runs in by_seed.values() if at < len(runs)] for at in repeats]
-
-
-def _starts(record: StoredRun, longer: StoredRun) -> bool:
-    pairs = zip(record.history, longer.history, strict=False)
-    return all(replace(one, seconds=other.seconds) == other for one, other in pairs)
 
 
 def _blank_shared_arguments(rows: list[dict[str, str]]) -> None:

@@ -1,12 +1,13 @@
-"""Writing a report: one self-contained page, with each figure as PNG and each table as CSV."""
+"""Writing a report: one self-contained page, and beside it each figure and table as files."""
 
 import base64
 import csv
+import hashlib
 import io
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
@@ -22,7 +23,9 @@ _HEAD = (
 _TITLE = re.compile(r"<title>fednpg[^<]*</title><style>", re.IGNORECASE)
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 1220px; margin: 2em auto; padding: 0 1em }
+figure { display: inline-block; vertical-align: top; margin: 0 1em 1em 0 }
 img { max-width: 100% }
+figcaption, .files { font-size: 14px }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px }
 th, td { padding: .3em .7em; border-bottom: 1px solid #ccc; text-align: left }
@@ -35,8 +38,9 @@ class Section:
     name: str  # of its files
     title: str
     text: str
-    png: bytes | None = None
+    figures: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)  # by name and suffix
     rows: Sequence[Row] = ()
+    data: bytes = b""  # a table that is too long for the page, as CSV
 
 
 def check_page(out: Path) -> None:
@@ -44,20 +48,32 @@ def check_page(out: Path) -> None:
 
 
 def write_page(out: Path, title: str, sections: Sequence[Section]) -> Path:
-    """It replaces an earlier report, which is a page and the files whose content that shows."""
+    """It replaces an earlier report, which is a page and the files that it links to."""
     parts = [
         *_HEAD,
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
     ]
-    files = {}
+    files: dict[Path, bytes] = {}
+
+    def link(name: str, content: bytes) -> str:
+        files[out / name] = content
+        return f'<a href="{name}" data-sha256="{_digest(content)}">{name}</a>'
+
     for section in sections:
         parts.append(f"<h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>")
-        if section.png:
-            files[out / f"{section.name}.png"] = section.png
-            parts.append(f'<img alt="{escape(section.title)}" src="{_embedded(section.png)}">')
+        for name, drawing in section.figures.items():
+            links = " ".join(link(f"{name}.{suffix}", it) for suffix, it in drawing.items())
+            width = int.from_bytes(drawing["png"][16:20]) * 5 // 8  # from the PNG's header
+            picture = f'width="{width}" src="{_embedded(drawing["png"])}"'
+            parts.append(
+                f'<figure><img alt="{name}" {picture}><figcaption>{links}</figcaption></figure>'
+            )
         if section.rows:
-            files[out / f"{section.name}.csv"] = _csv(section.rows)
             parts.append(_table(section.rows))
+        if data := section.data or (
+            section.rows and as_csv(section.rows[0], map(_cells, section.rows))
+        ):
+            parts.append(f'<p class="files">{link(f"{section.name}.csv", data)}</p>')
 
     check_page(out)
     page = out / "index.html"
@@ -65,7 +81,11 @@ def write_page(out: Path, title: str, sections: Sequence[Section]) -> Path:
     for path in files:
         check_replaceable(path, "part of a report", lambda file: _is_shown(file, earlier))
     out.mkdir(parents=True, exist_ok=True)
-    for path in files:  # in this order, an interrupt leaves no file that the page does not show
+    stale = [
+        it for name in re.findall(r'<a href="([\w.-]+)"', earlier) if (it := out / name).is_file()
+    ]
+    # In this order, an interrupt leaves no file that the page does not show.
+    for path in (*files, *(it for it in stale if _is_shown(it, earlier))):
         path.unlink(missing_ok=True)
     write_atomically(page, ("\n".join(parts) + "</html>\n").encode())
     for path, content in files.items():
@@ -80,10 +100,16 @@ def _is_page(path: Path) -> bool:
 
 
 def _is_shown(path: Path, page: str) -> bool:
-    if path.suffix == ".png":
+    if "data-sha256" in page:
+        return f'"{path.name}" data-sha256="{_digest(path.read_bytes())}"' in page
+    if path.suffix == ".png":  # a page of format version 1 has no links
         return _embedded(path.read_bytes()) in page
     with path.open(encoding="utf-8", errors="replace") as file:
         return _heading(next(csv.reader([file.readline(100_000)]))) in page
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _embedded(png: bytes) -> str:
@@ -103,25 +129,29 @@ def _table(rows: Sequence[Row]) -> str:
 def _html(cell: Cell) -> str:
     if isinstance(cell, str):
         return f"<td>{escape(cell)}</td>"
-    return f'<td class="number">{_number(cell, ",") or "–"}</td>'
+    return f'<td class="number">{_number(cell) or "–"}</td>'
 
 
-def _csv(rows: Sequence[Row]) -> bytes:
+def as_csv(names: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
+    """Any text in the rows must have passed through `as_text`."""
     text = io.StringIO(newline="")
     writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows(map(_spreadsheet, row.values()) for row in rows)
-    return text.getvalue().encode()
+    writer.writerow(map(as_text, names))
+    writer.writerows(rows)
+    return text.getvalue().encode("utf-8")
 
 
-def _spreadsheet(cell: Cell) -> str:
-    if not isinstance(cell, str):
-        return _number(cell, "")
-    # A spreadsheet runs a cell that starts like a formula.
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def as_text(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless it is a plain number."""
+    formula = cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if formula and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell) else cell
 
 
-def _number(value: float | None, separator: str) -> str:
+def _cells(row: Row) -> list[str]:
+    return [as_text(it) if isinstance(it, str) else _number(it, ".10g") for it in row.values()]
+
+
+def _number(value: float | None, form: str | None = None) -> str:
     if value is None or math.isnan(value):
         return ""
-    return format(value, f"{separator}.0f" if abs(value) >= 1000 else ".4g")
+    return format(value, form or (",.0f" if abs(value) >= 1000 else ".4g"))

@@ -8,12 +8,13 @@ import numpy as np
 
 from fednpg.config import Settings
 from fednpg.runs.folder import RunFolder
-from fednpg.studies.comparison import CURVES, TABLE, summary_rows
 from fednpg.studies.figures import Panel, Scaling, draw_returns, draw_scalings
 from fednpg.studies.grid import stored_name
 from fednpg.studies.groups import Group, StoredRun, grouped
 from fednpg.studies.page import Row, Section, write_page
+from fednpg.studies.reporting import TABLE, intervals, of_curves
 from fednpg.studies.statistics import Curves, mean, slope
+from fednpg.studies.tables import summary_rows
 
 NAMES = {
     "fednpg": "FedNPG",
@@ -37,7 +38,7 @@ def write_experiments(records: Mapping[str, Sequence[StoredRun]], out: Path, tie
         ("algorithms", _algorithms),
         ("selection", _selection),
         ("uplink", _uplink),
-        ("agents", _samples),
+        ("split", _samples),
         ("full-length", _full_length),
     )
     sections = [draw(found[name]) for name, draw in drawers if found.get(name)]
@@ -49,7 +50,7 @@ def _records(wanted: Sequence[Settings], runs: Path) -> Iterator[StoredRun]:
     for settings in wanted:
         path = runs / stored_name(settings, runs)
         if RunFolder(path).config.exists() and (record := StoredRun.read(path)).history:
-            yield StoredRun(settings, record.parameters, record.history[: settings.iterations])
+            yield replace(record.cut(settings.iterations), settings=settings)
 
 
 def _settings(group: Group) -> Settings:
@@ -67,12 +68,13 @@ def _by_method(groups: Sequence[Group]) -> dict[str, dict[int, Curves]]:
 
 def _table(groups: Sequence[Group], *columns: str) -> list[Row]:
     """The usual table, without the settings that only follow from the task or the algorithm."""
-    return summary_rows(
+    rows = summary_rows(
         [
             replace(it, differing={name: str(getattr(_settings(it), name)) for name in columns})
             for it in groups
         ]
     )
+    return [{name: it for name, it in row.items() if name != "label"} for row in rows]
 
 
 def _agents(groups: Sequence[Group]) -> Section:
@@ -80,10 +82,14 @@ def _agents(groups: Sequence[Group]) -> Section:
         Panel(title, "iterations", {f"N = {agents}": curves for agents, curves in lines.items()})
         for title, lines in _by_method(groups).items()
     ]
-    text = f"FedNPG's steps come from fednpg-cg. {CURVES} {TABLE}"
+    text = f"FedNPG's steps come from fednpg-cg. {of_curves(groups)} {TABLE}{intervals(groups)}"
     rows = _table(groups, "algo", "agents")
     return Section(
-        "agents", "Return against the number of agents", text, draw_returns(panels), rows
+        "agents",
+        "Return against the number of agents",
+        text,
+        {"agents": draw_returns(panels)},
+        rows,
     )
 
 
@@ -104,11 +110,12 @@ def _algorithms(groups: Sequence[Group]) -> Section:
     text = (
         "FedNPG's steps come from fednpg-cg. In the figure its bytes are computed, as "
         "d(d + 1)/2 + d float32 numbers up and d down per agent and iteration; the next experiment "
-        f"but one measures them where the matrix fits. The table has measured bytes only. {CURVES}"
+        "but one measures them where the matrix fits. The table has measured bytes only. "
+        + of_curves(groups)
     )
-    png = draw_returns(panels, columns=len(lines))
+    figure = {"algorithms": draw_returns(panels, columns=len(lines))}
     return Section(
-        "algorithms", "Return and traffic with 8 agents", text, png, _table(groups, "algo")
+        "algorithms", "Return and traffic with 8 agents", text, figure, _table(groups, "algo")
     )
 
 
@@ -120,16 +127,17 @@ def _as_dense(curves: Curves, record: StoredRun) -> Curves:
 
 def _selection(groups: Sequence[Group]) -> Section:
     lines = {f"{_settings(it).participation:.0%} drawn": Curves.of(it.records) for it in groups}
-    png = draw_returns([Panel(groups[0].task, axis, lines) for axis in ("iterations", "bytes")])
+    panels = [Panel(groups[0].task, axis, lines) for axis in ("iterations", "bytes")]
+    figure = {"selection": draw_returns(panels)}
     title = "FedNPG-ADMM with a share of 8 agents"
-    return Section("selection", title, CURVES, png, _table(groups, "participation"))
+    return Section("selection", title, of_curves(groups), figure, _table(groups, "participation"))
 
 
 def _uplink(groups: Sequence[Group]) -> Section:
     points: dict[str, dict[float, float]] = {}
     for (record,) in (group.records for group in groups):
         sizes = points.setdefault(NAMES[record.settings.algo], {})
-        sizes[record.parameters] = record.history[0].bytes_up
+        sizes[record.parameters] = record.history["bytes_up"][0]
     rows: list[Row] = [
         {"method": name, "d": size, "bytes_up": sent, "slope": _slope(sizes)}
         for name, sizes in points.items()
@@ -139,7 +147,7 @@ def _uplink(groups: Sequence[Group]) -> Section:
         groups[0].task, "Parameters, d", "Bytes up per agent and iteration", _fitted(points)
     )
     text = "Measured, with real matrices in FedNPG's messages. The paper expects slopes of 2 and 1."
-    return Section("uplink", "Uplink against d", text, draw_scalings([scaling]), rows)
+    return Section("uplink", "Uplink against d", text, {"uplink": draw_scalings([scaling])}, rows)
 
 
 def _samples(groups: Sequence[Group]) -> Section:
@@ -166,16 +174,19 @@ def _samples(groups: Sequence[Group]) -> Section:
         title = f"{task}, to a return of {target:.4g}"
         scalings.append(Scaling(title, "Agents, N", "Samples per agent (steps)", _fitted(points)))
     text = (
-        "The target is the highest return that every mean curve of the task reaches. "
-        "The paper expects 1/N, a slope of −1."
+        "The agents split one batch of fixed size, as in the paper's bound. The target is the "
+        "highest return that every mean curve of the task reaches. The paper expects a slope of −1."
     )
-    return Section("samples", "Samples per agent against N", text, draw_scalings(scalings), rows)
+    return Section(
+        "samples", "Samples per agent against N", text, {"samples": draw_scalings(scalings)}, rows
+    )
 
 
 def _full_length(groups: Sequence[Group]) -> Section:
     panels = [Panel(it.task, "iterations", {"FedNPG-ADMM": Curves.of(it.records)}) for it in groups]
     title = "FedNPG-ADMM with 8 agents, at the paper's length"
-    return Section("full-length", title, CURVES, draw_returns(panels), _table(groups))
+    figure = {"full-length": draw_returns(panels)}
+    return Section("full-length", title, of_curves(groups), figure, _table(groups))
 
 
 def _slope(points: Mapping[float, float]) -> float:

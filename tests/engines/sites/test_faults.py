@@ -1,11 +1,15 @@
 """Sites and a server as real processes, and what happens when one of them fails."""
 
 import json
+import select
 import signal
+import socket
+import socketserver
+import threading
 
 import pytest
 from checks import logged, outcome, wait_until
-from deployments import Deployment, says
+from deployments import Deployment, free_port, says
 from toys import error_on_target
 
 import fednpg
@@ -15,23 +19,26 @@ from fednpg.runs.folder import RunFolder
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
 ENDLESS = ["--iterations=1000000", "--gamma=0"]
+GREETINGS = ("Hello", "Card", "Noted")
 SLOWLY = "--env-arg=pause=0.0003"
 
 
 @pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean", "fednpg", "fednpg-cg", "fedppo"])
 def test_sites_give_the_local_engines_run_and_list_what_they_sent(spawn, train, tmp_path, algo):
     deployment = Deployment(tmp_path, spawn)
-    server = deployment.serve(f"--algo={algo}", "--iterations=6", "--participation=0.5")
-    sites = [deployment.join(name, f"--log={name}.jsonl", "--seed=0") for name in "ba"]
+    secure, share = (False, 0.5) if algo == "fednpg-cg" else (True, 1)
+    flags = [] if secure else ["--no-secure", f"--participation={share}"]
+    server = deployment.serve(f"--algo={algo}", "--iterations=6", *flags)
+    ours = ["--seed=0", f"--min-sites={1 + secure}"]
+    sites = [deployment.join(name, f"--log={name}.jsonl", *ours) for name in "ba"]
     assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
-    assert outcome(deployment.run) == outcome(
-        train(algo=algo, iterations=6, participation=0.5).path
-    )
+    local = train(algo=algo, iterations=6, participation=share, secure=secure)
+    assert outcome(deployment.run) == outcome(local.path)
 
     lines = [
         line for name in "ab" for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()
     ]
-    sent = sum(it["bytes"] for it in map(json.loads, lines) if it["kind"] != "Hello")
+    sent = sum(it["bytes"] for it in map(json.loads, lines) if it["kind"] not in GREETINGS)
     assert sent == logged(deployment.run)[-1].bytes_up
     assert "Report" in sites[0].log.read_text()
 
@@ -96,10 +103,9 @@ def test_a_site_closes_its_environment_however_it_ends(spawn, tmp_path):
     assert {(tmp_path / f"{name}.txt").read_text() for name in "ab"} == {"made\nclosed\n"}
 
 
-@both
-def test_a_killed_server_resumes_and_the_sites_find_it_again(spawn, tmp_path, algo):
+def test_a_killed_server_resumes_and_the_sites_find_it_again(spawn, tmp_path):
     deployment = Deployment(tmp_path, spawn)
-    server = deployment.serve(f"--algo={algo}", "--checkpoint-every=5", *ENDLESS)
+    server = deployment.serve("--checkpoint-every=5", *ENDLESS)
     sites = [deployment.join(name, SLOWLY) for name in "ab"]
     deployment.next_iteration(lambda it: it.iteration > 12)
     server.kill()
@@ -111,3 +117,50 @@ def test_a_killed_server_resumes_and_the_sites_find_it_again(spawn, tmp_path, al
     assert [it.iteration for it in history] == list(range(1, total + 1))
     assert all(it.agents == (0, 1) for it in history)
     assert error_on_target(fednpg.load(deployment.run)) < 0.1
+    finished = spawn("resume", deployment.run)  # it has no need of sites
+    assert (finished.wait(30), logged(deployment.run)) == (0, history)
+
+
+def test_a_checkpoint_precedes_the_wait_for_a_site_lost_in_the_line_search(spawn, tmp_path):
+    deployment = Deployment(tmp_path, spawn)
+    server = deployment.serve("--checkpoint-every=1000", *ENDLESS)
+    deployment.join("a")
+    deployment.join("b", odd="die:Probe:4")
+    says(server, "waiting: 1 sites are ready")
+    assert Checkpoint.read(RunFolder(deployment.run)).done == len(logged(deployment.run)) == 3
+    assert fednpg.load(deployment.run).iterations == 3
+
+
+@pytest.mark.parametrize("stated", [[], ["--spaces=toys:Target-v0"]], ids=["found", "stated"])
+def test_a_first_site_with_the_wrong_spaces_does_not_end_the_others(spawn, tmp_path, stated):
+    deployment = Deployment(tmp_path, spawn)
+    server = deployment.serve("--iterations=2", *stated)
+    wrong = deployment.join("c", env="toys:Match-v0")
+    says(server, "site 'c' " + ("is refused" if stated else "joined"))
+    sites = [deployment.join(name) for name in "ab"]
+    assert [process.wait(120) for process in (server, *sites, wrong)] == [0, 0, 0, 2]
+    assert "but the federation has" in wrong.log.read_text()
+
+
+def test_a_site_whose_only_way_out_is_a_proxy_connects(spawn, tmp_path, monkeypatch):
+    deployment = Deployment(tmp_path, spawn)
+    server = deployment.serve("--agents=1", "--iterations=2")
+    port, deployment.address = int(deployment.address.split(":")[1]), f"127.0.0.1:{free_port()}"
+
+    class Tunnel(socketserver.StreamRequestHandler):
+        def handle(self):
+            assert self.rfile.readline().startswith(f"CONNECT {deployment.address}".encode())
+            while self.rfile.readline().strip():
+                pass
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+            with socket.create_connection(("127.0.0.1", port)) as far:
+                ends = {far: self.request, self.request: far}
+                while data := (ready := select.select(list(ends), [], [])[0][0]).recv(1 << 16):
+                    ends[ready].sendall(data)
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        for name in ("no_proxy", "no_grpc_proxy", "grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.server_address[1]}")
+        assert (deployment.join("a", "--min-sites=1").wait(60), server.wait(60)) == (0, 0)

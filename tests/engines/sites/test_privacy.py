@@ -15,18 +15,18 @@ from fednpg.presets import resolve
 pytestmark = pytest.mark.slow
 
 GRAVITY = 7.31
-SETTINGS = resolve({"agents": 1, "seed": 5}).settled(0.99, 3)
+SETTINGS = resolve({"agents": 1, "seed": 5, "gamma": 0.99, "gae_lambda": 0.9, "critic": "own"})
 
 
 def first_report(deployment, *flags):
     """Be the server for one iteration of a pendulum whose gravity is its owner's secret."""
     place = deployment.address, deployment.certs / "server", deployment.certs / "sites.json"
-    private = [f"--env-arg=g={GRAVITY}", "--env-arg=diary=steps.txt"]
+    private = [f"--env-arg=g={GRAVITY}", "--env-arg=diary=steps.txt", "--min-sites=1"]
     with SitesEngine(SETTINGS, *place) as engine:
         deployment.join("a", *private, *flags, env="toys:Watched-v0")
         rules = Rules(SETTINGS.learning, engine.open(None)[0].spaces)
         engine.start(rules, {})
-        return rules, Server(SETTINGS, rules, engine).iterate().episodes
+        return rules, Server(SETTINGS, rules, engine).iterate()
 
 
 def replay(rules, gravity):
@@ -60,9 +60,12 @@ def test_it_can_replay_a_site_only_if_the_site_has_the_runs_seed(spawn, tmp_path
 def test_a_site_refuses_a_batch_under_its_minimum_before_it_takes_a_step(spawn, tmp_path):
     deployment = Deployment(tmp_path, spawn, "a")
     server = deployment.serve("--agents=1", "--steps=2", "--iterations=2")
-    site = deployment.join("a", "--log=sent.jsonl")
+    site = deployment.join("a", "--log=sent.jsonl", "--min-sites=1")
     assert site.wait(60) == 2
     assert "batches of 2 steps, under this site's --min-steps of 64" in site.log.read_text()
     assert "Report" not in (tmp_path / "sent.jsonl").read_text()
-    says(server, "needs --steps 64 or more")
-    assert (deployment.join("a", "--min-steps=2").wait(60), server.wait(60)) == (0, 0)
+    says(server, "will leave: the server asks for batches of 2 steps")
+    assert (deployment.join("a", "--min-steps=2", "--min-sites=1").wait(60), server.wait(60)) == (
+        0,
+        0,
+    )

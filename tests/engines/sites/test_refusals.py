@@ -23,8 +23,11 @@ from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
 
 SPACES = Spaces(Target.observation_space, Target.action_space)
-HELLO = wire.Hello(spaces=SPACES.describe(), discount=0.99, min_steps=2, process="the test").pack()
-FLAGS = ["--min-agents=1", "--iterations=1000000", "--timeout=20"]
+HELLO = wire.Hello(
+    spaces=SPACES.describe(), discount=0.99, min_steps=2, min_sites=1, process="the test"
+).pack()
+FLAGS = ["--min-agents=1", "--iterations=1000000", "--timeout=20", "--no-secure"]
+OPENLY = "--min-sites=1"
 
 both = pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
 
@@ -46,8 +49,7 @@ def take_place(stream):
 
 
 @pytest.mark.slow
-@both
-def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path, algo):
+def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path):
     deployment = Deployment(tmp_path, spawn, ["good", "revoked", "other", "late", "spare"])
     certs = deployment.certs
     authority.revoke(certs, ["revoked"])
@@ -56,8 +58,8 @@ def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path, algo):
     for name in ("foreign", "distrustful"):
         shutil.copytree(tmp_path / "elsewhere" / "foreign", certs / name)
     shutil.copy(certs / "good" / "ca.pem", certs / "foreign")
-    server = deployment.serve(f"--algo={algo}", *FLAGS)
-    deployment.join("good", "--env-arg=pause=0.005")
+    server = deployment.serve(*FLAGS)
+    deployment.join("good", OPENLY, "--env-arg=pause=0.005")
     says(server, "site 'good' joined")
 
     for name, reason in {
@@ -68,6 +70,7 @@ def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path, algo):
         "good": "already connected",
     }.items():
         assert reason in refusal(deployment.join(name))
+    deployment.next_iteration(lambda _: True)
     assert "but the federation has" in refusal(deployment.join("other", env="toys:Match-v0"))
 
     def greet(credentials, hello):
@@ -83,7 +86,7 @@ def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path, algo):
     with pytest.raises(ConnectionError):
         greet(replace(deployment.credentials("other"), chain=chain, key=key), HELLO)
 
-    late = deployment.join("late")
+    late = deployment.join("late", OPENLY)
     deployment.next_iteration(lambda it: it.agents == (0, 1))
     with pytest.raises(InputError, match="all 2 places in the federation are taken"):
         greet(deployment.credentials("spare"), HELLO)
@@ -113,7 +116,7 @@ BAD_REPORTS = {
 def test_a_bad_message_is_named_and_left_out(spawn, tmp_path, algo):
     deployment = Deployment(tmp_path, spawn)
     server = deployment.serve(f"--algo={algo}", *FLAGS)
-    deployment.join("a", "--env-arg=pause=0.001")
+    deployment.join("a", OPENLY, "--env-arg=pause=0.001")
     says(server, "site 'a' joined")
 
     def behave(stream, agent, reports, last=lambda reply: reply, copies=1):
@@ -168,7 +171,7 @@ def test_certificates_from_the_users_own_authority_work(spawn, tmp_path):
         certify(f"plant {name}", folder / "key.pem", folder / "cert.pem", *signed, *extra)
         shutil.copy(tmp_path / "root.pem", folder / "ca.pem")
     server = deployment.serve("--agents=1", "--iterations=2")
-    assert (deployment.join("a").wait(60), server.wait(60)) == (0, 0)
+    assert (deployment.join("a", OPENLY).wait(60), server.wait(60)) == (0, 0)
     assert json.loads((deployment.run / "sites.json").read_text()) == ["plant a"]
 
 

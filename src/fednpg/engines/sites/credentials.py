@@ -5,9 +5,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fednpg.errors import InputError
+from fednpg.storage.files import as_path
 
 AUTHORITY, CERTIFICATE, KEY, REVOKED = "ca.pem", "cert.pem", "key.pem", "crl.pem"
 
@@ -20,7 +22,8 @@ class Credentials:
     key: bytes
 
     @classmethod
-    def read(cls, folder: Path) -> "Credentials":
+    def read(cls, place: str | Path) -> "Credentials":
+        folder = as_path(place)
         authority, chain, key = (_read(folder / name) for name in (AUTHORITY, CERTIFICATE, KEY))
         try:
             name = AUTHORITY
@@ -31,11 +34,22 @@ class Credentials:
             public = load_pem_private_key(key, password=None).public_key()
         except (ValueError, TypeError) as error:
             raise InputError(f"{folder / name} is not a PEM file without a password") from error
+        check_key(public, folder / KEY)
         if public != certificate.public_key():
             raise InputError(f"{folder / KEY} is not the key of {folder / CERTIFICATE}")
         if fault := out_of_date(certificate):
             raise InputError(f"{folder / CERTIFICATE} {fault}")
         return cls(folder, authority, chain, key)
+
+
+def check_key(public: object, path: Path) -> None:
+    """With any other kind, gRPC's handshake fails, and does not say why."""
+    curve = public.curve.name if isinstance(public, ec.EllipticCurvePublicKey) else None
+    if not (isinstance(public, rsa.RSAPublicKey) or curve in ("secp256r1", "secp384r1")):
+        kind = curve or type(public).__name__.removesuffix("PublicKey")
+        raise InputError(
+            f"{path} has a key of kind {kind}, and gRPC takes only RSA, P-256 or P-384"
+        )
 
 
 def out_of_date(certificate: x509.Certificate) -> str | None:
@@ -47,7 +61,7 @@ def out_of_date(certificate: x509.Certificate) -> str | None:
     return None
 
 
-def name_of(certificate: x509.Certificate) -> str:
+def name_of(certificate: x509.Certificate | x509.CertificateSigningRequest) -> str:
     names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     if len(names) != 1 or not str(names[0].value).isprintable():
         raise InputError("a site's certificate needs one printable common name")

@@ -15,7 +15,6 @@ from fednpg.errors import InputError
 
 _OPTIONS = (
     *wire.OPTIONS,
-    ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the last one's back-off
 )
@@ -50,10 +49,14 @@ class Connection:
 
 
 @contextmanager
-def dial(address: str, credentials: Credentials) -> Iterator[Connection]:
-    """Raises `InputError` for a refusal, and `ConnectionError` where another try may work."""
+def dial(address: str, credentials: Credentials, proxied: bool = False) -> Iterator[Connection]:
+    """Raises `InputError` for a refusal, and `ConnectionError` where another try may work.
+
+    If `proxied`, gRPC heeds https_proxy and no_proxy.
+    """
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(proxied)))
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.chain)
-    with grpc.secure_channel(f"dns:///{address}", tls, _OPTIONS) as channel:
+    with grpc.secure_channel(f"dns:///{address}", tls, options) as channel:
         stream = Connection(channel)
         try:
             yield stream

@@ -15,9 +15,11 @@ from fednpg.collectors.survey import Survey
 from fednpg.config import Settings
 from fednpg.engines.base import Engine
 from fednpg.engines.sites import wire
+from fednpg.engines.sites.cards import Certified
 from fednpg.engines.sites.credentials import Credentials
 from fednpg.engines.sites.hub import Hub
 from fednpg.engines.sites.link import Link
+from fednpg.engines.sites.terms import breach
 from fednpg.errors import InputError
 from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
@@ -33,13 +35,14 @@ log = logging.getLogger(__name__)
 
 
 class SitesEngine(Engine):
-    members = "sites"
+    members, remote = "sites", True
 
     def __init__(self, settings: Settings, address: str, certs: Path, roster: Path) -> None:
         """`roster` is the file that lists the sites' names, in the order of their agents."""
         self._settings, self._address, self._roster_file = settings, address, roster
         self.minimum = settings.min_agents or settings.agents
-        self._hub = Hub(Credentials.read(certs), settings.agents)
+        credentials = Credentials.read(certs)
+        self._hub, self._cards = Hub(credentials, settings.agents), Certified(credentials)
         self._roster = _read_roster(roster)[: settings.agents]
         self._rules: Rules  # set at the start
         self._asked: dict[int, Link] = {}  # the links of this iteration
@@ -76,7 +79,13 @@ class SitesEngine(Engine):
         self._refused.add(agent)
         self._refusals[agent] += 1
         if self._refusals[agent] >= MAX_REFUSALS:
-            self._loop.call_soon_threadsafe(link.end, f"it keeps sending bad messages: {reason}")
+            self.expel(agent, f"it keeps sending bad messages: {reason}")
+
+    def expel(self, agent: int, reason: str) -> None:
+        self._loop.call_soon_threadsafe(self._asked[agent].end, reason)
+
+    def vouch(self, agent: int, card: bytes) -> None:
+        self._cards.check(card, self._asked[agent].name)
 
     def save(self, iteration: int) -> Saved:
         return {}  # an agent's state stays at its site
@@ -95,19 +104,19 @@ class SitesEngine(Engine):
 
     async def _gather(self, expected: Spaces | None) -> list[Survey]:
         hub, agents = self._hub, self._settings.agents
-        hub.spaces, hub.spaces_fixed = expected, expected is not None
+        if expected is not None:
+            hub.fix_spaces(expected)
         await hub.listen(self._address)
         log.info("listening on %s; waiting for %d of %d sites", self._address, self.minimum, agents)
         short = time.monotonic()
-        while len(hub.links) < agents:
-            if len(hub.links) < self.minimum:
+        while len(group := hub.largest_group()) < agents:
+            if len(group) < self.minimum:
                 short = time.monotonic()
             elif time.monotonic() - short > GATHER_SECONDS:
                 break
             await asyncio.sleep(0.02)
-        hub.spaces_fixed = True
-        assert hub.spaces
-        return [Survey(hub.spaces, link.hello.discount) for link in hub.links.values()]
+        hub.fix_spaces(group[0].spaces)
+        return [Survey(link.spaces, link.hello.discount) for link in group]
 
     async def _ready(self) -> dict[int, Link]:
         self._hub.check_certificates()
@@ -121,7 +130,8 @@ class SitesEngine(Engine):
         if not new:
             return
         places = {name: agent for agent, name in enumerate(self._roster)}
-        absent = [agent for name, agent in places.items() if name not in self._hub.links]
+        present = {link.name for link in links}
+        absent = [agent for name, agent in places.items() if name not in present]
         learning = self._rules.learning
         for link in new:
             if link.name in places:
@@ -133,9 +143,11 @@ class SitesEngine(Engine):
                 link.agent = absent.pop()
                 self._roster[link.agent] = link.name
             link.assembler.limit, self._answers[link.agent] = self._rules.largest_reply(), 0
-            if (least := link.hello.min_steps) > learning.steps_of(link.agent):
-                log.warning("site %r will leave: it needs --steps %d or more", link.name, least)
-            link.send(wire.Welcome(agent=link.agent, learning=learning).pack())
+            least = min(self.minimum, self._settings.drawn)
+            welcome = wire.Welcome(agent=link.agent, learning=learning, least=least)
+            if why := breach(link.hello, welcome):
+                log.warning("site %r will leave: %s", link.name, why)
+            link.send(welcome.pack())
         write_atomically(self._roster_file, json.dumps(self._roster, indent=2).encode() + b"\n")
 
     async def _exchange(self, requests: Mapping[int, bytes]) -> dict[int, bytes]:
@@ -147,8 +159,7 @@ class SitesEngine(Engine):
         }
         if owed:
             await asyncio.wait(owed.values(), timeout=self._settings.timeout)
-        # A site's first replies are at most: out of sync, its first report, its first measure.
-        if new := [reply for agent, reply in owed.items() if self._answers[agent] < 3]:
+        if new := [reply for agent, reply in owed.items() if not self._answers[agent]]:
             await asyncio.wait(new, timeout=FIRST_REPLY_SECONDS)
         replies = {}
         for agent, reply in owed.items():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from typing import Any
 
 import grpc
@@ -24,8 +25,7 @@ class Hub:
         self._credentials, self._places = credentials, places
         self._revocations = Revocations(credentials)
         self.links: dict[str, Link] = {}
-        self.spaces: Spaces | None = None
-        self.spaces_fixed = False  # until they are, the sites that are connected decide
+        self._spaces: Spaces | None = None  # until they are fixed, sites with any may wait
         self._finished = False
         self._server: Any = None
 
@@ -55,6 +55,19 @@ class Hub:
             link.end()
         if self._server is not None:
             await self._server.stop(grace=2)
+
+    def largest_group(self) -> list[Link]:
+        """Of sites with the same spaces."""
+        links = [link for link in self.links.values() if not link.ended.done()]
+        sizes = Counter(link.outline for link in links)
+        largest = max(sizes, key=sizes.__getitem__, default=None)
+        return [link for link in links if link.outline == largest]
+
+    def fix_spaces(self, spaces: Spaces) -> None:
+        self._spaces = spaces
+        for link in self.links.values():
+            if fault := self._misfit(link):
+                link.end(fault)
 
     def check_certificates(self) -> None:
         self._revocations.refresh()
@@ -91,17 +104,26 @@ class Hub:
                 hello = wire.Hello.unpack(await link.receive() or b"")
         except TimeoutError:
             raise InputError(f"it said nothing for {HELLO_SECONDS:g} s") from None
-        spaces, link.hello = Spaces.from_description(hello.spaces), hello
-        if (self.spaces_fixed or self.links) and spaces != self.spaces:
-            raise InputError(f"it has {spaces!s:.900}, but the federation has {self.spaces!s:.900}")
+        link.spaces, link.hello = Spaces.from_description(hello.spaces), hello
+        if fault := self._misfit(link):
+            raise InputError(fault)
+        alike = [it for it in self.links.values() if it.outline == link.outline]
         if (earlier := self.links.get(link.name)) is not None:
             if earlier.hello.process != hello.process:
                 raise InputError("a site with this name is already connected")
             earlier.end()
-        elif len(self.links) >= self._places:
+        elif len(alike) >= self._places:
             raise InputError(f"all {self._places} places in the federation are taken")
-        self.spaces, self.links[link.name] = spaces, link
+        if self.links and not alike:
+            text = "site %r has %.900s, unlike those before it; the larger group will stay"
+            log.warning(text, link.name, link.spaces)
+        self.links[link.name] = link
         log.info("site %r joined: %d of %d are connected", link.name, len(self.links), self._places)
+
+    def _misfit(self, link: Link) -> str | None:
+        if self._spaces in (None, link.spaces):
+            return None
+        return f"it has {link.spaces!s:.900}, but the federation has {self._spaces!s:.900}"
 
     async def _serve(self, link: Link) -> str | None:
         tasks = [asyncio.create_task(work) for work in (link.read_replies(), link.write_requests())]

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from cryptography import x509
@@ -10,6 +11,7 @@ from cryptography import x509
 from fednpg.engines.sites import wire
 from fednpg.errors import InputError
 from fednpg.federation.messages import STAMP_BYTES
+from fednpg.policy.spaces import Spaces
 
 MAX_STRAYS = 16  # messages in a row that answer no open request
 
@@ -18,7 +20,8 @@ class Link:
     def __init__(self, name: str, chain: Sequence[x509.Certificate], context: Any) -> None:
         """`chain` is the site's certificate, then those of the authorities above it."""
         self.name, self.chain, self._context = name, chain, context
-        self.hello: wire.Hello  # set when the site is admitted
+        self.hello: wire.Hello  # these two are set when the site is admitted
+        self.spaces: Spaces
         self.agent: int | None = None  # set when the site is welcomed
         self.assembler = wire.Assembler(wire.MAX_GREETING_BYTES)
         # Its result is why the site is refused, or None when it is simply let go.
@@ -26,6 +29,11 @@ class Link:
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._reply: asyncio.Future[bytes | None] | None = None
         self._stamps: deque[bytes] = deque(maxlen=MAX_STRAYS)
+
+    @cached_property
+    def outline(self) -> str:
+        """The same for the same spaces."""
+        return repr(self.spaces.describe())
 
     @property
     def busy(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fednpg.config import MAX_STEPS, Learning, validated
+from fednpg.config import MAX_AGENTS, MAX_STEPS, Learning, validated
 from fednpg.errors import InputError
 from fednpg.federation.messages import PROTOCOL_VERSION
 
@@ -57,6 +57,7 @@ class Hello(Greeting):
     spaces: dict[str, Any]
     discount: float = Field(ge=0, le=1)  # the γ that suits the site's time limit
     min_steps: int = Field(ge=2, le=MAX_STEPS)  # the smallest batch that it reports on
+    min_sites: int = Field(ge=1, le=MAX_AGENTS)  # the smallest sum that it adds to
     # Random, and the same each time that one process dials. It lets that process replace its own
     # broken connection, while a second process with the same certificate is refused.
     process: str = Field(max_length=64)
@@ -65,6 +66,7 @@ class Hello(Greeting):
 class Welcome(Greeting):
     agent: int = Field(ge=0)
     learning: Learning
+    least: int = Field(ge=1)  # the fewest sites that the server would put in a sum
 
 
 def frames(message: bytes) -> Iterator[bytes]:

@@ -1,26 +1,31 @@
 """Running many runs, one per core, each in a process of its own."""
 
 import logging
-import subprocess
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+import cloudpickle
+
+from fednpg.collectors.environments import Envs, Source, sources, stored_names
+from fednpg.collectors.naming import Origin
 from fednpg.config import ARGUMENTS, INCIDENTAL, Settings
+from fednpg.engines.child import Child
 from fednpg.engines.process_setup import cores
 from fednpg.errors import InputError
 from fednpg.policy.saved import load
+from fednpg.runs.fingerprint import fingerprint
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.loop import reason_to_stop
 from fednpg.runs.metrics import read_metrics
 from fednpg.runs.watchers import status_line
-from fednpg.storage.files import appending, make_subfolder, write_atomically
-from fednpg.studies.grid import by_folder, stored_name
+from fednpg.storage.files import appending, as_path, make_subfolder
+from fednpg.studies.grid import by_folder, folder_name, read_sweep, stored_name
 
 Cost = Callable[[Settings], float]  # of one iteration, in any unit
 
@@ -32,11 +37,15 @@ class Tally:
     skipped: int
     finished: int
     failed: dict[Path, str]  # each failed run's last words
+    paths: tuple[Path, ...]  # of all its runs, in the order that they were asked for
 
 
 class _Job:
-    def __init__(self, path: Path, settings: Settings, cost: float) -> None:
-        self.folder, self.settings, self._cost = RunFolder(path), settings, cost
+    def __init__(self, path: Path, settings: Settings, made: Sequence[Source], cost: float) -> None:
+        self.folder, self._sources, self._cost = RunFolder(path), made, cost
+        self.settings = settings.model_copy(
+            update={"env": stored_names(made), "workers": settings.workers or 1}
+        )
         if settings.init_policy is not None:
             with suppress(InputError):  # there is no run yet, or it fails and says why
                 digest = load(settings.init_policy).digest
@@ -49,9 +58,10 @@ class _Job:
     def is_finished(self) -> bool:
         try:  # the curve is the last thing that a run writes
             history = read_metrics(self.folder.metrics) if self.folder.curve.exists() else []
+            relabelled = history and self.folder.read_settings().label != self.settings.label
         except InputError:
             return False  # the resume then fails, and says why
-        return bool(reason_to_stop(self.settings, history))
+        return bool(reason_to_stop(self.settings, history)) and not relabelled
 
     def warn_of_other_settings(self) -> None:
         """A folder's name omits the defaults, and those can differ between releases."""
@@ -76,54 +86,74 @@ class _Job:
         done = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
         return self._cost * max(0, self.settings.iterations - done)
 
-    def start(self) -> "subprocess.Popen[bytes]":
-        path, settings = make_subfolder(self.folder.path).absolute(), self.settings
-        if self.folder.config.exists():
-            command = ["resume", str(path), *_incidental_flags(settings)]
-        else:
-            request = path / "request.toml"
-            write_atomically(request, settings.to_toml().encode(), settings.has_arguments)
-            command = ["train", f"--config={request}", f"--out={path}"]
-        command.append(f"--workers={settings.workers or 1}")
-        with appending(self.log, private=settings.has_arguments) as file:
-            return subprocess.Popen(
-                [sys.executable, "-P", "-m", "fednpg", *command], stdout=file, stderr=file
-            )
+    def start(self) -> Child:
+        path = make_subfolder(self.folder.path).absolute()
+        with appending(self.log, private=self.settings.has_arguments) as file:
+            child = Child("fednpg.studies.job:main", {}, file, ending="TERM")
+        with suppress(ConnectionError):  # its log then says why
+            child.connection.send_bytes(cloudpickle.dumps((path, self.settings, self._sources)))
+        return child
 
     def last_words(self) -> str:
         return "".join(self.log.read_text(errors="replace").splitlines()[-1:])
-
-
-def _incidental_flags(settings: Settings) -> Iterator[str]:
-    for name in sorted(INCIDENTAL):
-        flag, value = name.replace("_", "-"), getattr(settings, name)
-        if isinstance(value, bool):
-            yield f"--{flag}" if value else f"--no-{flag}"
-        elif value is not None:
-            yield f"--{flag}={value}"
 
 
 def samples(run: Settings) -> float:
     return run.participation * sum(map(run.steps_of, range(run.agents)))
 
 
-def run_sweep(
-    runs: Iterable[Settings], out: Path, jobs: int | None = None, cost: Cost = samples
+def sweep(
+    study: str | Path | Mapping[str, Any],
+    out: str | Path,
+    *,
+    env: Envs | None = None,
+    jobs: int | None = None,
 ) -> Tally:
-    """Finished runs are skipped, and others resumed. A failure does not stop the rest."""
-    named = by_folder(runs)
+    """Run a grid of settings and seeds. Call it again to carry on. A failure stops no other run.
+
+    Args:
+        study: A TOML file of settings and a `[grid]`, or the same as a dict.
+        out: Where the run folders go.
+        env: An id or a factory, or one per agent, in place of any in the study.
+        jobs: Runs at a time. Unset: one per core.
+    """
+    return run_sweep(read_sweep(study, env), as_path(out), jobs, env=env)
+
+
+def run_sweep(
+    runs: Iterable[Settings],
+    out: Path,
+    jobs: int | None = None,
+    cost: Cost = samples,
+    env: Envs | None = None,
+) -> Tally:
+    """Finished runs are skipped, and others resumed. It trusts their environments' names."""
+    if jobs is not None and jobs < 1:
+        raise InputError(f"jobs must be 1 or more, not {jobs}")
+    asked, made = [], {}
+    for run in runs:
+        own = sources(run, env, Origin.USER)
+        asked.append(run.model_copy(update={"env": run.env or f"factory-{fingerprint(own)}"}))
+        made[folder_name(asked[-1])] = own
+    named = by_folder(asked)
     stored = {name: stored_name(run, out) for name, run in named.items()}
-    everything = [
-        _Job(out / (name if stored[name] in named else stored[name]), run, cost(run))
+    by_name = {
+        name: _Job(
+            out / (name if stored[name] in named else stored[name]), run, made[name], cost(run)
+        )
         for name, run in named.items()
-    ]
+    }
+    everything, paths = (
+        by_name.values(),
+        tuple(by_name[folder_name(it)].folder.path for it in asked),
+    )
     with RunFolder(out).locked():
         for job in everything:
             job.warn_of_other_settings()
         left = {job: job.work_left() for job in everything if not job.is_finished()}
         waiting = deque(sorted(left, key=lambda job: -left[job]))  # so the cores end together
         skipped, total, began = len(everything) - len(left), sum(left.values()), time.monotonic()
-        running: dict[_Job, subprocess.Popen[bytes]] = {}
+        running: dict[_Job, Child] = {}
         failed = {}
         try:
             with status_line(len(everything), skipped) as show:
@@ -132,21 +162,23 @@ def run_sweep(
                         job = waiting.popleft()
                         running[job] = job.start()
                     time.sleep(0.25)
-                    for job, process in list(running.items()):
+                    for job, child in list(running.items()):
                         left[job] = job.work_left()
-                        if process.poll() is not None:
+                        if child.process.poll() is not None:
+                            child.stop()
                             del running[job], left[job]
-                            if process.returncode:
+                            if child.process.returncode:
                                 failed[job.folder.path] = job.last_words()
                                 log.warning("%s failed: %s", job.folder.path, job.last_words())
                     eta = _time_left(sum(left.values()), total, time.monotonic() - began)
                     show(len(everything) - len(left), f"runs, {len(failed)} failed, {eta} left")
         finally:
-            for process in running.values():
-                process.terminate()
-            for process in running.values():
-                process.wait()
-    return Tally(skipped, len(everything) - skipped - len(failed), failed)
+            for child in running.values():
+                child.process.terminate()
+            for child in running.values():
+                child.process.wait()
+                child.stop()
+    return Tally(skipped, len(everything) - skipped - len(failed), failed, paths)
 
 
 def _time_left(work: float, total: float, seconds: float) -> str:

@@ -1,0 +1,118 @@
+"""What a name on the command line, or in a file, stands for: an environment or a wrapper."""
+
+import inspect
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
+
+from fednpg.errors import InputError, describe, unknown
+
+Env = gym.Env[Any, Any]
+Recipe = EnvSpec | Callable[..., Env]
+EnvLike = str | Recipe
+
+
+class Origin(Enum):
+    """Who wrote a name. A function gets the environment's arguments, and could be `os:system`."""
+
+    USER = "any function"
+    FILE = "only a function of your own, outside Python's libraries"
+    RUN = "no function"
+
+
+def recipe(env: EnvLike, origin: Origin) -> tuple[Recipe, str | None]:
+    """And the name under which a run may store it. A worker knows nothing that a script made."""
+    if isinstance(env, EnvSpec) or callable(env):
+        return env, None
+    if not isinstance(env, str):
+        raise InputError(
+            f"an environment is an id or a factory, such as lambda: MyEnv(): {env!r:.60}"
+        )
+    module, _, name = env.rpartition(":")
+    found = _imported(env) if module else None
+    if spec := _registered(name):
+        return spec, f"{module}:{spec.id}".removeprefix(":")
+    if _is_subclass(found, gym.Env):
+        return found, env  # type: ignore[return-value]
+    if not callable(found):
+        hint = f"{module} has no such function either" if module else _HINT.format(name)
+        raise InputError(f"{unknown('environment', name, gym.registry)}; {hint}")
+    if origin is Origin.RUN or (origin is Origin.FILE and not _is_users(found)):
+        raise InputError(
+            f"{env} is a function, and this file may name {origin.value}; "
+            "if you trust it, give it on the command line"
+        )
+    return found, None
+
+
+def wrapper(name: str) -> Callable[[Env], Env]:
+    found: Any = _imported(name) if ":" in name else None
+    if not _is_subclass(found, gym.Wrapper):
+        raise InputError(
+            f"{name!r} names no subclass of gymnasium.Wrapper; "
+            "write module:Class, as in gymnasium.wrappers:ClipAction"
+        )
+    try:
+        inspect.signature(found).bind(None)
+    except TypeError as error:
+        raise InputError(f"the wrapper {name} needs arguments ({error}); use a factory") from None
+    return found  # type: ignore[no-any-return]
+
+
+def is_installed(module: str) -> bool:
+    """Whether Python finds its package with no help. This runs none of its code."""
+    package = module.partition(".")[0]
+    return package in sys.modules or (bool(package) and find_spec(package) is not None)
+
+
+_HINT = "if a package registers it, name that too, as in package:{}"
+
+
+def _imported(name: str) -> object:
+    """The object that module:attribute names, or None if the module has no such thing."""
+    module = name.rpartition(":")[0]
+    if os.getcwd() not in sys.path and not is_installed(module):
+        sys.path.append(os.getcwd())
+    try:
+        import_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot import {module!r} for {name}: {describe(error)}") from error
+    try:
+        return resolve_name(name)
+    except (AttributeError, ValueError):
+        return None
+
+
+def _registered(name: str) -> EnvSpec | None:
+    """As in `gym.make`, a name with no version stands for the latest."""
+    namespace, _, task = name.rpartition("/")
+    spec = gym.registry.get(name) or gym.registry.get(
+        f"{name}-v{find_highest_version(namespace or None, task)}"
+    )
+    if spec and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
+    return spec
+
+
+def _is_subclass(found: object, base: type) -> bool:
+    return isinstance(found, type) and issubclass(found, base)
+
+
+def _is_users(function: object) -> bool:
+    if not inspect.isfunction(function):
+        return False
+    file = Path(function.__globals__.get("__file__") or sys.prefix).resolve()
+    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    return file.is_file() and not any(file.is_relative_to(Path(it).resolve()) for it in libraries)

@@ -1,0 +1,80 @@
+"""A site's card: its key for masks, signed with its certificate's, so no server can swap it."""
+
+from typing import Any
+
+import msgpack
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
+from cryptography.x509 import verification
+from cryptography.x509.oid import ExtendedKeyUsageOID
+from cryptography.x509.verification import Criticality, ExtensionPolicy
+
+from fednpg.aggregation.base import Identity
+from fednpg.aggregation.masks import Key
+from fednpg.engines.sites.credentials import AUTHORITY, Credentials, name_of
+from fednpg.errors import InputError
+
+_PURPOSE = b"fednpg key for masks\0"
+
+
+class Certified(Identity):
+    def __init__(self, credentials: Credentials, min_sites: int = 1) -> None:
+        self._credentials, self.min_sites = credentials, min_sites
+
+    def card(self, key: bytes) -> bytes:
+        private: Any = load_pem_private_key(self._credentials.key, password=None)
+        signature = private.sign(_PURPOSE + key, *_scheme(private))
+        chain = x509.load_pem_x509_certificates(self._credentials.chain)
+        card: bytes = msgpack.packb(
+            [key, signature, b"".join(it.public_bytes(Encoding.PEM) for it in chain)]
+        )
+        return card
+
+    def read(self, card: bytes) -> tuple[str, bytes]:
+        try:
+            key, signature, chain = msgpack.unpackb(card)
+            certificate, *above = x509.load_pem_x509_certificates(chain)
+            public: Any = certificate.public_key()
+            public.verify(signature, _PURPOSE + key, *_scheme(public))
+        except (ValueError, TypeError, AttributeError, InvalidSignature, UnsupportedAlgorithm):
+            raise InputError("a card is not signed by the key of its certificate") from None
+        name = name_of(certificate)
+        try:
+            self._verifier().verify(certificate, above)
+        except verification.VerificationError:
+            raise InputError(
+                f"{self._credentials.folder / AUTHORITY} does not vouch for {name!r:.70} as a "
+                "site; for masks, it must hold the authority of every site"
+            ) from None
+        return name, key
+
+    def check(self, card: bytes, name: str) -> None:
+        """As the other sites would, since one bad card must not end them."""
+        holder, key = self.read(card)
+        if holder != name:
+            raise InputError("a card is another site's")
+        Key().pair(key)
+
+    def _verifier(self) -> verification.ClientVerifier:
+        """As lenient as TLS is here, so that the certificates of a user's own authority pass."""
+        anything, either = ExtensionPolicy.permit_all(), Criticality.AGNOSTIC
+        store = verification.Store(x509.load_pem_x509_certificates(self._credentials.authority))
+        builder = verification.PolicyBuilder().store(store)
+        return builder.extension_policies(
+            ca_policy=anything.require_present(x509.BasicConstraints, either, None),
+            ee_policy=anything.may_be_present(x509.ExtendedKeyUsage, either, _may_join),
+        ).build_client_verifier()
+
+
+def _may_join(_: object, __: object, usages: x509.ExtendedKeyUsage | None) -> None:
+    if usages is not None and ExtendedKeyUsageOID.CLIENT_AUTH not in usages:
+        raise ValueError("it is a server's")
+
+
+def _scheme(key: object) -> tuple[object, ...]:
+    if isinstance(key, rsa.RSAPrivateKey | rsa.RSAPublicKey):
+        return padding.PSS(padding.MGF1(SHA256()), padding.PSS.DIGEST_LENGTH), SHA256()
+    return (ec.ECDSA(SHA256()),)

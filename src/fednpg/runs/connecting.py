@@ -1,0 +1,165 @@
+"""The call by which a program that owns its loop takes part in a federation.
+
+The site itself runs in another process, so that learning never holds this one's GIL.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from subprocess import TimeoutExpired
+from threading import Event, Thread
+from typing import Any, Self
+
+from gymnasium import Space
+
+from fednpg.collectors.base import Batch, Behaviour
+from fednpg.collectors.own_loop import Order, Recorder
+from fednpg.config import Settings, validated
+from fednpg.engines.child import Child
+from fednpg.engines.process_setup import agent_environment
+from fednpg.errors import AgentError, FedNPGError, InputError, require
+from fednpg.policy.saved import Policy, load
+from fednpg.policy.spaces import Spaces
+from fednpg.runs.learner import Commission
+
+_ENDING_SECONDS = 60.0  # for the site's folder to be written
+
+
+def connect(
+    address: str,
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    certs: str | Path,
+    out: str | Path | None = None,
+    init_policy: str | Path | Policy | None = None,
+    time_limit: int | None = None,
+    info: str | Sequence[str] = (),
+    min_steps: int = 64,
+    min_sites: int = 2,
+    log: str | Path | None = None,
+    patience: float = math.inf,
+) -> "Connected":
+    """Take part as one site, for the length of a `with` block. What is not listed is as for `join`.
+
+    Entering the block waits for a first policy, unless `out` or `init_policy` has one.
+
+    Args:
+        init_policy: What to act on until the federation's policy comes.
+        time_limit: The most steps of an episode, from which the server chooses an unset γ.
+    """
+    require("fednpg.engines.sites.credentials", "sites")
+    from fednpg.engines.sites import credentials, terms, wire
+
+    wire.split_address(address)
+    spaces = Spaces.from_description(Spaces(observation_space, action_space).describe())
+    limits = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
+    ours = validated(terms.Terms, limits | {"info": validated(Settings, {"info": info}).info})
+    first = load(init_policy) if isinstance(init_policy, str | Path) else init_policy
+    if first is not None and first.spaces != spaces:
+        raise InputError(f"init_policy has {first.spaces}, but the site has {spaces}")
+    identity = credentials.Credentials.read(certs)
+    return Connected(Commission(address, spaces, time_limit, ours, identity, out, log), first)
+
+
+class Connected:
+    """`act` and `observe` alternate, on one thread. Neither ever waits."""
+
+    def __init__(self, commission: Commission, first: Policy | None) -> None:
+        self._commission, self.policy = commission, first  # the latest that it was given
+        self._outbox: SimpleQueue[Callable[[], Batch] | None] = SimpleQueue()
+        self._recorder = Recorder(commission.spaces, self._outbox.put)
+        self._ready, self._ended, self._leaving = Event(), Event(), False
+        self._error: FedNPGError | None = None
+        if first is not None:
+            self._take(first)
+
+    @property
+    def running(self) -> bool:
+        """False once the run has finished, or the site has failed. `act` works all the same."""
+        return not self._ended.is_set()
+
+    def act(self, observation: Any) -> Any:
+        """An action drawn from the latest policy, with its exploration noise."""
+        if self._recorder.posted is None:
+            raise InputError("there is no policy yet: use `with fednpg.connect(...) as site`")
+        return self._recorder.act(observation)
+
+    def observe(
+        self,
+        reward: Any,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool,
+        info: Any = None,
+    ) -> None:
+        """What the last action led to."""
+        self._recorder.observe(reward, next_observation, terminated, truncated, info)
+
+    def __enter__(self) -> Self:
+        self._child = Child("fednpg.runs.learner:main", agent_environment(), ending="TERM")
+        self._child.connection.send(self._commission)
+        self._threads = [Thread(target=it, daemon=True) for it in (self._listen, self._send)]
+        for thread in self._threads:
+            thread.start()
+        try:
+            self._ready.wait()
+            if self._recorder.posted is None:
+                raise self._error or AgentError("the run ended before it gave this site a policy")
+        except BaseException:
+            self._close()
+            raise
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """It raises what made the site fail, if anything did."""
+        self._close()
+        if self._error and kind is None:
+            raise self._error
+
+    def _close(self) -> None:
+        self._leaving = True
+        self._outbox.put(None)
+        if self.running:
+            self._child.process.terminate()
+        with suppress(TimeoutExpired):
+            self._child.process.wait(_ENDING_SECONDS)
+        self._child.process.kill()
+        for thread in self._threads:
+            thread.join()
+        self._child.stop()
+
+    def _take(self, policy: Policy) -> None:
+        self.policy, self._recorder.posted = (
+            policy,
+            Order(Behaviour(policy.network, policy.parameters, policy.normaliser)),
+        )
+        self._ready.set()
+
+    def _listen(self) -> None:
+        """The learner's last word is its error, or None."""
+        try:
+            while (word := self._child.connection.recv()) is not None:
+                if isinstance(word, Order):
+                    self._recorder.posted = word
+                    self._ready.set()
+                elif isinstance(word, Policy):
+                    self._take(word)
+                elif isinstance(word, logging.LogRecord):
+                    if (logger := logging.getLogger(word.name)).isEnabledFor(word.levelno):
+                        logger.handle(word)
+                else:
+                    self._error = word
+        except (EOFError, OSError):
+            if not self._leaving:
+                self._error = AgentError("the site's learning process died")
+        self._ended.set()
+        self._ready.set()
+
+    def _send(self) -> None:
+        with suppress(OSError):
+            for batch in iter(self._outbox.get, None):
+                self._child.connection.send(batch())

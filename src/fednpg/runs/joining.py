@@ -1,0 +1,97 @@
+"""The call by which a Gymnasium environment takes part in a federation, as a site."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from fednpg.collectors.base import Collector
+from fednpg.collectors.environments import sources
+from fednpg.collectors.naming import Env, EnvLike
+from fednpg.collectors.survey import surveyed
+from fednpg.config import Settings, validated
+from fednpg.engines.pool import CLOSE_SECONDS
+from fednpg.errors import require
+from fednpg.runs.site_record import Joined, site_record
+
+_log = logging.getLogger(__name__)
+
+
+def join(
+    address: str,
+    env: EnvLike,
+    *,
+    certs: str | Path,
+    out: str | Path | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    wrapper: Any = (),
+    info: str | Sequence[str] = (),
+    seed: int | None = None,
+    min_steps: int = 64,
+    min_sites: int = 2,
+    log: str | Path | None = None,
+    patience: float = 3600,
+    ended: Callable[[Joined], None] | None = None,
+) -> Joined:
+    """Take part in a federation as one site, until its run has finished.
+
+    Args:
+        address: The server, as HOST:PORT.
+        env: A Gymnasium id, a factory or its module:function. It runs in this process.
+        certs: This site's folder of certificates.
+        out: The site's folder, for the latest policy and the site's own metrics.
+        env_args, wrapper: As for `train`.
+        info: The entries of `info` that the site reports if the server logs them.
+        seed: Makes the site repeatable, so whoever knows or guesses it can replay the site.
+        min_steps: The smallest batch to report on.
+        min_sites: The smallest sum to add to. With 1, the server may read this site's terms.
+        log: A file that gets a JSON line for each message sent.
+        patience: Seconds to keep dialling a server that is down.
+        ended: Called with the result, even if an error or Ctrl-C ends the site.
+    """
+    require("fednpg.engines.sites.site", "sites")
+    from fednpg.collectors.gymnasium_env import GymnasiumCollector
+    from fednpg.engines.sites import credentials, site, wire
+    from fednpg.engines.sites.terms import Terms
+
+    wire.split_address(address)
+    own = {"env_args": dict(env_args or {}), "wrapper": wrapper}
+    settings = validated(Settings, own | {"agents": 1, "info": info})
+    limits = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
+    terms = validated(Terms, limits | {"seed": seed, "info": settings.info})
+    identity, (source,) = credentials.Credentials.read(certs), sources(settings, env)
+    with ExitStack() as stack:
+        with site.explained("cannot make the environment", source.explain):
+            stack.callback(_close, made := source.make(seed))
+        with site.explained("cannot reset the environment", source.explain):
+            made, survey = surveyed(made, seed, 0)
+        if survey.fault:
+            _log.warning("%s", survey.fault)
+
+        def collector(agent: int, measured: Sequence[str | None]) -> Collector:
+            return GymnasiumCollector(made, seed, agent, measured)
+
+        record = stack.enter_context(
+            site_record(out, log, own | {"env": source.name}, survey.spaces)
+        )
+        if ended:
+            stack.callback(ended, record.joined)
+        with threadpool_limits(1):  # the shared state must come out the same everywhere
+            site.Site(survey, collector, terms, identity, record, source.explain).run(address)
+    return record.joined
+
+
+def _close(env: Env) -> None:
+    """Its work is done, and how the run ended matters more than how this does."""
+
+    def close() -> None:
+        with suppress(BaseException):
+            env.close()
+
+    closing = Thread(target=close, daemon=True)
+    closing.start()
+    closing.join(CLOSE_SECONDS)

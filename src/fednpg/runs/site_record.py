@@ -1,0 +1,178 @@
+"""What a site keeps of a federation: what it sent, its own metrics, and the latest policy."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from fednpg.config import Settings, validated
+from fednpg.errors import InputError
+from fednpg.federation import messages
+from fednpg.policy.saved import Policy, load
+from fednpg.policy.spaces import Spaces
+from fednpg.runs import trust
+from fednpg.runs.curve import draw_curve
+from fednpg.runs.folder import RunFolder, RunRecord
+from fednpg.runs.keeper import POLICY_SECONDS
+from fednpg.runs.metrics import Metrics, read_metrics
+from fednpg.runs.watchers import LOG_SECONDS
+from fednpg.storage.files import as_path, check_replaceable
+
+if TYPE_CHECKING:
+    from fednpg.algorithms.base import Shared
+    from fednpg.federation.agent import Agent, Work
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(repr=False)
+class Joined:
+    """A site's part in a run."""
+
+    path: Path | None  # the site's folder
+    policy: Policy | None = None  # the latest that it was sent
+    metrics: list[Metrics] = field(default_factory=list)  # of its own batches
+    messages: Counter[str] = field(default_factory=Counter)  # that it sent, by kind
+    sizes: Counter[str] = field(default_factory=Counter)  # their bytes
+
+    def __repr__(self) -> str:
+        return (
+            f"Joined({self.path}, {len(self.metrics)} batches, {self.sizes.total():,} bytes sent)"
+        )
+
+
+class SiteRecord:
+    def __init__(self, folder: RunFolder | None, own: dict[str, Any], file: TextIO | None) -> None:
+        """`own` is the settings that say what the site's environment is."""
+        self._folder, self._own, self._file = folder, own, file
+        self.joined = Joined(folder.path if folder else None)
+        self.on_policy: Callable[[Policy], None] | None = None
+        if folder and folder.config.exists():
+            self.joined.metrics = read_metrics(folder.metrics)
+            folder.rewrite_metrics(self.joined.metrics)
+            self.joined.policy = load(folder.policy) if folder.policy.exists() else None
+        self._agent: Agent | None = None
+        self._work: Work | None = None  # the batch that has no line of metrics yet
+        self._shared: Shared[Any] | None = None
+        self._up = self._down = 0  # since the last line
+        self._clock = self._shown = self._written = time.monotonic()
+
+    def greeted(self, hello: bytes) -> None:
+        self._tally("Hello", len(hello))
+
+    def replied(self, agent: "Agent", request: bytes, reply: bytes) -> None:
+        if agent.work is not self._work:
+            self._log_batch()
+        if agent is not self._agent:
+            self._agent, self._shared = agent, agent.rules.initial
+            self._describe(agent)
+        self._work, self._up, self._down = (
+            agent.work,
+            self._up + len(reply),
+            self._down + len(request),
+        )
+        self._tally(messages.kind(reply).__name__, len(reply))
+        self._take_policy(wait=POLICY_SECONDS)
+
+    def close(self) -> None:
+        self._log_batch()
+        self._take_policy(wait=0)
+        if self._folder and self.joined.metrics:
+            draw_curve(self.joined.metrics, self._folder.curve)
+
+    def _describe(self, agent: "Agent") -> None:
+        """As a run of one agent, which `evaluate`, `report` and `--config` can read."""
+        if self._folder:
+            learning = agent.rules.learning
+            alone = {"agents": 1, "steps": learning.steps_of(agent.index), "secure": None}
+            settings = validated(Settings, learning.model_dump() | alone | self._own)
+            seals = trust.seals_of_code(settings)
+            self._folder.write_record(
+                RunRecord.new(agent.rules.network.size, site=True, seals=seals)
+            )
+            self._folder.write_settings(settings)
+
+    def _take_policy(self, wait: float) -> None:
+        if (agent := self._agent) is None:
+            return
+        shared, joined = agent.replica.shared, self.joined
+        if shared is not self._shared:
+            batch = joined.metrics[-1].env_steps / len(joined.metrics) if joined.metrics else 0
+            samples = (shared.iteration - 1) * agent.rules.learning.agents * batch  # an estimate
+            self._shared, joined.policy = shared, agent.rules.policy(shared, samples)
+            if self.on_policy:
+                self.on_policy(joined.policy)
+        if self._folder and joined.policy and time.monotonic() - self._written >= wait:
+            joined.policy.write(self._folder.policy)
+            self._written = time.monotonic()
+
+    def _log_batch(self) -> None:
+        (work, agent), self._work = (self._work, self._agent), None
+        before, self._clock = self._clock, time.monotonic()
+        if work is None or agent is None:
+            return
+        history, episodes = self.joined.metrics, work.episodes
+        totals = history[-1] if history else Metrics.before_any()
+        history.append(
+            Metrics(
+                iteration=len(history) + 1,
+                return_mean=episodes.mean_return,
+                episodes=int(episodes.ended),
+                kl=work.trial.kl,
+                agents=(agent.index,),
+                env_steps=totals.env_steps + len(work.valuation.advantages),
+                bytes_up=totals.bytes_up + self._up,
+                bytes_down=totals.bytes_down + self._down,
+                seconds=round(totals.seconds + self._clock - before, 4),
+                gain=work.trial.gain,
+                agent_returns=(episodes.mean_return,),
+                info=episodes.means(agent.rules.learning.measured),
+            )
+        )
+        self._up = self._down = 0
+        if self._folder:
+            self._folder.append_metrics(history[-1])
+
+    def _tally(self, kind: str, size: int) -> None:
+        joined = self.joined
+        joined.messages[kind] += 1
+        joined.sizes[kind] += size
+        if self._file:
+            line = {"time": round(time.time(), 3), "kind": kind, "bytes": size}
+            print(json.dumps(line), file=self._file, flush=True)
+        if time.monotonic() - self._shown >= LOG_SECONDS:
+            self._shown, total = time.monotonic(), f"{joined.sizes.total():,}"
+            log.info("sent %d reports, and %s bytes in all", joined.messages["Report"], total)
+
+
+@contextmanager
+def site_record(
+    out: str | Path | None, sent: str | Path | None, own: dict[str, Any], spaces: Spaces
+) -> Iterator[SiteRecord]:
+    """A site's folder is carried on. Whatever ends the block, the folder is then current."""
+    folder, path = None if out is None else RunFolder(out), None if sent is None else as_path(sent)
+    if path and path.is_file():
+        check_replaceable(path, "a site's log", _is_log)
+    with ExitStack() as stack:
+        if folder:
+            if not (
+                folder.config.exists() and folder.record.exists() and folder.read_record().site
+            ):
+                folder.check_unused()
+            elif folder.policy.exists() and (kept := load(folder.policy).spaces) != spaces:
+                raise InputError(f"{folder.policy} has {kept}, but the site has {spaces}")
+            stack.enter_context(folder.locked())
+        record = SiteRecord(folder, own, stack.enter_context(path.open("a")) if path else None)
+        stack.callback(record.close)
+        yield record
+
+
+def _is_log(path: Path) -> bool:
+    with path.open("rb") as file, suppress(ValueError, TypeError):
+        return set(json.loads(file.readline(200))) == {"time", "kind", "bytes"}
+    return False

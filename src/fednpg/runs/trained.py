@@ -1,0 +1,103 @@
+"""The calls that use a trained policy: `evaluate` and `export`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fednpg.arguments import merged
+from fednpg.collectors.environments import Envs, Source, sources, stored_names
+from fednpg.collectors.episodes import MAX_EPISODE_STEPS, Trial
+from fednpg.config import Settings, validated
+from fednpg.errors import InputError
+from fednpg.policy.onnx_export import export_onnx
+from fednpg.policy.saved import Policy, load
+from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator
+from fednpg.runs.folder import RunFolder
+from fednpg.runs.trust import Trust
+from fednpg.runs.video import recording
+from fednpg.storage.files import as_path
+
+MAX_EPISODES = 1_000_000
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    path: str | Path | Policy,
+    *,
+    episodes: int = 10,
+    deterministic: bool = True,
+    env: Envs | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    wrapper: Any = None,
+    info: str | Sequence[str] | None = None,
+    video: str | Path | None = None,
+    seed: int = FIRST_SEED,
+    max_steps: int | None = None,
+    timeout: float | None = None,
+) -> Evaluation:
+    """Run a policy for some episodes.
+
+    Args:
+        path: A run folder, a policy file or a `Policy`.
+        episodes: More are run if more agents differ.
+        deterministic: Whether to take the likeliest action, or draw one.
+        env: An id or a factory, or one per agent, in place of the run's own.
+        env_args: Laid over the run's own.
+        wrapper, info, timeout: In place of the run's own settings.
+        video: An .mp4 or .gif file to record to.
+        seed: That of the first episode.
+        max_steps: The cap on an episode. Unset: its time limit, or 10,000.
+    """
+    if not 1 <= episodes <= MAX_EPISODES or seed < 0 or (max_steps is not None and max_steps < 1):
+        raise InputError(
+            f"episodes must be 1 to {MAX_EPISODES:,}, seed 0 or more, and max_steps 1 or more"
+        )
+    policy = path if isinstance(path, Policy) else load(path)
+    given = {"wrapper": wrapper, "info": info, "timeout": timeout}
+    settings, made = _environments(path, env, {k: it for k, it in given.items() if it is not None})
+    extra = dict(env_args or {}) | ({"render_mode": "rgb_array"} if video else {})
+    changed = {id(it): replace(it, arguments=merged(it.arguments, extra)) for it in made}
+    seeds = range(seed, seed + episodes)
+    trial = Trial(policy, seeds, deterministic, max_steps, measured=settings.measured)
+    with (
+        recording(as_path(video)) if video else nullcontext() as film,
+        Evaluator([changed[id(it)] for it in made], settings) as evaluator,
+    ):
+        result = evaluator.run(trial, film)
+    if result.capped:
+        text = "%d of %d episodes were stopped at the cap of %d steps"
+        log.warning(text, result.capped, len(result.returns), max_steps or MAX_EPISODE_STEPS)
+    return result
+
+
+def export(path: str | Path | Policy, onnx: str | Path) -> Path:
+    """Write a policy as ONNX, with its normaliser and action bounds."""
+    if (file := as_path(onnx)).suffix in (".safetensors", ".toml", ".jsonl", ".json"):
+        raise InputError(f"{file} is named like a file of a run; name it *.onnx")
+    export_onnx(path if isinstance(path, Policy) else load(path), file)
+    return file
+
+
+def _environments(
+    path: str | Path | Policy, env: Envs | None, changes: dict[str, Any]
+) -> tuple[Settings, list[Source]]:
+    """Another environment keeps the run's wrappers. A factory, given again, keeps its arguments."""
+    stored = validated(Settings, changes)
+    if not isinstance(path, Policy):
+        folder = RunFolder(path if as_path(path).is_dir() else as_path(path).parent)
+        if folder.config.exists() and (env is None or folder.record.exists()):
+            stored = folder.read_settings(**changes)
+            Trust(folder).check_code(stored, {*changes, *(["env"] if env is not None else [])})
+    if env is None:
+        if stored.env is None:
+            raise InputError(f"{path} does not name its environment; give one with --env")
+        return stored, sources(stored)
+    count = len(env) if isinstance(env, list | tuple) else 1
+    bare = stored.model_copy(update={"agents": count, "env_args": {}, "agent_env_args": ()})
+    made = sources(bare, env)
+    again = stored.has_arguments and stored.env is None and stored_names(made) is None
+    return (stored, sources(stored, env)) if again else (bare, made)

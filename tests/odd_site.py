@@ -1,0 +1,74 @@
+"""The fednpg command, with a site that misbehaves or is watched. The first argument says how.
+
+die:KIND:K    it is killed by a request of that kind in iteration K
+drop          every third iteration it hangs up, each time one exchange later
+late:S        from iteration 3 on, each report takes S seconds
+rubbish       from iteration 3 on, its reports have the right size and random content
+watch:FILE    it writes each part of a mask, and each batch's cohort, to the file
+"""
+
+import hashlib
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+
+from fednpg.cli import main
+from fednpg.engines.process_setup import prepare_this_process
+
+prepare_this_process()
+
+from fednpg.aggregation.masks import Masks  # noqa: E402
+from fednpg.engines.sites.dial import Connection  # noqa: E402
+from fednpg.federation import messages  # noqa: E402
+from fednpg.federation.agent import Agent  # noqa: E402
+
+how, *details = sys.argv.pop(1).split(":")
+handle, send, draw, dropped = Agent.handle, Connection.send, Masks._next, []
+
+
+def note(*words):
+    with open(details[0], "a") as file:
+        print(*words, file=file)
+
+
+def odd_handle(agent, request):
+    reply = handle(agent, request)
+    iteration, report = agent.replica.shared.iteration, messages.kind(reply) is messages.Report
+    if how == "die" and [messages.kind(request).__name__, str(iteration)] == details:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "late" and report and iteration >= 3:
+        time.sleep(float(details[0]))
+    if how == "rubbish" and report and iteration >= 3:
+        message = messages.unpack(reply)
+        return messages.pack(reply[:3], replace(message, sealed=os.urandom(len(message.sealed))))
+    if how == "watch" and report:
+        batch = hashlib.sha256(agent.work.valuation.batch.rewards).hexdigest()
+        note("batch", batch, messages.unpack(request).roll[4:].hex())
+    return reply
+
+
+def odd_send(stream, reply):
+    stream.reports = getattr(stream, "reports", 0) + (
+        reply[3] == messages.KINDS.index(messages.Report)
+    )
+    if stream.reports == 3 and messages.exchange_of(reply[:3]) == len(dropped):
+        dropped.append(reply)
+        print("dropped at", messages.kind(reply).__name__, file=sys.stderr, flush=True)
+        raise ConnectionError
+    send(stream, reply)
+
+
+def watched(masks, size):
+    for adds, part in draw(masks, size):
+        note("mask", *(part[at : at + 8].hex() for at in range(len(part) - 7)[:24]))
+        yield adds, part
+
+
+Agent.handle = odd_handle
+if how == "drop":
+    Connection.send = odd_send
+if how == "watch":
+    Masks._next = watched
+main()
