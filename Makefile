@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint pins settings
+.PHONY: run test test-slow test-floors lint pins settings
 
 run: .venv/.run
 	$(BIN)/fednpg train Hopper-v5 --iterations 500
@@ -13,6 +13,17 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m "slow and not ray"
 	tests/loopback-only $(BIN)/pytest -q -m ray
+
+# The quick tests, with every dependency at the floor that pyproject.toml gives it.
+test-floors: .venv-floors/.test
+	.venv-floors/bin/pytest -q -n auto -m "not slow" -W ignore
+
+.venv-floors/.test: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-floors
+	sed -n '/^dependencies/,$$p' pyproject.toml | grep -oE '"[^">]+>=[0-9.]+' \
+		| sed -E 's/"//; s/\[.*\]//; s/>=/==/' > .venv-floors/floors.txt
+	.venv-floors/bin/pip install -q -c .venv-floors/floors.txt -e '.[test]'
+	touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -14,9 +14,8 @@ import psutil
 from commands import free_port, pace, scratch, trained
 from tables import listed, write_table
 
-from fednpg.collectors.environments import Source, recipe
+import fednpg
 from fednpg.engines.process_setup import prepare_this_process
-from fednpg.engines.sites.credentials import Credentials
 
 ENV = "Hopper-v5"
 ROUNDS = 3
@@ -46,14 +45,12 @@ def pace_row(name, remote, settings):
 
 
 def load_row(count, algo, iterations):
-    from fednpg.engines.sites.site import Site, Terms  # JAX reads its settings on import
-
     with ThreadPoolExecutor(count) as threads, scratch() as place:
         folders, port = place.certify(count), free_port()
         server = place.serve(port, agents=count, algo=algo, steps=32, iterations=iterations + 5)
         for folder in folders:
-            site = Site(Source(recipe(ENV), {}), Terms(min_steps=32), lambda kind, size: None)
-            threads.submit(site.run, f"127.0.0.1:{port}", Credentials.read(folder), 20)
+            terms = {"certs": folder, "min_steps": 32, "patience": 20}
+            threads.submit(fednpg.join, f"127.0.0.1:{port}", ENV, **terms)
         watched, marks = psutil.Process(server.pid), []
         for iteration in (3, 3 + iterations):
             while (done := len(place.metrics)) < iteration and server.poll() is None:

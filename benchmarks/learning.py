@@ -19,7 +19,7 @@ def row(env, name, records):
         "env": env,
         "settings": name,
         "algo": records[0].settings.algo,
-        "steps": records[0].history[-1].env_steps,
+        "steps": int(records[0].history["env_steps"][-1]),
         "final_return": round(mean(finals), 1),
         "final_seeds": listed(finals),
     }

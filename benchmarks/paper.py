@@ -3,13 +3,6 @@
 Name a task and some of its experiments, or none for all that the tier runs on it:
 
     python benchmarks/paper.py Swimmer-v4 agents selection
-
-A Humanoid run takes two hours, so that part can be run some algorithms at a time. Their curves are
-then kept, and drawn together with those that were kept before:
-
-    python benchmarks/paper.py Humanoid-v4 algorithms --only fednpg-admm fednpg-cg
-
-With no name after `--only`, nothing is run and the kept curves are drawn.
 """
 
 import argparse
@@ -17,12 +10,11 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import curves
 from studies import FIGURES, carry_out
 from tables import FOLDER, listed, write_table
 
 from fednpg.studies import tiers
-from fednpg.studies.paper import NAMES, write_experiments
+from fednpg.studies.paper import write_experiments
 from fednpg.studies.statistics import final_return
 
 TIER = "standard"
@@ -47,16 +39,8 @@ def every_seed(records):
     ]
 
 
-def in_part(wanted, algorithms):
-    chosen = [run for runs in wanted.values() for run in runs if run.algo in algorithms]
-    for record in carry_out({"chosen": chosen})["chosen"]:
-        curves.keep(record)
-    return {name: curves.kept(runs) for name, runs in wanted.items()}
-
-
-def make(task, names, only):
-    prefix, wanted = f"paper-{task.lower()}", plan(task, names)
-    done = carry_out(wanted) if only is None else in_part(wanted, only)
+def make(task, names):
+    prefix, done = f"paper-{task.lower()}", carry_out(plan(task, names))
     for name, records in done.items():
         if records and name != "uplink":  # its runs last one iteration
             write_table(f"{prefix}-{name}-seeds", every_seed(records))
@@ -71,5 +55,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("task")
     parser.add_argument("names", nargs="*", metavar="experiment")
-    parser.add_argument("--only", nargs="*", choices=NAMES)
     make(**vars(parser.parse_args()))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,11 @@ def run(language, code, folder):
     return done.stdout
 
 
+def together(lines):
+    started = "".join(f"timeout 200 {line} & ids+=($!)\n" for line in lines)
+    return started + 'for id in "${ids[@]}"; do wait "$id"; done\n'
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "product"),
@@ -44,14 +50,23 @@ def test_a_page_runs_from_top_to_bottom(page, product, tmp_path):
 
 @pytest.mark.slow
 def test_the_deployment_guide_runs_on_three_terminals(tmp_path):
-    certify, terminals, revoke = (
+    certify, terminals, *others = (
         code for kind, code in blocks("docs/deployment.md") if kind == "sh"
     )
     lines = terminals.replace("7070", str(free_port())).splitlines()
-    together = "".join(f"timeout 200 {line} & ids+=($!)\n" for line in lines)
-    together += 'for id in "${ids[@]}"; do wait "$id"; done\n'
-    assert run("sh", certify + together + revoke, tmp_path).count("Report") == 2
+    assert run("sh", certify + together(lines) + "".join(others), tmp_path).count("Report") == 2
     assert len((tmp_path / "runs/sites/metrics.jsonl").read_text().splitlines()) == 10
+    assert (tmp_path / "runs/north/policy.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_program_with_its_own_loop_runs_as_it_says_and_improves(tmp_path):
+    source = shutil.copy(ROOT / "examples/own_loop.py", tmp_path)
+    text = Path(source).read_text().replace("7070", str(free_port()))
+    certify, *terminals = re.findall(r"^(?:fednpg|python) .*", text, re.M)
+    output = run("sh", f"{certify}\n{together(terminals)}", tmp_path)
+    pairs = re.findall(r"error: ([\d.]+) at first, ([\d.]+) at last", output)
+    assert [float(after) < float(before) / 2 for before, after in pairs] == [True] * 2
 
 
 @pytest.mark.slow

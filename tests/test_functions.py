@@ -68,7 +68,9 @@ def test_a_sweep_takes_a_dict_and_a_lambda_and_its_curves_go_into_pandas(tmp_pat
 
 @pytest.mark.slow
 def test_the_runs_of_a_killed_sweep_end_and_are_saved(spawn, tmp_path):
-    (tmp_path / "a.toml").write_text('env = "toys:Target-v0"\nagents = 1\niterations = 1000000')
+    (tmp_path / "a.toml").write_text(
+        'env = "toys:Target-v0"\nagents = 1\niterations = 1000000\n[grid]\nseed = [0]'
+    )
     sweep = spawn("sweep", "a.toml", "--out=out")
     (path,) = wait_until(lambda: [it for it in tmp_path.glob("out/toys*") if logged(it)])
     below = psutil.Process(sweep.pid).children(recursive=True)

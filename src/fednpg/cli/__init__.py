@@ -31,13 +31,13 @@ def main() -> None:
 
 def _run() -> int | None:
     """The slow imports come only now, when Ctrl-C is handled."""
-    import typer
-
     from fednpg.cli.app import app
 
     try:
         code: int | None = app(sys.argv[1:] or ["--help"], "fednpg", standalone_mode=False)
-    except typer.TyperException as error:
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Click's errors, which Typer may have a copy of
+            raise
         raise InputError(error.format_message()) from None
     return code
 

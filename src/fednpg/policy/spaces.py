@@ -191,7 +191,9 @@ def _rebuild(fields: dict[str, Any]) -> Space[Any]:
             low, high = (np.array(fields[bound], fields["dtype"]) for bound in ("low", "high"))
             return Box(low, high, dtype=fields["dtype"])
         case "Discrete":
-            return Discrete(fields["n"], start=fields["start"], dtype=fields["dtype"])
+            # Older releases of Gymnasium take no dtype.
+            other = {} if fields["dtype"] == "int64" else {"dtype": fields["dtype"]}
+            return Discrete(fields["n"], start=fields["start"], **other)
         case "MultiDiscrete":
             return MultiDiscrete(fields["n"], start=fields["start"], dtype=fields["dtype"])
     raise ValueError(f"unknown space {fields['type']!r:.40}")

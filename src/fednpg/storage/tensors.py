@@ -39,7 +39,7 @@ def load_tree(path: Path, kind: str) -> tuple[Saved, Any]:
             if header.get("kind") != kind:
                 raise InputError(f"{path} is not a fednpg {kind}")
             check_version(path, header.get("format_version"))
-            leaves = file.get_tensors()
+            leaves = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
         raise InputError(f"{path} is truncated, or is not a fednpg {kind} ({error})") from error
     old, stated = header["format_version"] == 1, header.pop("sha256", None)

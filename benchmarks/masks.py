@@ -1,0 +1,152 @@
+"""What masks cost, with 8 sites on Hopper. Name the parts, or none for all:
+
+    python benchmarks/masks.py returns pace masking acting
+
+`returns` runs on one machine with --secure, which gives the same run as seeded sites do. The other
+parts are timings, and need an idle machine.
+"""
+
+import sys
+import time
+from contextlib import suppress
+from statistics import mean, median
+
+import gymnasium as gym
+import numpy as np
+from commands import free_port, pace, scratch
+from lean import BASELINE
+from studies import carry_out, seeded
+from tables import listed, write_table
+
+import fednpg
+from fednpg.aggregation import roll
+from fednpg.aggregation.base import Identity, Round
+from fednpg.aggregation.layout import NOTHING
+from fednpg.federation.rules import Rules
+from fednpg.federation.terms import TRIAL
+from fednpg.policy.spaces import Spaces
+from fednpg.presets import resolve
+from fednpg.studies.statistics import final_return
+
+ENV, SITES, ROUNDS = "Hopper-v5", 8, 3
+ALGORITHMS = ("fednpg-admm", "fednpg-lean")
+
+
+def traffic(records):
+    """Per site and iteration."""
+    totals = [it.history["bytes_up"][-1] + it.history["bytes_down"][-1] for it in records]
+    return mean(totals) / (SITES * len(records[0].history))
+
+
+def returns():
+    plan = {(algo, False): seeded(ENV, algo=algo) for algo in ALGORITHMS}
+    plan |= {(algo, True): seeded(ENV, algo=algo, secure=True) for algo in ALGORITHMS}
+    records = carry_out(plan | {"baseline": seeded(ENV, **BASELINE)})
+    rows = []
+    for algo, secure in sorted(plan):
+        finals = [final_return(it.history) for it in records[algo, secure]]
+        sent = traffic(records[algo, secure])
+        rows.append(
+            {
+                "algo": algo,
+                "masked": secure,
+                "final_return": round(mean(finals)),
+                "final_seeds": listed(finals),
+                "bytes_per_site_and_iteration": round(sent),
+                "times_fewer_than_algorithm_1": round(traffic(records["baseline"]) / sent, 2),
+            }
+        )
+    write_table("masks-returns", rows)
+
+
+def paces():
+    """The sites stay, and a new server takes over from the last for each round."""
+    rounds = {(algo, secure): [] for algo in ALGORITHMS for secure in (False, True)}
+    with scratch() as place:
+        port = free_port()
+        for site in place.certify(SITES):
+            place.start("join", f"127.0.0.1:{port}", ENV, certs=site, min_sites=1)
+        for number, (algo, secure) in enumerate(list(rounds) * ROUNDS):
+            history = []
+
+            def stop(metrics, history=history):
+                history.append(metrics)
+                if len(history) == 33:
+                    raise TimeoutError  # a run that finished would send the sites home
+
+            options = {"algo": algo, "secure": secure, "callback": stop, "progress": False}
+            with suppress(TimeoutError):
+                where = f"127.0.0.1:{port}", place.path / "certs/server"
+                fednpg.serve(*where, out=place.path / str(number), **options)
+            rounds[algo, secure].append(pace(history))
+    rows = [
+        {
+            "algo": algo,
+            "share_of_plain": round(median(rounds[algo, True]) / median(rounds[algo, False]), 2),
+            "masked_rounds": listed(rounds[algo, True]),
+            "plain_rounds": listed(rounds[algo, False]),
+        }
+        for algo in ALGORITHMS
+    ]
+    write_table("masks-pace", rows)
+
+
+def masking_row(algo, sites=64):
+    """One site seals terms of every size that an iteration has, with the normaliser's moments."""
+    env, random = gym.make(ENV), np.random.default_rng(0)
+    spaces = Spaces(env.observation_space, env.action_space)
+    settings = resolve({"algo": algo, "agents": sites}).settled(0.995, spaces, served=True)
+    rules = Rules(settings.learning, spaces)
+    sealers = [rules.aggregation.sealer(agent, Identity()) for agent in range(sites)]
+    sealers[0].meet(list(enumerate([it.introduce() for it in sealers])))
+    asked = [rules.summary(8), rules.algorithm.uplink(8), *[rules.vector] * (algo == "fednpg-admm")]
+    asked += [TRIAL] * 3
+    asked += [NOTHING] * (len(rules.stages) - len(asked))
+    layouts = [rules.reply(it, at if rules.stages else None) for at, it in enumerate(asked)]
+    terms = [it.build(*(random.normal(size=slot.length) for slot in it.slots)) for it in layouts]
+    times = []
+    for attempt in range(30):
+        began = time.perf_counter()
+        sealers[0].begin(roll.pack(attempt, range(sites), sites))
+        for at, (term, layout) in enumerate(zip(terms, layouts, strict=True)):
+            sealed = sealers[0].seal(term, layout, Round(8, at))
+            if vectors := sum(bool(it.numbers and not it.exact) for it in layout.slots):
+                sealed.rest(np.ones(vectors, "<f4").tobytes())
+        times.append(time.perf_counter() - began)
+    return {"algo": algo, "sites": sites, "milliseconds": round(1e3 * median(times), 1)}
+
+
+def masking():
+    write_table("masks-masking", [masking_row(algo) for algo in ALGORITHMS])
+
+
+def acting():
+    """One site is a program whose loop pauses for a millisecond. The other seven run flat out."""
+    env, times = gym.make(ENV), []
+    with scratch() as place:
+        (ours, *others), port = place.certify(SITES), free_port()
+        place.serve(port, iterations=30)
+        for site in others:
+            place.start("join", f"127.0.0.1:{port}", ENV, certs=site)
+        spaces = env.observation_space, env.action_space
+        with fednpg.connect(f"127.0.0.1:{port}", *spaces, certs=ours) as site:
+            observation, _ = env.reset()
+            while site.running:
+                began = time.perf_counter()
+                action = site.act(observation)
+                times.append(1e3 * (time.perf_counter() - began))
+                observation, reward, terminated, truncated, _ = env.step(action)
+                site.observe(reward, observation, terminated, truncated)
+                if terminated or truncated:
+                    observation, _ = env.reset()
+                time.sleep(1e-3)
+    marks = {f"percentile_{it}_ms": round(np.percentile(times, it), 3) for it in (50, 99, 100)}
+    write_table(
+        "masks-acting", [{"actions": len(times), "iterations": site.policy.iterations} | marks]
+    )
+
+
+if __name__ == "__main__":
+    parts = {"returns": returns, "pace": paces, "masking": masking, "acting": acting}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
