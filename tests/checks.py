@@ -13,6 +13,12 @@ def outcome(path, **ignored):
     return policy, [replace(metrics, seconds=0, **ignored) for metrics in history]
 
 
+def float64():
+    import jax
+
+    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)()  # it has moved
+
+
 def logged(path):
     return read_metrics(path / "metrics.jsonl")
 

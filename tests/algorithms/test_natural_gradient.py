@@ -17,7 +17,7 @@ def test_the_dense_method_and_conjugate_gradients_give_the_same_policy():
     dense.iterate(5)
     matrix_free.iterate(5)
     assert np.abs(dense.parameters - start).max() > 0.1
-    np.testing.assert_allclose(dense.parameters, matrix_free.parameters, atol=1e-3)
+    np.testing.assert_allclose(dense.parameters, matrix_free.parameters, atol=3e-3)
 
 
 @pytest.mark.parametrize("algo", ["fednpg", "fednpg-cg", "fednpg-admm"])

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from checks import float64
 
 from fednpg.aggregation.layout import Nothing
 from fednpg.algorithms.base import Shared
@@ -57,7 +58,7 @@ def test_products_equal_the_dense_fisher_matrix_and_the_hessian_of_the_kl(name):
     problem = make_problem(network)
     products = np.array([problem.fisher(unit) for unit in np.eye(network.size)])
     dense = dense_fisher(network, problem.parameters, problem.inputs)
-    with jax.enable_x64():
+    with float64():
         start, inputs = problem.parameters.astype(float), problem.inputs.astype(float)
 
         def kl(new):

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from checks import float64
 from federations import Federation
 from gymnasium.spaces import Box
 from toys import Counter
@@ -35,7 +36,7 @@ def test_its_direction_and_step_are_the_dense_solutions(activation):
     *_, (warm, _) = fits(critic, critic.initial)
     _, (descended, _), (weighed, _), *_ = fits(critic, warm.state)
     mlp, state = critic.mlp, descended.state
-    with jax.enable_x64():
+    with float64():
         start, inputs = state.parameters.astype(float), STATES.astype(float)
         values = lambda it: mlp.apply(mlp.unflatten(it), inputs, jax.numpy)[:, 0]  # noqa: E731
         jacobian = np.array(jax.jacfwd(values)(start))

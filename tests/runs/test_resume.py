@@ -15,6 +15,7 @@ import fednpg
 CHECKPOINT = "checkpoint.safetensors"
 
 
+@pytest.mark.slow
 def test_after_sigkill_at_any_moment_a_resume_equals_a_run_left_alone(spawn, train, tmp_path):
     """With a checkpoint every other iteration, many kills fall while one is being written."""
     path, moments = tmp_path / "killed", random.Random(0)
@@ -146,7 +147,7 @@ def test_a_resume_refuses_to_shorten_a_run_or_change_what_it_learns(train):
     with pytest.raises(fednpg.InputError, match="cannot change rho"):
         fednpg.resume(path, rho=0.5)
     config = path / "config.toml"
-    config.write_text(config.read_text().replace("rho = 0.1", "rho = 0.5"))
+    config.write_text(config.read_text().replace("rho = 0.05", "rho = 0.5"))
     with pytest.raises(fednpg.InputError, match="changes rho"):
         fednpg.resume(path)
     assert outcome(path) == before

@@ -21,6 +21,7 @@ iterations = 200
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failed_run_and_an_interruption(spawn, train, tmp_path):
     grids = '[[grid]]\nenv_args = [{fault = "raise"}]\n[[grid]]\nseed = [1, 2]'
     (tmp_path / "sweep.toml").write_text(SETTINGS + grids)
@@ -76,7 +77,7 @@ def test_a_sweep_says_when_a_kept_run_had_other_defaults(command, train, tmp_pat
     code, out, err = command("sweep", "sweep.toml", "--out=out")
     assert code == 0
     assert "2 done before" in out
-    assert f"{other.name} has delta = 0.5, not 0.04. Move" in err
+    assert f"{other.name} has delta = 0.5, not 0.05. Move" in err
     assert same.name not in err
 
 

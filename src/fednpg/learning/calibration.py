@@ -19,7 +19,7 @@ from fednpg.collectors.base import Batch
 UNIT_GAP = math.log(2)  # from the federation's typical change of reward
 OFFSET_GAP = 0.5  # from the federation's mean advantage, in its standard deviations
 EVIDENCE = 8  # episodes, over two batches or more, for which a gap must last
-UNIT_WINDOW = 40  # episodes, and at least 10 batches; later gaps come from learning, not units
+
 _STEPS_PER_EPISODE = 1000  # so that an endless task gives evidence too
 
 
@@ -63,30 +63,34 @@ class Standard(NamedTuple):
 
 
 class Streak(NamedTuple):
-    """The batches in a row in which a gap was wide, and on one side."""
+    """The gaps of some batches in a row."""
 
     total: float = 0.0
     batches: float = 0.0
     episodes: float = 0.0
 
     def extended(self, gap: float, wide: bool, episodes: float) -> "Streak":
+        """For as long as they are wide, and on one side."""
         if not wide:
             return Streak()
-        past = self if self.total * gap > 0 else Streak()
-        return Streak(past.total + gap, past.batches + 1, past.episodes + episodes)
+        return (self if self.total * gap > 0 else Streak()).plus(gap, episodes)
+
+    def plus(self, gap: float, episodes: float) -> "Streak":
+        return Streak(self.total + gap, self.batches + 1, self.episodes + episodes)
 
     @property
-    def proven(self) -> float:
-        """The mean gap once it has lasted, and zero until then."""
-        lasted = self.batches >= 2 and self.episodes >= EVIDENCE
-        return float(self.total / self.batches) if lasted else 0.0
+    def lasted(self) -> bool:
+        return self.batches >= 2 and self.episodes >= EVIDENCE
+
+    @property
+    def mean(self) -> float:
+        return float(self.total / self.batches)
 
 
 class Calibration(NamedTuple):
     log_unit: float = 0.0
     offset: float = 0.0
-    seen: Streak = Streak()  # all its batches
-    of_unit: Streak = Streak()
+    of_unit: Streak = Streak()  # once it has lasted, the unit is final
     of_offset: Streak = Streak()
 
     @property
@@ -97,15 +101,15 @@ class Calibration(NamedTuple):
         """`lever` is how far the mean advantage falls when the offset rises by one."""
         steps = len(batch.rewards)
         episodes = len(batch.returns) + steps / _STEPS_PER_EPISODE
-        seen, of_unit = self.seen.extended(1, True, episodes), self.of_unit
-        if own.changing and (seen.batches <= 10 or seen.episodes <= UNIT_WINDOW):
-            gap = own.log_change - standard.log_change
-            of_unit = of_unit.extended(gap, abs(gap) > UNIT_GAP, episodes)
-        if of_unit.proven:
-            return Calibration(self.log_unit + of_unit.proven, seen=seen)
+        of_unit = self.of_unit
+        # A unit shows from the start. A later gap comes from learning, and must keep its weight.
+        if own.changing and not of_unit.lasted:
+            of_unit = of_unit.plus(own.log_change - standard.log_change, episodes)
+            if of_unit.lasted and abs(of_unit.mean) > UNIT_GAP:
+                return Calibration(self.log_unit + of_unit.mean)
         gap = own.advantages / steps - standard.centre
         wide = lever > 0 and abs(gap) > OFFSET_GAP * standard.scale > 0
         of_offset = self.of_offset.extended(gap / (lever or 1), wide, episodes)
-        if of_offset.proven:
-            return Calibration(self.log_unit, self.offset + of_offset.proven, seen, of_unit)
-        return Calibration(self.log_unit, self.offset, seen, of_unit, of_offset)
+        if of_offset.lasted:
+            return Calibration(self.log_unit, self.offset + of_offset.mean, of_unit)
+        return Calibration(self.log_unit, self.offset, of_unit, of_offset)

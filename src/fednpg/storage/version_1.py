@@ -73,7 +73,7 @@ def _agent(saved: Saved, features: int, algo: str) -> Saved:
         "state": {
             "algorithm": _adam(saved["state"]) if algo == "fedppo" else saved.get("state", {}),
             "increments": increments | {"samples": _ZERO, "wild": _ZERO},
-            "calibration": calibration | dict.fromkeys(("seen", "of_unit", "of_offset"), streak),
+            "calibration": calibration | dict.fromkeys(("of_unit", "of_offset"), streak),
         },
         "replica": {"shared": _shared(saved, features, algo), "heard": _packed([b""])},
     }
