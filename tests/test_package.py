@@ -30,4 +30,5 @@ def test_an_installed_copy_trains(origin, tmp_path):
     assert run(sys.executable, "-c", "import fednpg; print(fednpg)").count(str(tmp_path)) == 1
     flags = ["--preset=paper", "--agents=2", "--steps=64", "--iterations=2"]
     assert "2, 0 skipped" in run("site/bin/fednpg", "train", "Swimmer-v4", *flags)
+    assert "10 episodes" in run("site/bin/fednpg", "evaluate", "runs/Swimmer-v4-fednpg-admm-1")
     assert "quick:" in run("site/bin/fednpg", "reproduce", "--estimate", "--out=paper")

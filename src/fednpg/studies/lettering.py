@@ -35,14 +35,12 @@ def legible(labels: Sequence[str]) -> list[str]:
 
 @cache
 def _font_with(letter: str) -> str | None:
-    installed = sorted({it.name for it in font_manager.fontManager.ttflist} - {FONT})
-    for name in (FONT, *installed):
-        with suppress(RuntimeError, OSError, ValueError):
-            file = font_manager.findfont(
-                font_manager.FontProperties(family=[name]), fallback_to_default=False
-            )
-            if "Last Resort" not in name and font_manager.get_font(file).get_char_index(
-                ord(letter)
-            ):
-                return name
+    upright = (
+        it for it in font_manager.fontManager.ttflist if (it.style, it.weight) == ("normal", 400)
+    )
+    for font in sorted(upright, key=lambda it: (it.name != FONT, it.name, it.fname)):
+        with suppress(RuntimeError, OSError):
+            has = font_manager.get_font(font.fname).get_char_index(ord(letter))
+            if has and "Last Resort" not in font.name:  # which has a box for every letter
+                return font.name
     return None

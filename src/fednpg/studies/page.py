@@ -25,11 +25,13 @@ _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 1220px; margin: 2em auto; padding: 0 1em }
 figure { display: inline-block; vertical-align: top; margin: 0 1em 1em 0 }
 img { max-width: 100% }
+figcaption { width: 0; min-width: 100% }
 figcaption, .files { font-size: 14px }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px }
 th, td { padding: .3em .7em; border-bottom: 1px solid #ccc; text-align: left }
-.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
+td { white-space: nowrap }
+.number { text-align: right; font-variant-numeric: tabular-nums }
 """
 
 
