@@ -1,6 +1,7 @@
 """A site: one agent on its owner's data, which dials the server until the run ends."""
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -80,7 +81,8 @@ class Site:
             if time.monotonic() - self._heard > patience and not refused:
                 raise AgentError(f"no server at {address} for {patience:g} s: {cause}")
             if not said and not refused:
-                log.warning("no server at %s; trying again for up to %g s", address, patience)
+                limit = f" for up to {patience:g} s" * math.isfinite(patience)
+                log.warning("no server at %s; trying again%s", address, limit)
                 said = True
             time.sleep(pause)
             pause = min(1.5 * pause, RETRY_SECONDS[1])
