@@ -1,6 +1,7 @@
 """Was joining worth it? Four pendulums whose gravity differs a little, and four that differ a lot.
 
-A policy does not see gravity, so one policy has to suit them all.
+A policy does not see gravity, so one policy has to suit them all. The batch and the radius are
+those at which one agent alone learned best, on other seeds.
 """
 
 import shutil
@@ -10,8 +11,8 @@ from tables import write_table
 
 import fednpg
 
-GRAVITIES = {"little": (9, 10, 11, 12), "lot": (1, 5, 15, 30)}
-SETTINGS = {"agents": 4, "steps": 256, "iterations": 150, "eval_episodes": 20}
+GRAVITIES = {"little": (9, 10, 11, 12), "lot": (1, 5, 15, 20)}
+SETTINGS = {"agents": 4, "steps": 1024, "iterations": 60, "delta": 0.02, "eval_episodes": 20}
 
 if __name__ == "__main__":
     rows = []

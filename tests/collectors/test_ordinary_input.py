@@ -31,7 +31,9 @@ def test_a_factory_may_use_an_id_that_only_this_process_registered(train_on_work
     )
 
 
-def test_an_id_needs_no_version_and_an_unknown_one_gets_a_hint(train):
+def test_an_id_needs_no_version_and_an_unknown_one_gets_a_hint(train, monkeypatch):
+    monkeypatch.setattr("toys.CartPole", Counter, raising=False)
+    assert train("toys:CartPole").metrics[0].return_mean == 3
     assert train("toys:Target").settings.env == "toys:Target-v0"
     with pytest.raises(InputError, match="as in package:MiniGrid-Empty-5x5-v0"):
         train("MiniGrid-Empty-5x5-v0")

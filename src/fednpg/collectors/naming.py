@@ -42,7 +42,9 @@ def recipe(env: EnvLike, origin: Origin) -> tuple[Recipe, str | None]:
         )
     module, _, name = env.rpartition(":")
     found = _imported(env) if module else None
-    if spec := _registered(name):
+    spec = _registered(name)
+    # The module's own CartPole is not Gymnasium's, though that name would find an id too.
+    if spec and (not callable(found) or spec.entry_point in (found, env, _own_name(found))):
         return spec, f"{module}:{spec.id}".removeprefix(":")
     if _is_subclass(found, gym.Env):
         return found, env  # type: ignore[return-value]
@@ -104,6 +106,10 @@ def _registered(name: str) -> EnvSpec | None:
     if spec and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         return replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
     return spec
+
+
+def _own_name(found: object) -> str:
+    return f"{getattr(found, '__module__', '')}:{getattr(found, '__qualname__', '')}"
 
 
 def _is_subclass(found: object, base: type) -> bool:

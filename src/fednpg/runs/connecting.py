@@ -144,7 +144,8 @@ class Connected:
         try:
             while (word := self._child.connection.recv()) is not None:
                 if isinstance(word, Order):
-                    self._recorder.posted = word
+                    first = Policy(self._commission.spaces, **vars(word.behaviour), samples=0)
+                    self.policy, self._recorder.posted = self.policy or first, word
                     self._ready.set()
                 elif isinstance(word, Policy):
                     self._take(word)
