@@ -2,9 +2,11 @@
 
 That return is the baseline's mean over the last tenth of its runs. A method reaches it when its
 curve, smoothed as in a report and averaged over the seeds, first does. If fednpg-lean stops short,
-the two are compared at its own final return. Name the tables to make, or none for all:
+the two are compared at its own final return. On Humanoid the return is at least 3,000. If the
+baseline stops short of that, its whole run is counted, and a factor is a lower bound.
+Name the tables to make, or none for all:
 
-    python benchmarks/lean.py tasks half ablation
+    python benchmarks/lean.py tasks half ablation humanoid
 """
 
 import sys
@@ -18,18 +20,24 @@ from fednpg.studies.statistics import Curves, final_return
 
 TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 LEAN = {"algo": "fednpg-lean"}
-ADMM = "Algorithm 1"
+ADMM, PPO = "fednpg-admm", "fedppo, 1 bit"
 # With own critics, which cost no bytes, and the settings that were tuned for that.
-BASELINE = {"critic": "own", "mean_gradient": False, "gae_lambda": 0.9, "delta": 0.04}
-BASELINE |= {"rho": 0.1, "damping": 0.03, "std_rate": 0.3}
-METHODS = {ADMM: BASELINE, "fednpg-lean": LEAN}
+OWN = {"critic": "own", "mean_gradient": False}
+BASELINE = OWN | {"gae_lambda": 0.9, "delta": 0.04, "rho": 0.1, "damping": 0.03, "std_rate": 0.3}
+METHODS = {
+    ADMM: BASELINE,
+    "fednpg-lean": LEAN,
+    # At this length it has spent more bytes than a whole run of fednpg-lean.
+    PPO: {"algo": "fedppo", "critic": "own", "bits": 1, "eta": 2, "iterations": 100},
+}
+LEAST_TARGET = {"Humanoid-v5": 3000}
 # It learns Ant slowly, so it gets the best setting that we know for it.
 TUNED = {("Ant-v5", ADMM): {"log_std": -1.5}}
 HALF = {"participation": 0.5, "iterations": 500}
 SHORT = {"iterations": 175}  # longer than the baseline takes to reach its own final return
 ABLATION = {
     ADMM: BASELINE,
-    "Algorithm 1, 3 bits": SHORT | BASELINE | {"bits": 3},
+    "fednpg-admm, 3 bits": SHORT | BASELINE | {"bits": 3},
     "shared basis": SHORT | LEAN | {"coordinates": 1, "bits": 32},
     "shared basis, few coordinates": SHORT | LEAN | {"bits": 32},
     "fednpg-lean": SHORT | LEAN,
@@ -40,6 +48,10 @@ TABLES = {
     "half": (["Hopper-v5", "HalfCheetah-v5"], {ADMM: BASELINE | HALF, "fednpg-lean": LEAN | HALF}),
     # On HalfCheetah, which of two gaits a seed falls into would hide every other difference.
     "ablation": (["Hopper-v5"], ABLATION),
+    "humanoid": (
+        ["Humanoid-v5"],
+        {ADMM: OWN | {"preset": "tuned"}, "fednpg-lean": LEAN | {"preset": "tuned"}},
+    ),
 }
 
 
@@ -55,6 +67,7 @@ def plan(table):
 def row(records, baseline):
     """A factor is the baseline's cost over the method's."""
     target = mean(final_return(it.history) for it in baseline)
+    target = max(target, LEAST_TARGET.get(baseline[0].settings.env, target))
     curves, finals = Curves.of(records), [final_return(it.history) for it in records]
     level = target if curves.cost_to_reach(target) else mean(finals)
     base_curves = Curves.of(baseline)
@@ -94,8 +107,11 @@ def make(table):
         for (env, method), seeds in records.items()
     ]
     write_table(f"lean-{table}", rows)
+    if table in ("tasks", "humanoid"):
+        draw(f"lean-{table}", records, TABLES[table][0])
     if table == "tasks":
-        draw("lean-tasks", records, TASKS)
+        against = [{"env": e} | row(records[e, "fednpg-lean"], records[e, PPO]) for e in TASKS]
+        write_table("lean-against-fedppo", against)
         draw("headline", records, ["Hopper-v5", "HalfCheetah-v5"], ["bytes"])
 
 

@@ -1,6 +1,7 @@
 """Training steps a second: fednpg, the peer and the limit, in turn. Run it on an idle machine.
 
 Both learners have 8 environments of 512 steps, layers 64, 64, 10 CG steps and 10 critic epochs.
+`shared` has the shared critic in place of those epochs.
 The peer keeps its larger, and so faster, critic minibatch of 128. Its vector environment and thread
 count are chosen by a first trial. The limit is a Gymnasium loop with random actions on every core.
 """
@@ -58,7 +59,8 @@ def measure(env, pool):
     contenders = {
         "limit": lambda: sum(pool.map(bare_loop, [env] * cores())),
         "peer": lambda: peer_pace(env, processes, threads, 3),
-        "admm": lambda: pace(trained(env, steps=STEPS, iterations=ITERATIONS)),
+        "admm": lambda: pace(trained(env, steps=STEPS, iterations=ITERATIONS, critic="own")),
+        "shared": lambda: pace(trained(env, steps=STEPS, iterations=ITERATIONS)),
         "lean": lambda: pace(trained(env, steps=STEPS, iterations=ITERATIONS, algo="fednpg-lean")),
     }
     rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]

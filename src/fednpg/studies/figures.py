@@ -94,6 +94,7 @@ def draw_choices(title: str, agents: Sequence[str], choices: Mapping[str, Array]
             axes.plot(mean(values), places, linestyle="", label=label, **style)
         axes.set_yticks(range(len(agents)), agents)
         axes.set(title=_whole(title), xlabel="Evaluation return", ylim=(len(agents) - 0.5, -0.5))
+        axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.grid(axis="y", visible=False)
         figure.legend(loc="outside lower center")
         return _saved(figure)
