@@ -16,7 +16,7 @@ def outcome(path, **ignored):
 def float64():
     import jax
 
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)()  # it has moved
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()  # it has moved
 
 
 def logged(path):

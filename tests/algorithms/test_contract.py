@@ -25,6 +25,7 @@ def test_it_finds_a_known_discrete_optimum(train, algo):
     assert policy.predict(np.array([-1, 0, 1]))[0].tolist() == [-1, 0, 1]
 
 
+@pytest.mark.slow
 def test_it_learns_through_the_codec_with_fewer_bytes(train, algo):
     coarse = train(algo=algo, agents=4, iterations=80, bits=4, gamma=0)
     exact = train(algo=algo, agents=4, bits=32)

@@ -30,6 +30,7 @@ def test_a_mismatch_is_noticed_and_repaired(algo):
 
 
 @pytest.mark.parametrize("critic", ["own", "shared"])
+@pytest.mark.slow
 def test_an_agent_whose_arithmetic_differs_in_the_last_bits_costs_few_bytes(monkeypatch, critic):
     """Its matrices are off by a few units in the last place, going into and out of each eigh."""
     random, eigh, calls = np.random.default_rng(0), np.linalg.eigh, []

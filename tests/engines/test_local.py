@@ -19,6 +19,7 @@ def test_another_seed_gives_another_policy(train):
     assert (train(seed=0).policy.parameters != train(seed=1).policy.parameters).all()
 
 
+@pytest.mark.slow
 def test_draws_from_the_global_generators_follow_the_seed_on_any_number_of_workers(
     train_on_workers,
 ):

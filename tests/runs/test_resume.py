@@ -102,6 +102,7 @@ def test_samples_are_kept_apart_and_a_folder_shared_without_them_resumes(train, 
     assert "the agents start afresh" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_replay_may_take_longer_than_the_timeout(train, spawn):
     """The episode so far takes 4 s to replay, and a batch a tenth of a second."""
     path = train(agents=1, steps=8, iterations=50, env_args={"length": -1}).path

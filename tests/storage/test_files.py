@@ -51,6 +51,7 @@ def test_a_policy_is_saved_over_a_policy_alone(train):
         run.policy.save(run.path / "checkpoint.safetensors")
 
 
+@pytest.mark.slow
 def test_a_command_replaces_its_own_earlier_output(command, tmp_path):
     command(*TRAIN, "--out=run")
     for steps in (2, 3):

@@ -33,6 +33,7 @@ def test_its_policy_acts_as_it_did(name, tmp_path):
         np.testing.assert_allclose(actions, EXPECTED[name]["actions"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_every_run_is_reported_with_the_return_that_it_had(command, tmp_path):
     assert command("report", STORED, "--out=report")[0] == 0
     with (tmp_path / "report/table.csv").open() as file:

@@ -92,6 +92,7 @@ def test_arguments_at_the_top_merge_with_those_in_the_grid(tmp_path, caplog):
     assert re.findall(r"(\w+) has no effect", caplog.text) == ["ppo_lr"]
 
 
+@pytest.mark.slow
 def test_a_new_timeout_and_a_replaced_starting_policy_apply(command, train, tmp_path):
     def sweep(iterations, timeout):
         text = f'{SETTINGS}timeout = {timeout}\ninit_policy = "start.safetensors"\n'
