@@ -3,7 +3,7 @@
 Make certificates, and then use three terminals:
 
 fednpg certs --out certs --host localhost north south
-fednpg serve --listen localhost:7070 --certs certs/server --agents 2 --steps 256 --iterations 20
+fednpg serve --listen localhost:7070 --certs certs/server --agents 2 --gamma 0.9 --iterations 20
 python own_loop.py localhost:7070 certs/north
 python own_loop.py localhost:7070 certs/south
 """
@@ -31,4 +31,5 @@ with fednpg.connect(address, readings, valve, certs=certs, out=f"{certs}-policy"
         shift_is_over = len(errors) % 200 == 0
         site.observe(-errors[-1], [level, demand], False, shift_is_over)
 
-print(f"mean error: {np.mean(errors[:500]):.3f} at first, {np.mean(errors[-500:]):.3f} at last")
+first, *_, last = map(np.mean, np.array_split(errors, 10))
+print(f"mean error: {first:.3f} at first, {last:.3f} at last")

@@ -53,7 +53,8 @@ def odd_send(stream, reply):
     stream.reports = getattr(stream, "reports", 0) + (
         reply[3] == messages.KINDS.index(messages.Report)
     )
-    if stream.reports == 3 and messages.exchange_of(reply[:3]) == len(dropped):
+    stream.since = getattr(stream, "since", 0) + (stream.reports >= 3)
+    if stream.since == 1 + len(dropped):
         dropped.append(reply)
         print("dropped at", messages.kind(reply).__name__, file=sys.stderr, flush=True)
         raise ConnectionError

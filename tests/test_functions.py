@@ -88,7 +88,7 @@ def test_compare_shows_whom_joining_harms_and_that_tuning_mends_it(command, tmp_
     with (tmp_path / "out/compare.csv").open() as file:
         for row in csv.DictReader(file):
             alone, federated, tuned = (float(row[it]) for it in ("alone", "federated", "tuned"))
-            assert federated < -0.1 < min(alone, tuned)
+            assert federated < 2 * min(alone, tuned) < 0
     lengths = sorted(len(logged(it.parent)) for it in tmp_path.glob("out/*/*/run.json"))
     assert (code, lengths) == (0, [12, 12, 12, 24, 24, 24])
     assert command(*line)[:2] == (0, out)
