@@ -6,7 +6,7 @@ import numpy as np
 
 from fednpg.aggregation.layout import Layout, Nothing, vectors
 from fednpg.algorithms.base import Ask, Direct, Pooled, Proposal, Shared, Vector
-from fednpg.arrays import Array
+from fednpg.arrays import Array, symmetric
 from fednpg.config import Learning
 from fednpg.errors import InputError
 from fednpg.learning.conjugate_gradients import solve
@@ -50,9 +50,7 @@ class Dense(Direct[Quadratic, Nothing]):
     def combine(
         self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Quadratic], ask: Ask
     ) -> tuple[Nothing, Proposal[Vector]]:
-        lower = np.tri(self.network.size, dtype=bool)
-        fisher = np.empty(lower.shape)
-        fisher[lower] = fisher.T[lower] = terms.mean.triangle
+        fisher = symmetric(terms.mean.triangle, np.tri(self.network.size, dtype=bool))
         gradient = terms.mean.gradient
         direction = solve(fisher.dot, gradient, self.learning.damping, self.learning.cg_steps)
         return state, Proposal(Vector(direction), float(gradient @ direction))

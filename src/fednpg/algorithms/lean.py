@@ -16,7 +16,7 @@ import numpy as np
 
 from fednpg.aggregation.layout import Layout, Nothing, vectors
 from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Shared
-from fednpg.arrays import Array, on_grid
+from fednpg.arrays import Array, on_grid, symmetric
 from fednpg.config import Learning
 from fednpg.models.kronecker import Basis, check_width
 from fednpg.policy.fisher_model import GaussianStates, kronecker_basis
@@ -127,9 +127,7 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
 
     def _unpacked(self, state_model: bytes) -> GaussianStates:
         mean, triangle = np.split(np.frombuffer(state_model, np.float32), [self.features])
-        root = np.empty(self.lower.shape)
-        root[self.lower] = root.T[self.lower] = triangle
-        return GaussianStates(mean, root)
+        return GaussianStates(mean, symmetric(triangle, self.lower))
 
     def _basis(self, shared: Shared[Carried]) -> tuple[Basis, Array]:
         """The basis, and which of its coordinates travel."""

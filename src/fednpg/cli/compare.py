@@ -5,13 +5,13 @@ import typer
 
 import fednpg
 from fednpg.cli.env_args import EnvArgs, parse_env_args
-from fednpg.cli.options import ENV_HELP, Config, Jobs, Preset, given, setting_flags
+from fednpg.cli.options import Config, EnvName, Jobs, Preset, given, setting_flags
 from fednpg.cli.stdout import prints_to_stderr
 
 
 @setting_flags(without=("participation", "target_return", "byte_budget"))
 def compare(
-    env: Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)] = None,
+    env: EnvName = None,
     *,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the runs and the report go.")],
     seeds: Annotated[int, typer.Option(help="How many, counting up from --seed.")] = 3,

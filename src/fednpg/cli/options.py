@@ -40,6 +40,7 @@ Info = Annotated[
     ),
 ]
 ENV_HELP = "A Gymnasium id, module:Name-v0, or a factory as module:function."
+EnvName = Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)]
 
 REPEATED = ("wrapper", "info")
 WITHOUT_FLAG = ("env", "env_args", "agent_env_args")

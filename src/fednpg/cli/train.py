@@ -1,17 +1,15 @@
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import fednpg
 from fednpg.cli.env_args import EnvArgs, parse_env_args
-from fednpg.cli.options import ENV_HELP, Config, Out, Preset, given, setting_flags
+from fednpg.cli.options import Config, EnvName, Out, Preset, given, setting_flags
 from fednpg.cli.stdout import prints_to_stderr
 from fednpg.cli.summary import print_summary
 
 
 @setting_flags()
 def train(
-    env: Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)] = None,
+    env: EnvName = None,
     out: Out = None,
     config: Config = None,
     preset: Preset = None,

@@ -19,7 +19,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from fednpg.aggregation.layout import Layout, Slot, numbers
-from fednpg.arrays import Array, on_grid
+from fednpg.arrays import Array, on_grid, symmetric
 from fednpg.config import Learning
 from fednpg.learning.value_scale import ValueScale
 from fednpg.models.kronecker import Basis, Spectrum, check_width
@@ -129,9 +129,7 @@ class Describe(Stage[Description, Description]):
     def hear(self, fit: Fit, message: Description) -> Fit:
         state, mlp, factors, spectra = fit.state, fit.mlp, [], []
         for triangle, old, lower in zip(message.changes, state.factors, self._lower, strict=True):
-            change = np.empty(lower.shape)
-            change[lower] = change.T[lower] = triangle
-            factors.append(on_grid(old + change, bits=14))
+            factors.append(on_grid(old + symmetric(triangle, lower), bits=14))
             values, vectors = Spectrum.of(factors[-1].astype(float))
             spectra.append(Spectrum(np.maximum(values, 0), vectors))
         basis = Basis.of(mlp, list(zip(spectra[::2], spectra[1::2], strict=True)), np.empty(0))
@@ -195,8 +193,7 @@ class Weigh(Stage[Array, Array]):
         return np.asarray((rows @ rows.T)[self._lower])
 
     def decide(self, fit: Fit, mean: Array) -> Array:
-        whole = np.empty(self._lower.shape)
-        whole[self._lower] = whole.T[self._lower] = mean
+        whole = symmetric(mean, self._lower)
         gram, products = whole[:-1, :-1], whole[-1, :-1]
         # A candidate with next to no effect would get a weight that only blows up rounding.
         squares = gram.diagonal()

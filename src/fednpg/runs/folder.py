@@ -149,10 +149,10 @@ class RunFolder:
         self.read_record()
         stored = migrated_config(read_toml(self.config))
         try:
-            validated(Settings, stored)
+            settings = validated(Settings, stored)
         except InputError as error:
             raise InputError(f"{self.config}: {error}") from None
-        return validated(Settings, stored | changes)
+        return validated(Settings, stored | changes) if changes else settings
 
     def rewrite_metrics(self, history: Sequence[Metrics]) -> None:
         write_atomically(self.metrics, "".join(metrics.line() for metrics in history).encode())

@@ -46,7 +46,7 @@ class SitesEngine(Engine):
         self._roster = _read_roster(roster)[: settings.agents]
         self._rules: Rules  # set at the start
         self._asked: dict[int, Link] = {}  # the links of this iteration
-        self._answers: Counter[int] = Counter()  # per agent, since it was welcomed
+        self._starting: set[int] = set()  # the agents with no reply since they were welcomed
         self._exchanged = False  # since `available` was last called
         self._refused: set[int] = set()
         self._refusals: Counter[int] = Counter()
@@ -142,7 +142,8 @@ class SitesEngine(Engine):
             else:
                 link.agent = absent.pop()
                 self._roster[link.agent] = link.name
-            link.assembler.limit, self._answers[link.agent] = self._rules.largest_reply(), 0
+            link.assembler.limit = self._rules.largest_reply()
+            self._starting.add(link.agent)
             least = min(self.minimum, self._settings.drawn)
             welcome = wire.Welcome(agent=link.agent, learning=learning, least=least)
             if why := breach(link.hello, welcome):
@@ -159,7 +160,7 @@ class SitesEngine(Engine):
         }
         if owed:
             await asyncio.wait(owed.values(), timeout=self._settings.timeout)
-        if new := [reply for agent, reply in owed.items() if not self._answers[agent]]:
+        if new := [reply for agent, reply in owed.items() if agent in self._starting]:
             await asyncio.wait(new, timeout=FIRST_REPLY_SECONDS)
         replies = {}
         for agent, reply in owed.items():
@@ -167,7 +168,7 @@ class SitesEngine(Engine):
                 log.warning("site %r (agent %d) missed the deadline", links[agent].name, agent)
             elif (message := reply.result()) is not None:
                 replies[agent] = message
-                self._answers[agent] += 1
+                self._starting.discard(agent)
         return replies
 
 
