@@ -18,12 +18,12 @@ from fednpg.runs.folder import RunFolder
 from fednpg.runs.training import requested
 from fednpg.storage.files import as_path, make_subfolder
 from fednpg.studies.figures import draw_choices
+from fednpg.studies.grid import MAX_RUNS
 from fednpg.studies.page import Row, Section, check_page, write_page
 from fednpg.studies.statistics import FEWEST_SEEDS, contest, interval, mean
 from fednpg.studies.sweeping import run_sweep
 
 CHOICES = {"alone": "Alone", "federated": "Federated", "tuned": "Federated, then tuned alone"}
-MAX_RUNS = 10_000
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,11 @@ def compare(
     # Agents that are alike would only repeat each other's runs.
     kinds = [(id(source), whole.steps_of(agent)) for agent, source in enumerate(made)]
     like = [kinds.index(kind) for kind in kinds]
-    paths = _Runs(whole, made, sorted(set(like)), folder, jobs).carry_out(seeds, tuning)
+    distinct = sorted(set(like))
+    paths = _Runs(whole, made, distinct, folder, jobs).carry_out(seeds, tuning)
 
     scores = {choice: np.empty((seeds, whole.agents)) for choice in CHOICES}
-    for agent in sorted(set(like)):
+    for agent in distinct:
         with Evaluator([made[agent]], whole) as evaluator:
             for choice, table in scores.items():
                 trials = [usual_trial(load(it), whole.eval_episodes) for it in paths[choice, agent]]
@@ -73,9 +74,8 @@ def compare(
         for agent in range(whole.agents)
     ]
     title = whole.env if isinstance(whole.env, str) else ""
-    shown = sorted(set(like))
-    labelled = {CHOICES[name]: it[:, shown] for name, it in scores.items()}
-    figure = {"compare": draw_choices(title, [f"Agent {it}" for it in shown], labelled)}
+    labelled = {CHOICES[name]: it[:, distinct] for name, it in scores.items()}
+    figure = {"compare": draw_choices(title, [f"Agent {it}" for it in distinct], labelled)}
     marks = "A bar is Student's 95% interval" if seeds >= FEWEST_SEEDS else "A tick is one seed"
     text = (
         f"Each choice has {whole.iterations:,} of the agent's own batches. A return is the mean "
@@ -88,20 +88,14 @@ def compare(
 
 
 def _check(whole: Settings, seeds: int, tuning: float) -> None:
-    faults = {
-        "compare needs two agents or more, and two iterations": min(whole.agents, whole.iterations)
-        < 2,
-        f"seeds must be 1 or more, for at most {MAX_RUNS:,} runs": not 0
-        < 2 * seeds * whole.agents
-        <= MAX_RUNS,
-        "tuning must lie between 0 and 1": not 0 < tuning < 1,
-        "compare takes no participation, target_return or byte_budget": whole.participation < 1
-        or whole.target_return is not None
-        or whole.byte_budget,
-    }
-    for fault, holds in faults.items():
-        if holds:
-            raise InputError(fault)
+    if min(whole.agents, whole.iterations) < 2:
+        raise InputError("compare needs two agents or more, and two iterations")
+    if not 0 < 2 * seeds * whole.agents <= MAX_RUNS:
+        raise InputError(f"seeds must be 1 or more, for at most {MAX_RUNS:,} runs")
+    if not 0 < tuning < 1:
+        raise InputError("tuning must lie between 0 and 1")
+    if whole.participation < 1 or whole.target_return is not None or whole.byte_budget:
+        raise InputError("compare takes no participation, target_return or byte_budget")
 
 
 @dataclass(frozen=True)

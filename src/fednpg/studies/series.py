@@ -1,4 +1,4 @@
-"""A run's metrics as columns, which take a tenth of the memory of its lines."""
+"""A run's metrics as columns, which take far less memory than its lines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
