@@ -26,6 +26,7 @@ from fednpg.federation.rules import Rules
 from fednpg.federation.terms import TRIAL
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve
+from fednpg.presets.settling import settled
 from fednpg.studies.statistics import final_return
 
 ENV, SITES, ROUNDS = "Hopper-v5", 8, 3
@@ -95,7 +96,7 @@ def masking_row(algo, sites=64):
     """One site seals terms of every size that an iteration has, with the normaliser's moments."""
     env, random = gym.make(ENV), np.random.default_rng(0)
     spaces = Spaces(env.observation_space, env.action_space)
-    settings = resolve({"algo": algo, "agents": sites}).settled(0.995, spaces, served=True)
+    settings = settled(resolve({"algo": algo, "agents": sites}), 0.995, spaces, served=True)
     rules = Rules(settings.learning, spaces)
     sealers = [rules.aggregation.sealer(agent, Identity()) for agent in range(sites)]
     sealers[0].meet(list(enumerate([it.introduce() for it in sealers])))

@@ -1,8 +1,8 @@
 """Print the reference of the settings. `make settings` writes it to docs/settings.md."""
 
+from fednpg.algorithms.catalogue import ALGORITHMS
 from fednpg.cli.options import WITHOUT_FLAG, default_text
-from fednpg.config import ALGORITHMS, Settings
-from fednpg.presets import resolve
+from fednpg.config import Settings
 
 SIGNS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
@@ -15,10 +15,9 @@ def row(name, field):
         if hasattr(rule, key)
     ]
     defaults = ["" if name in WITHOUT_FLAG else default_text(field.default)]
-    for algo in ALGORITHMS:
-        value = getattr(resolve({"algo": algo}), name)
-        if name != "algo" and value != field.default:
-            defaults.append(f"{default_text(value)} with `{algo}`")
+    for algo, kind in ALGORITHMS.items():
+        if name in kind.defaults:
+            defaults.append(f"{default_text(kind.defaults[name])} with `{algo}`")
     return f"| `{name}` | {'; '.join(defaults)} | {', '.join(bounds)} | {field.description} |"
 
 
@@ -30,9 +29,20 @@ Each is a key of a config file and an argument of `fednpg.train`. As a flag it h
 argument, `env_args` is `--env-arg KEY=VALUE`, `--wrapper` and `--info` may be repeated, and
 `agent_env_args` needs a config file.
 
-`make settings` writes this page from [`config.py`](../src/fednpg/config.py).
+`make settings` writes this page from [`config.py`](../src/fednpg/config.py) and the algorithms.
 
 | Setting | Default | Range | Meaning |
 | --- | --- | --- | --- |""")
 for name, field in Settings.model_fields.items():
     print(row(name, field))
+
+print("""
+## The algorithms' own
+
+One that the run's algorithm does not have is named at the start, and has no effect.
+
+| Algorithm | Setting | Default | Range | Meaning |
+| --- | --- | --- | --- | --- |""")
+for algo, kind in ALGORITHMS.items():
+    for name, field in kind.Options.model_fields.items():
+        print(f"| `{algo}` {row(name, field)}")

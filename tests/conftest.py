@@ -22,7 +22,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Most tests compile the same few small functions.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(TESTS.parent / ".jax_cache")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-os.environ["PYTHONPATH"] = str(TESTS)  # so that a command finds toys:Target-v0
+# So that a command finds toys:Target-v0, and momentum:Momentum.
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [TESTS, TESTS.parent / "examples"]))
 
 
 @pytest.fixture(autouse=True)

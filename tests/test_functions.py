@@ -12,12 +12,12 @@ from toys import SMALL, Counter, Target
 
 import fednpg
 from fednpg import InputError
-from fednpg.cli.app import app
+from fednpg.cli.app import COMMANDS
 
 
 def test_each_command_has_a_documented_function_of_its_name():
-    for command in app.registered_commands:
-        assert getattr(fednpg, command.callback.__name__).__doc__
+    for name in COMMANDS:
+        assert getattr(fednpg, name).__doc__
     assert all(getattr(fednpg, name) for name in dir(fednpg))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fednpg.errors import AgentError, FedNPGError, InputError
 
 _HOMES = {
+    "algorithms": ("Algorithm", "Options", "Proposal", "like"),
     "policy.saved": ("Policy", "load"),
     "runs.certifying": ("certs",),
     "runs.connecting": ("connect",),
@@ -19,6 +20,7 @@ _HOMES = {
     "runs.trained": ("evaluate", "export"),
     "runs.training": ("resume", "serve", "train"),
     "studies.comparing": ("compare",),
+    "studies.contract": ("check_algorithm",),
     "studies.reporting": ("report",),
     "studies.reproducing": ("reproduce",),
     "studies.sweeping": ("sweep",),
@@ -26,6 +28,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from fednpg.algorithms import Algorithm, Options, Proposal, like
     from fednpg.policy.saved import Policy, load
     from fednpg.runs.certifying import certs
     from fednpg.runs.connecting import connect
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
     from fednpg.runs.trained import evaluate, export
     from fednpg.runs.training import resume, serve, train
     from fednpg.studies.comparing import compare
+    from fednpg.studies.contract import check_algorithm
     from fednpg.studies.reporting import report
     from fednpg.studies.reproducing import reproduce
     from fednpg.studies.sweeping import sweep
@@ -55,19 +59,24 @@ def __dir__() -> list[str]:
 
 __all__ = [
     "AgentError",
+    "Algorithm",
     "Evaluation",
     "FedNPGError",
     "InputError",
     "Metrics",
+    "Options",
     "Policy",
+    "Proposal",
     "Run",
     "certs",
+    "check_algorithm",
     "compare",
     "connect",
     "curves",
     "evaluate",
     "export",
     "join",
+    "like",
     "load",
     "report",
     "reproduce",

@@ -29,3 +29,8 @@ def symmetric(triangle: Array, lower: Array) -> Array:
     matrix = np.empty(lower.shape)
     matrix[lower] = matrix.T[lower] = triangle
     return matrix
+
+
+def thinned(length: int, count: int, random: np.random.Generator) -> Array:
+    """So many rows, one from each of as many equal stretches."""
+    return np.asarray((np.arange(count) + random.random(count)) * (length / count), int)

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
 
 import numpy as np
 import tomli_w
@@ -21,22 +21,17 @@ from pydantic import (
 
 from fednpg import arguments
 from fednpg.errors import InputError, unknown
-from fednpg.policy.spaces import Spaces
+from fednpg.importing import Named
 from fednpg.storage.files import as_path
 
-ALGORITHMS = {  # each name's class, in the algorithms package
-    "fednpg-admm": "admm:ADMM",
-    "fednpg-lean": "lean:Lean",
-    "fednpg": "dense:Dense",
-    "fednpg-cg": "distributed_cg:DistributedCG",
-    "fedppo": "ppo:FedPPO",
-}
+NETWORKS = ("mlp", "cnn")
 BITS = (1, 2, 3, 4, 5, 6, 7, 8, 32)
 MAX_AGENTS = 10_000
+MAX_ENVS = 65_536
 MAX_STEPS = 1_000_000
 MAX_FILE_BYTES = 1 << 20
 MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
-LEAN_OWN_STEPS = 512  # from this batch on, fednpg-lean saves a shared critic's bytes
+MAX_OPTIONS = 64
 SUCCESS = "is_success"  # the entry of `info` that is always logged
 ARGUMENTS = ("env_args", "agent_env_args")
 # These change how a run is carried out and watched, or how far it goes, but not its path.
@@ -44,7 +39,11 @@ INCIDENTAL = frozenset(
     {"iterations", "workers", "checkpoint_every", "timeout", "tensorboard", "engine"}
     | {"ray_address", "ray_cpus", "ray_gpus", "label"}
 )
-RESUMABLE = INCIDENTAL | {"min_agents", "secure", "wrapper"}  # what a resume may be given
+CLASSES = ("algo", "network")  # the settings that can name a class of the user's
+# What a resume may be given.
+RESUMABLE = INCIDENTAL | {"min_agents", "secure", "wrapper", *CLASSES}
+
+_NOT_SPLIT = ("info", "wrapper")  # their flags are repeated
 
 Steps = Annotated[int, Field(ge=2, le=MAX_STEPS)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)]
@@ -52,19 +51,54 @@ Key = Annotated[str, Field(min_length=1, max_length=100)]
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Learning(BaseModel):
-    """The settings that agents need. They are plain numbers and choices, safe to send to a site."""
+class Options(BaseModel):
+    """Settings, each with a type, a default and a docstring. They are read as people type them."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
 
-    algo: str = "fednpg-admm"
-    """The algorithm: fednpg-admm, fednpg-lean, fednpg, fednpg-cg or fedppo."""
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        kind = cls.model_fields[name].annotation
+        parts = value if isinstance(value, list | tuple) else (value,)
+        if kind not in (bool, bool | None) and any(isinstance(it, bool | np.bool_) for it in parts):
+            raise ValueError(f"{name} does not take true or false")
+        written = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
+        if written and (kind in (int, int | None) or name == "steps"):
+            value = float(value)
+        if get_origin(kind) not in (tuple, list) or name in (*_NOT_SPLIT, *ARGUMENTS):
+            return value
+        if not isinstance(value, str):
+            return value if hasattr(value, "__len__") else (value,)
+        if re.search(r",0\d|^\d,\d{3}$", value):
+            raise ValueError(
+                f"{name} = {value!r:.60} could be one number or a list; "
+                "write a number with no comma, or put a space after a list's commas"
+            )
+        return value.split(",") if value else ()
+
+
+class Learning(Options):
+    """The settings that agents need. They are plain numbers and choices, safe to send to a site.
+
+    Whatever else it holds is a setting that some algorithm declares, and which that one checks.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    algo: str = Field("fednpg-admm", max_length=500)
+    """The algorithm: fednpg-admm, fednpg-lean, fednpg, fednpg-cg, fedppo or module:Class."""
+    network: str | None = Field(None, max_length=500)
+    """The policy's network: mlp, cnn or module:Class. Unset: cnn for pictures, or else mlp."""
     agents: int = Field(8, ge=1, le=MAX_AGENTS)
     """N, the number of agents."""
     steps: tuple[Steps, ...] = Field((512,), min_length=1)
     """T, the steps per agent and iteration: one number, or one per agent."""
+    envs: int = Field(1, ge=1, le=MAX_ENVS)
+    """The environments that each agent steps together. They share its steps."""
     episodes: int | None = Field(None, ge=1, le=MAX_STEPS)
     """K, the whole episodes per agent and iteration, in place of steps."""
     info: tuple[Key, ...] = Field((), max_length=64)
@@ -89,20 +123,10 @@ class Learning(BaseModel):
     """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """λ of the advantages. Unset: 0.95, or 0.97 with discrete actions."""
-    rho: float = Field(0.05, gt=0)
-    """ρ, the penalty of fednpg-admm."""
-    mean_gradient: bool = True
-    """Let fednpg-admm's agents solve against the mean gradient, which small batches need."""
-    damping: float = Field(0.005, ge=0)
-    """What is added to the diagonal of each Fisher matrix."""
-    cg_steps: int = Field(10, ge=1, le=200)
-    """Conjugate-gradient steps per solve."""
+    thinning: int = Field(1, ge=1, le=MAX_STEPS)
+    """Take only one sample in so many for the Fisher matrix and a shared critic's fit."""
     bits: int = 32
     """Bits per number in the vectors that travel: 1 to 8, or 32 for no quantisation."""
-    coordinates: float = Field(0.08, gt=0, le=1)
-    """The share of the d coordinates that fednpg-lean sends."""
-    momentum: float = Field(0.5, ge=0, lt=1)
-    """How much of its last direction fednpg-lean keeps."""
     secure: bool | None = None
     """Mask what agents send, so that the server learns only sums. Unset: on for serve alone."""
     critic: Literal["shared", "own"] | None = None
@@ -117,14 +141,15 @@ class Learning(BaseModel):
     """An own critic's smallest minibatch."""
     critic_memory: int = Field(2048, ge=0, le=MAX_STEPS)
     """How many recent steps an own critic learns from, in whole batches and at least one."""
-    ppo_lr: float = Field(1e-3, gt=0, le=1)
-    """The Adam learning rate of fedppo."""
-    ppo_epochs: int = Field(10, ge=1, le=100)
-    """The local passes of fedppo over each batch."""
-    ppo_batch: int = Field(64, ge=2)
-    """The smallest minibatch of fedppo."""
-    ppo_clip: float = Field(0.2, gt=0, le=1)
-    """How far fedppo lets a probability ratio leave 1."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that algorithms declare."""
+        return self.model_extra or {}
+
+    def values(self) -> dict[str, Any]:
+        """Each setting as it is held, so that a name keeps its class."""
+        return dict(self)
 
     def steps_of(self, agent: int) -> int:
         return self.steps[agent % len(self.steps)]
@@ -138,36 +163,41 @@ class Learning(BaseModel):
     def _one_or_more(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
 
-    @field_validator("steps", "hidden", "critic_hidden", mode="before")
+    @field_validator(*CLASSES, mode="wrap")
     @classmethod
-    def _as_sequence(cls, value: Any, info: ValidationInfo) -> Any:
-        if not isinstance(value, str):
-            return value if hasattr(value, "__len__") else (value,)
-        if re.search(r",0\d|^\d,\d{3}$", value):
-            raise ValueError(
-                f"{info.field_name} = {value!r:.60} could be one number or a list; "
-                "write a number with no comma, or put a space after a list's commas"
-            )
-        return value.split(",") if value else ()
+    def _with_its_class(cls, value: Any, handler: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, type | Named):
+            return value if isinstance(value, Named) else Named.of(value)
+        if not isinstance(value, str | None):
+            raise ValueError(f"{info.field_name} takes a name or a class, not {value!r:.60}")
+        if info.field_name == "network" and value and ":" not in value and value not in NETWORKS:
+            raise ValueError(f"{unknown('network', value, NETWORKS)}; your own is module:Class")
+        return handler(value)
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        name = str(info.field_name)
-        parts = value if isinstance(value, list | tuple) else (value,)
-        if cls.model_fields[name].annotation not in (bool, bool | None) and any(
-            isinstance(part, bool | np.bool_) for part in parts
-        ):
-            raise ValueError(f"{name} does not take true or false")
-        return value
+    @model_validator(mode="after")
+    def _divisible(self) -> Self:
+        for steps in () if self.episodes else self.steps:
+            if steps % self.envs:
+                nearest = max(1, round(steps / self.envs)) * self.envs
+                raise ValueError(
+                    f"{self.envs:,} envs cannot share {steps:,} steps evenly; try --steps {nearest}"
+                )
+        return self
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _whole_number_with_exponent(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = cls.model_fields[str(info.field_name)].annotation
-        written = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
-        counts = kind in (int, int | None) or info.field_name == "steps"
-        return float(value) if written and counts else value
+    @model_validator(mode="after")
+    def _plain_options(self) -> Self:
+        options = self.options
+        if len(options) > MAX_OPTIONS:
+            raise ValueError(f"an algorithm may have at most {MAX_OPTIONS} settings")
+        for name, value in options.items():
+            options[name] = value = tuple(value) if isinstance(value, list) else value
+            parts = value if isinstance(value, tuple) else (value,)
+            if value is not None and not all(isinstance(it, int | float | str) for it in parts):
+                raise ValueError(
+                    f"the setting {name!r:.60} must be a number, a truth value or text, or a list "
+                    "of those"
+                )
+        return self
 
     @field_validator("bits")
     @classmethod
@@ -205,7 +235,7 @@ class Settings(Learning):
     line_search: bool = True
     """Shorten a step until it gains and its KL is within the radius."""
     init_policy: str | None = None
-    """A saved policy or run folder to start from. It sets hidden, activation and squash."""
+    """A saved policy or run folder to start from. It sets the network and its shape."""
     target_return: float | None = None
     """Stop when the mean training return of the last 20 episodes or more reaches this."""
     byte_budget: int | None = Field(None, ge=1)
@@ -235,7 +265,9 @@ class Settings(Learning):
 
     @property
     def learning(self) -> Learning:
-        return Learning(**{name: getattr(self, name) for name in Learning.model_fields})
+        return Learning(
+            **{name: getattr(self, name) for name in Learning.model_fields}, **self.options
+        )
 
     @property
     def has_arguments(self) -> bool:
@@ -245,18 +277,6 @@ class Settings(Learning):
     def drawn(self) -> int:
         """How many agents an iteration asks for."""
         return max(1, int(self.participation * self.agents + 0.5))
-
-    def settled(self, discount: float, spaces: Spaces, served: bool = False) -> Self:
-        """With what is unset chosen for the federation. `discount` is what suits its tasks."""
-        large = not self.episodes and min(self.steps) >= LEAN_OWN_STEPS
-        frugal = self.algo == "fednpg-lean" and large
-        too_wide = max((spaces.features, *self.critic_hidden)) > MAX_KRONECKER_WIDTH
-        trace = 0.97 if spaces.action_map.groups else 0.95
-        critic = "own" if frugal or too_wide else "shared"
-        unset = {"gamma": discount, "gae_lambda": trace, "critic": critic, "secure": served}
-        return self.model_copy(
-            update={name: value for name, value in unset.items() if getattr(self, name) is None}
-        )
 
     def to_toml(self) -> str:
         values = self.model_dump(exclude_none=True)
@@ -295,16 +315,10 @@ class Settings(Learning):
         return self
 
 
-def check_algorithm(name: str) -> None:
-    """Only training needs it to be installed."""
-    if name not in ALGORITHMS:
-        raise unknown("algorithm", name, ALGORITHMS)
-
-
 def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
     """Build `model`, or name the first thing that is wrong in one line."""
     for key in values:
-        if key not in model.model_fields:
+        if key not in model.model_fields and model.model_config.get("extra") != "allow":
             raise unknown("key", key, model.model_fields)
     try:
         return model.model_validate(values)

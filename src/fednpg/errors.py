@@ -1,6 +1,7 @@
 """The errors that a user is meant to read. The command prints each as one line."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 from importlib import import_module
@@ -26,18 +27,19 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {name!r}; the nearest is {by_lower[nearest[0]]!r}")
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, briefly: bool = False) -> str:
     """One line for an error. For a user's own code, it says where the error was raised."""
     if isinstance(error, FedNPGError):
         return str(error)
-    where = "".join(
-        f" ({at.filename}, line {at.lineno})"
-        for at in traceback.extract_tb(error.__traceback__)[-1:]
-    )
+    frames = traceback.extract_tb(error.__traceback__)
+    if briefly:  # a library's own frames, and its advice, would bury the cause
+        frames[:] = [it for it in frames if not re.search(r"-packages/|/fednpg/|^<", it.filename)]
+    where = "".join(f" ({at.filename}, line {at.lineno})" for at in frames[-1:])
     if isinstance(error, SystemExit):
         return f"the environment called sys.exit({error.code!r}){where}"
     # Gymnasium adds all the arguments, with their values, to any TypeError of a constructor.
     text = str(error).partition(" was raised from the environment creator for ")[0]
+    text = text.strip().partition("\n")[0][:300] if briefly else text
     return f"{type(error).__name__}: {text}{where}"
 
 

@@ -1,16 +1,8 @@
 """Which settings have no effect on a run, so that none is ignored in silence."""
 
-from fednpg.config import Settings
+from fednpg.algorithms.catalogue import idle_options, kind_of
+from fednpg.config import NETWORKS, Settings
 
-_NATURAL = ("fednpg-admm", "fednpg-lean", "fednpg", "fednpg-cg")
-OF_ALGORITHMS = {  # the settings that only some algorithms use
-    **dict.fromkeys(("rho", "mean_gradient"), ("fednpg-admm",)),
-    "cg_steps": ("fednpg-admm", "fednpg", "fednpg-cg"),
-    **dict.fromkeys(("coordinates", "momentum"), ("fednpg-lean",)),
-    **dict.fromkeys(("ppo_lr", "ppo_epochs", "ppo_batch", "ppo_clip"), ("fedppo",)),
-    **dict.fromkeys(("damping", "std_rate", "delta", "delta_halflife"), _NATURAL),
-    **dict.fromkeys(("true_curvature", "line_search"), _NATURAL),
-}
 _OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
 _OF_RAY = ("ray_address", "ray_cpus", "ray_gpus")
 OF_OWN_AGENTS = ("engine", "workers", "eval_every", "eval_episodes", "wrapper", *_OF_RAY)
@@ -19,9 +11,8 @@ OF_OWN_AGENTS = ("engine", "workers", "eval_every", "eval_episodes", "wrapper", 
 def unused(settings: Settings, served: bool = False, discrete: bool = False) -> dict[str, str]:
     """Each such setting, and the circumstance that makes it so."""
     cases = {
-        f"with {settings.algo}": [
-            name for name, users in OF_ALGORITHMS.items() if settings.algo not in users
-        ],
+        f"with {settings.algo}": (*idle_options(settings), *kind_of(settings.algo).ignores),
+        "with a network of your own": settings.network not in (None, *NETWORKS) and ("hidden",),
         "on a server": served and (*OF_OWN_AGENTS, "env_args", "agent_env_args"),
         "on the local engine": not served
         and settings.engine == "local"

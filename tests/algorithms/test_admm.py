@@ -1,5 +1,6 @@
 """ADMM on a fixed quadratic, where the answer is (ΣH)⁻¹Σg."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from fednpg.algorithms.admm import ADMM, LocalSolution
 from fednpg.algorithms.base import Pooled, Sent
 from fednpg.config import Learning
+from fednpg.learning.conjugate_gradients import solve
 
 N, D, RHO = 8, 6, 1.0
 
@@ -28,7 +30,7 @@ class Quadratic:
         weights = [self.samples[agent] for agent in drawn]
         problems = {
             agent: SimpleNamespace(
-                gradient=self.gradients[agent], linearised=lambda a=agent: self.fishers[a].dot
+                gradient=self.gradients[agent], solve=partial(solve, self.fishers[agent].dot)
             )
             for agent in drawn
         }

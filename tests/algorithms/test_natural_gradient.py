@@ -12,12 +12,14 @@ def natural_step(problem, damping, delta):
 
 
 def test_the_dense_method_and_conjugate_gradients_give_the_same_policy():
-    dense, matrix_free = (Federation(algo=algo, cg_steps=30) for algo in ("fednpg", "fednpg-cg"))
+    """One step from the same state: over several, rounding would grow as the batches part."""
+    settings = {"cg_steps": 50, "normalise": False, "true_curvature": False, "line_search": False}
+    dense, matrix_free = (Federation(algo=algo, **settings) for algo in ("fednpg", "fednpg-cg"))
     start = dense.parameters
-    dense.iterate(5)
-    matrix_free.iterate(5)
-    assert np.abs(dense.parameters - start).max() > 0.1
-    np.testing.assert_allclose(dense.parameters, matrix_free.parameters, atol=3e-3)
+    dense.iterate(1)
+    matrix_free.iterate(1)
+    assert np.abs(dense.parameters - start).max() > 0.02
+    np.testing.assert_allclose(dense.parameters, matrix_free.parameters, atol=2e-4)
 
 
 @pytest.mark.parametrize("algo", ["fednpg", "fednpg-cg", "fednpg-admm"])

@@ -13,6 +13,7 @@ from fednpg.learning.advantages import advantages
 from fednpg.learning.descent import minibatches
 from fednpg.learning.own_critic import OwnCritic
 from fednpg.models.mlp import MLP
+from fednpg.policy.features import Features
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 
@@ -21,17 +22,15 @@ IDENTITY = Normaliser.initial(2, will_move=True)
 
 
 def collect(sampler, steps, iteration=1):
-    parameters = np.zeros(NETWORK.size, np.float32)
-    return sampler.collect(Behaviour(NETWORK, parameters, IDENTITY), steps, iteration).normalised(
-        IDENTITY
-    )
+    behaviour = Behaviour(NETWORK, np.zeros(NETWORK.size, np.float32), IDENTITY)
+    return sampler.collect(behaviour, steps, iteration).normalised(behaviour)
 
 
 @pytest.mark.parametrize("standardise", [True, False])
 def test_under_a_time_limit_the_critic_learns_the_value_of_going_on(standardise):
     sampler = GymnasiumCollector(Counter(length=8, truncates=True, blind=True), 0, 0)
     learning = Learning(gamma=0.9, gae_lambda=0.97, critic_hidden=(8,), standardise=standardise)
-    critic = OwnCritic(2, learning, 0, 0)
+    critic = OwnCritic(Features.of(Target.observation_space, False), learning, 0, 0)
     for iteration in range(1, 100 if standardise else 500):
         batch = collect(sampler, 64, iteration)
         critic.learn(batch, iteration)

@@ -3,6 +3,7 @@ import functools
 import gymnasium as gym
 import numpy as np
 import pytest
+from federations import Federation
 
 from fednpg.collectors.mujoco_stepper import accelerated
 
@@ -35,6 +36,20 @@ def test_its_steps_equal_gymnasiums(name, arguments):
             assert found[1] == pytest.approx(expected[1], abs=1e-6)
             assert found[2:4] == expected[2:4]
             over = any(expected[2:4])
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+@pytest.mark.parametrize("name", ["Swimmer-v5", "Hopper-v4", "Ant-v5"])
+def test_a_compiled_stretch_gives_the_batch_of_single_steps(name):
+    def batches(wrapper):
+        federation = Federation(lambda: wrapper(gym.make(name, max_episode_steps=40)), agents=1)
+        collector, rules = federation.agents[0]._collector, federation.rules
+        return [collector.collect(rules.behaviour(rules.initial), 70, it) for it in (1, 2)]
+
+    for fast, stock in zip(batches(lambda env: env), batches(gym.Wrapper), strict=True):
+        assert len(fast.returns)
+        for field, found, expected in zip(fast._fields, fast, stock, strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4 * ("re" in field))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from toys import SMALL_FLAGS, Counter, Halved, Target, error_on_target
 
 import fednpg
 from fednpg import InputError
-from fednpg.config import ALGORITHMS, Settings
+from fednpg.algorithms.catalogue import ALGORITHMS
+from fednpg.config import Settings
 from fednpg.presets import resolve
 from fednpg.runs.folder import RunFolder
 

@@ -11,7 +11,7 @@ from toys import error_on_target
 
 import fednpg
 from fednpg import InputError
-from fednpg.config import ALGORITHMS
+from fednpg.algorithms.catalogue import ALGORITHMS
 from fednpg.runs.checkpoint import Checkpoint
 from fednpg.runs.folder import RunFolder
 

@@ -11,7 +11,7 @@ from federations import Federation
 from toys import error_on_target
 
 import fednpg
-from fednpg.config import ALGORITHMS
+from fednpg.algorithms.catalogue import ALGORITHMS
 from fednpg.federation import messages
 from fednpg.federation.transport import TooFewAgents
 

@@ -2,37 +2,55 @@ import jax
 import numpy as np
 import pytest
 from checks import float64
+from federations import surrogate
+from gymnasium.spaces import Box, Dict
 
 from fednpg.aggregation.layout import Nothing
 from fednpg.algorithms.base import Shared
 from fednpg.algorithms.ppo import FedPPO
 from fednpg.config import Learning
 from fednpg.learning.conjugate_gradients import solve
-from fednpg.learning.surrogate import Surrogate
 from fednpg.models.mlp import MLP
+from fednpg.policy.cnn import CNN
 from fednpg.policy.distributions import distribution
+from fednpg.policy.features import Features
 from fednpg.policy.fisher_model import GaussianStates, kronecker_basis
 from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.normaliser import Normaliser
 
 NETWORKS = {
     "gaussian": PolicyNetwork(MLP((3, 5, 2), "tanh"), 2, (), False),
     "squashed": PolicyNetwork(MLP((3, 5, 2), "relu"), 2, (), True),
     "categorical": PolicyNetwork(MLP((3, 5, 5), "tanh"), 5, (2, 3), False),
+    "mixed": PolicyNetwork(MLP((3, 5, 7), "tanh"), 7, (2, 3), True),
+}
+SCENE = Features.of(Dict(view=Box(0, 255, (5, 6, 2), np.uint8), speed=Box(-1, 1, (2,))), True)
+EVERY = NETWORKS | {
+    "masked": PolicyNetwork(MLP((3, 4, 7), "tanh"), 7, (3, 3), False),
+    "cnn": PolicyNetwork(CNN(SCENE, (), 2, "tanh"), 2, (2,), False, SCENE),
 }
 
 
 def make_problem(network, samples=40):
     random = np.random.default_rng(0)
     parameters = random.normal(0, 0.5, network.size).astype(np.float32)
-    inputs = random.normal(size=(samples, 3)).astype(np.float32)
-    noisy = network.outputs(parameters, inputs) + network.noise(parameters, samples, random)
+    inputs, legal = random.normal(size=(samples, 3)).astype(np.float32), None
+    noise = network.noise(parameters, samples, random)
+    if network is EVERY["cnn"]:
+        rows = SCENE.packed(random.integers(256, size=(samples, 62)).astype(float))
+        scales = np.array([[100, 100, 0.5, 0.4], [50, 50, 0.3, 0.4]])
+        inputs = SCENE.normalised(rows, Normaliser(*scales, np.array(10.0)))
+        parameters /= 4
+    if network is EVERY["masked"]:
+        legal = random.random((samples, 2, 3)) < 0.5
+        legal = (legal | (random.integers(3, size=(samples, 2, 1)) == range(3))).reshape(-1, 6)
+        network.forbid(noise, legal)
+    choices = network.mode(network.outputs(parameters, inputs) + noise).astype(np.float32)
     advantages = random.normal(size=samples).astype(np.float32)
-    return Surrogate(
-        network, parameters, inputs, network.mode(noisy).astype(np.float32), advantages
-    )
+    return surrogate(network, parameters, inputs, choices, advantages, legal)
 
 
-def dense_fisher(network, parameters, inputs):
+def dense_fisher(network, parameters, inputs, legal=None):
     """JᵀMJ in float64 NumPy: J by central differences, and M from the textbook."""
     parameters = parameters.astype(float)
     differences = [
@@ -41,38 +59,53 @@ def dense_fisher(network, parameters, inputs):
     ]
     jacobians = np.stack(differences, axis=-1) / 2e-6
     fisher = np.diag(2.0 * (np.arange(network.size) >= network.model.size))
-    for jacobian, outputs in zip(jacobians, network.outputs(parameters, inputs), strict=True):
+    logits = network.outputs(parameters, inputs)
+    if legal is not None and legal.size:
+        logits[:, network.draws :][~legal] = -np.inf
+    for jacobian, outputs in zip(jacobians, logits, strict=True):
         metric = np.zeros((len(outputs), len(outputs)))
         for span in network.spans:
             chances = np.exp(outputs[span]) / np.exp(outputs[span]).sum()
             metric[span, span] = np.diag(chances) - np.outer(chances, chances)
-        if not network.groups:
-            metric = np.diag(np.exp(-2 * network.log_std(parameters)))
+        metric[: network.draws, : network.draws] = np.diag(np.exp(-2 * network.log_std(parameters)))
         fisher += jacobian.T @ metric @ jacobian / len(inputs)
     return fisher
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", EVERY)
 def test_products_equal_the_dense_fisher_matrix_and_the_hessian_of_the_kl(name):
-    network = NETWORKS[name]
+    network = EVERY[name]
     problem = make_problem(network)
     products = np.array([problem.fisher(unit) for unit in np.eye(network.size)])
-    dense = dense_fisher(network, problem.parameters, problem.inputs)
+    inputs, legal = problem.samples[:2]
+    dense = dense_fisher(network, problem.parameters, inputs, legal)
     with float64():
-        start, inputs = problem.parameters.astype(float), problem.inputs.astype(float)
+        start = problem.parameters.astype(float)
 
         def kl(new):
-            old = distribution(network, network.unflatten(start), inputs)
-            return old.kl(distribution(network, network.unflatten(new), inputs)).mean()
+            old = distribution(network, network.unflatten(start), inputs, legal)
+            return old.kl(distribution(network, network.unflatten(new), inputs, legal)).mean()
 
         hessian = np.array(jax.jit(jax.hessian(kl))(start))
     for matrix in (products, hessian, problem.fisher_matrix()):
         np.testing.assert_allclose(matrix, dense, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", ["gaussian", "masked"])
+def test_a_weighted_gradient_at_another_point_is_the_slope_of_the_gain_there(name):
+    problem = make_problem(EVERY[name])
+    other = problem.parameters + np.random.default_rng(1).normal(0, 0.1, len(problem.parameters))
+    steps = 1e-3 * np.eye(len(other))
+    slope = [
+        (problem.measure(other + it)[0] - problem.measure(other - it)[0]) / 2e-3 for it in steps
+    ]
+    weighted = np.exp(problem.log_ratios(other)) * problem.advantages
+    np.testing.assert_allclose(problem.gradient_at(other, weighted), slope, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", [*NETWORKS, "masked"])
 def test_the_gradient_is_the_slope_of_the_measured_gain(name):
-    problem = make_problem(NETWORKS[name])
+    problem = make_problem(EVERY[name])
     steps = 1e-3 * np.eye(len(problem.parameters), dtype=np.float32)
     up, down = (
         np.array([problem.measure(problem.parameters + sign * step)[0] for step in steps])
@@ -87,6 +120,15 @@ def test_conjugate_gradients_equal_a_dense_solve():
     matrix = factor.T @ factor
     expected = np.linalg.solve(matrix + 0.1 * np.eye(12), target)
     np.testing.assert_allclose(solve(matrix.dot, target, 0.1, 30), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1.0, 0.0])
+def test_the_compiled_solve_equals_a_dense_one(size):
+    problem = make_problem(NETWORKS["mixed"])
+    dense = dense_fisher(problem.network, problem.parameters, problem.inputs)
+    expected = np.linalg.solve(dense + 0.1 * np.eye(len(dense)), size * problem.gradient)
+    found = problem.solve(size * problem.gradient.astype(float), 0.1, 100)
+    np.testing.assert_allclose(found, expected, atol=1e-4 * size)
 
 
 def test_a_singular_matrix_gives_a_zero_solution():
@@ -135,7 +177,7 @@ def test_each_layers_kronecker_block_is_the_true_one_where_the_states_hardly_var
 def test_a_padded_batch_gives_its_sums_over_the_count(name):
     plain, vector = make_problem(NETWORKS[name]), np.random.default_rng(1).normal(size=99)
     samples, vector = (plain.inputs, plain.choices, plain.advantages), vector[: len(plain.gradient)]
-    padded = Surrogate(plain.network, plain.parameters, *samples, count=80)
+    padded = surrogate(plain.network, plain.parameters, *samples, count=80)
     moved = (plain.parameters + 0.05 * vector).astype(np.float32)
     for read in (
         lambda it: it.gradient,
@@ -149,12 +191,12 @@ def test_a_padded_batch_gives_its_sums_over_the_count(name):
 def test_ppo_stops_pushing_a_ratio_at_its_clip():
     network = PolicyNetwork(MLP((1, 2), "tanh"), 2, (2,), False)
     start, ones = np.zeros(network.size, np.float32), np.ones((64, 1), np.float32)
-    problem = Surrogate(network, start, ones, ones, ones[:, 0])
+    problem = surrogate(network, start, ones, ones, ones[:, 0])
 
     def ratio(clip):
         ppo = FedPPO(Learning(ppo_clip=clip, ppo_epochs=100, ppo_lr=2e-3), network)
         shared = Shared(1, start, None, Nothing(), Nothing())
         _, change = ppo.contribute(ppo.agent_state, shared, problem, 0)
-        return 1 + problem.measure(change.values)[0]
+        return 1 + problem.measure(change)[0]
 
     assert 1.05 < ratio(0.05) < 1.1 < 1.3 < ratio(1.0)  # Adam's momentum carries it a little on

@@ -9,9 +9,11 @@ from toys import Counter
 from fednpg import InputError, trees
 from fednpg.config import Learning
 from fednpg.federation import messages
-from fednpg.learning.shared_critic import DAMPING, Lesson, SharedCritic
+from fednpg.learning.lesson import Lesson
+from fednpg.learning.shared_critic import DAMPING, SharedCritic
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve
+from fednpg.presets.settling import settled
 
 STATES = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
 TARGETS = 50 + 20 * np.sin(STATES[:, 0]) * STATES[:, 1].astype(float)
@@ -27,7 +29,8 @@ def fits(critic, state):
 
 
 def error(critic, state):
-    return np.mean((state.scale.values(critic.mlp, state.parameters, STATES) - TARGETS) ** 2)
+    outputs = critic.mlp.apply(critic.mlp.unflatten(state.parameters), STATES)[:, 0]
+    return np.mean((state.scale.unscaled(outputs) - TARGETS) ** 2)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
@@ -61,6 +64,21 @@ def test_its_direction_and_step_are_the_dense_solutions(activation):
     assert np.linalg.norm(jacobian @ weighed.step - best) < 0.01 * np.linalg.norm(best)
 
 
+def test_thinned_samples_stand_for_the_whole_batch():
+    whole, thin = (Federation(steps=2048, thinning=it, normalise=False) for it in (1, 4))
+    whole.iterate(1)
+    thin.iterate(1)
+    ours, theirs = (it.agents[0].work for it in (thin, whole))
+    vector = ours.problem.gradient
+    assert len(ours.valuation.lesson.states) == 512
+    assert vector.tobytes() == theirs.problem.gradient.tobytes()
+    for one, other in (
+        (ours.problem.fisher(vector), theirs.problem.fisher(vector)),
+        (thin.server.shared.critic.factors[0], whole.server.shared.critic.factors[0]),
+    ):
+        assert 0 < np.linalg.norm(one - other) < 0.1 * np.linalg.norm(other)
+
+
 def test_its_factors_are_the_second_moments_and_its_error_never_rises():
     critic = SharedCritic(3, Learning(critic_hidden=(16, 16)))
     state, errors = critic.initial, []
@@ -82,7 +100,8 @@ def test_under_a_time_limit_it_learns_the_value_of_going_on(bits):
     federation.iterate(40)
     critic, mlp = federation.server.shared.critic, federation.rules.critic.mlp
     states = federation.agents[0].work.problem.inputs
-    np.testing.assert_allclose(critic.scale.values(mlp, critic.parameters, states), 10, rtol=0.02)
+    outputs = mlp.apply(mlp.unflatten(critic.parameters), states)
+    np.testing.assert_allclose(critic.scale.unscaled(outputs), 10, rtol=0.02)
 
 
 @pytest.mark.parametrize("bits", [1, 3])
@@ -132,4 +151,4 @@ def test_an_agent_refuses_a_stage_too_many():
 )
 def test_it_is_the_default_unless_bytes_or_widths_forbid(settings, features, critic):
     spaces = Spaces(Box(0, 1, (features,)), Box(-1, 1))
-    assert resolve(settings).settled(0.99, spaces).critic == critic
+    assert settled(resolve(settings), 0.99, spaces).critic == critic

@@ -9,7 +9,6 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from toys import Strict
 
 import fednpg
-from fednpg.policy.onnx_export import export_onnx
 from fednpg.policy.spaces import Spaces
 
 PLAIN = Box(-1, 1, (2,))
@@ -48,7 +47,7 @@ def test_actions_stay_in_their_space_in_training_after_loading_and_after_export(
         assert (sampled.shape, sampled.dtype) == (acted.shape, acted.dtype)
         assert acted.contains(np.asarray(sampled))
 
-    export_onnx(policy, run.path / "policy.onnx")
+    fednpg.export(policy, run.path / "policy.onnx")
     session = onnxruntime.InferenceSession(run.path / "policy.onnx")
     inputs = policy.spaces.flatten(batch) if case == "nested" else batch
     (exported,) = session.run(None, {"observation": inputs})

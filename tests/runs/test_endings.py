@@ -88,7 +88,7 @@ def test_a_resume_that_fails_early_keeps_the_later_policy(train, tmp_path):
     later.save(path / "policy.safetensors")  # as after a crash that took the agents with it
     with pytest.raises(ZeroDivisionError):
         fednpg.resume(path, iterations=9, callback=lambda _: 1 / 0, progress=False)
-    assert fednpg.load(path).digest == later.digest
+    assert fednpg.load(path).parameters.tobytes() == later.parameters.tobytes()
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])

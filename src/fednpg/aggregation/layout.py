@@ -1,11 +1,17 @@
 """The shape of a message, which both sides know, so that only its numbers travel."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
+from fednpg import trees
 from fednpg.arrays import Array
+
+FEWEST_QUANTISED = 64  # the codec's errors even out only over many entries
 
 T = TypeVar("T", covariant=True)
 Tree = TypeVar("Tree")
@@ -33,6 +39,24 @@ class Slot(NamedTuple):
 class Layout(Generic[T]):
     build: Callable[..., T]  # a tree, from its leaves in order
     slots: tuple[Slot, ...]
+
+
+def like(example: Tree) -> Layout[Tree]:
+    """For messages with the structure and the shapes of a tree of arrays and numbers."""
+    leaves, structure = trees.flattened(example)
+    shapes = [np.shape(it) for it in leaves]
+
+    def build(*arrays: Array) -> Tree:
+        pairs = zip(arrays, shapes, strict=True)
+        tree: Tree = structure.unflatten([np.reshape(it, shape) for it, shape in pairs])
+        return tree
+
+    def slot(size: int, shape: tuple[int, ...]) -> Slot:
+        if not shape:
+            return Slot(None, 64)
+        return Slot(size) if size >= FEWEST_QUANTISED else Slot(size, 32, unlike=True)
+
+    return Layout(build, tuple(slot(math.prod(it), it) for it in shapes))
 
 
 def vectors(build: Callable[..., Tree], *lengths: int) -> Layout[Tree]:

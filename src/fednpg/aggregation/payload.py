@@ -31,7 +31,7 @@ class Payloads:
         parts = []
         for at, (slot, leaf) in enumerate(zip(layout.slots, trees.leaves(message), strict=True)):
             if (bits := slot.bits or self.bits) < 32:
-                parts.append(codec.encode(leaf, bits, self._random(key, at)))
+                parts.append(codec.encode(np.ravel(leaf), bits, self._random(key, at)))
             else:
                 with np.errstate(over="ignore"):  # the receiver checks
                     parts.append(np.asarray(leaf, f"<f{bits // 8}").tobytes())

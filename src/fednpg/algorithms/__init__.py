@@ -1,14 +1,7 @@
-"""The algorithms, one file each."""
+"""The algorithms, one file each, and what is needed to write one."""
 
-import pkgutil
+from fednpg.aggregation.layout import Layout, like
+from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Sent, Shared
+from fednpg.config import Options
 
-from fednpg.algorithms.base import AnyAlgorithm
-from fednpg.config import ALGORITHMS, Learning, check_algorithm
-from fednpg.policy.network import PolicyNetwork
-
-
-def build(learning: Learning, network: PolicyNetwork) -> AnyAlgorithm:
-    check_algorithm(learning.algo)
-    # Imported on demand: FedPPO needs JAX, which a server otherwise never loads.
-    kind: type[AnyAlgorithm] = pkgutil.resolve_name(f"{__name__}.{ALGORITHMS[learning.algo]}")
-    return kind(learning, network)
+__all__ = ["Algorithm", "Ask", "Layout", "Options", "Pooled", "Proposal", "Sent", "Shared", "like"]

@@ -11,12 +11,13 @@ comes out too short.
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from fednpg.aggregation.layout import Layout, vectors
 from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Sent, Shared
 from fednpg.arrays import Array
 from fednpg.config import Learning
-from fednpg.learning.conjugate_gradients import solve
+from fednpg.learning.conjugate_gradients import Solving
 from fednpg.policy.network import PolicyNetwork
 
 if TYPE_CHECKING:
@@ -44,6 +45,16 @@ class Balance(NamedTuple):
 
 
 class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
+    class Options(Solving):
+        rho: float = Field(0.05, gt=0)
+        """ρ, the penalty."""
+        mean_gradient: bool = True
+        """Let the agents solve against the mean gradient, which small batches need."""
+        damping: float = Field(0.005, ge=0)
+        """What is added to the diagonal of each Fisher matrix."""
+
+    options: Options
+
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
         zeros = np.zeros(network.size, np.float32)
@@ -52,7 +63,7 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
 
     def uplink(self, iteration: int) -> Layout[LocalSolution]:
         size = self.network.size
-        return vectors(LocalSolution, 0 if self.learning.mean_gradient else size, size)
+        return vectors(LocalSolution, 0 if self.options.mean_gradient else size, size)
 
     def downlink(self, iteration: int) -> Layout[Consensus]:
         return vectors(Consensus, self.network.size)
@@ -66,7 +77,7 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         self, state: Dual, shared: Shared[Consensus], problem: "Surrogate", agent: int
     ) -> tuple[Dual, LocalSolution]:
         gradient = problem.gradient  # 7
-        if self.learning.mean_gradient:
+        if self.options.mean_gradient:
             return state, LocalSolution(np.empty(0), gradient)
         return state, LocalSolution(self.answer(state, shared, problem, gradient), gradient)  # 9
 
@@ -74,9 +85,9 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         self, state: Dual, shared: Shared[Consensus], problem: "Surrogate", question: Array
     ) -> Array:
         """y_i, for the gradient in question."""
-        penalty, damping, steps = self.learning.rho, self.learning.damping, self.learning.cg_steps
+        penalty, damping, steps = self.options.rho, self.options.damping, self.options.cg_steps
         target = question - state.dual + penalty * shared.carried.direction
-        return solve(problem.linearised(), target, penalty + damping, steps)  # 8
+        return problem.solve(target, penalty + damping, steps)  # 8
 
     def settle(self, state: Dual, sent: Sent[LocalSolution], broadcast: Consensus) -> Dual:
         """Line 6, run at the end of the iteration that y_i went into.
@@ -85,7 +96,7 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         the same. Under selection the paper's pairs an old y_i with a newer y, and diverges.
         """
         own = sent.term.direction if sent.answer is None else sent.answer
-        return Dual(state.dual + self.learning.rho * (own - broadcast.direction))  # 6
+        return Dual(state.dual + self.options.rho * (own - broadcast.direction))  # 6
 
     def restarted(self, state: Dual) -> Dual:
         """A lost agent's λ_i is unknown to the rest, so only zeros are sure to sum to zero."""
@@ -96,8 +107,8 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
     def combine(
         self, state: Balance, shared: Shared[Consensus], terms: Pooled[LocalSolution], ask: Ask
     ) -> tuple[Balance, Proposal[Consensus]]:
-        penalty, gradient = self.learning.rho, terms.mean.gradient
-        mean_gradient = self.learning.mean_gradient
+        penalty, gradient = self.options.rho, terms.mean.gradient
+        mean_gradient = self.options.mean_gradient
         local = ask(gradient) if mean_gradient else Pooled(terms.mean.direction, terms.samples)
         # ADMM's full update of y has a term in Σλ_i, which the paper drops because it is zero.
         # It is not once y is quantised, and the term then makes it zero again.

@@ -14,17 +14,17 @@ as its receiver decoded it, so the two sides stay consistent.
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from fednpg import trees
+from fednpg import config, trees
 from fednpg.aggregation.layout import Layout, Nothing, vectors
 from fednpg.arrays import Array
-from fednpg.config import Learning
+from fednpg.config import Learning, validated
 from fednpg.learning.shared_critic import CriticState
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
@@ -37,10 +37,6 @@ Broadcast = TypeVar("Broadcast")
 AgentState = TypeVar("AgentState")
 ServerState = TypeVar("ServerState")
 Carried = TypeVar("Carried")
-
-
-class Vector(NamedTuple):
-    values: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,34 +86,45 @@ class Sent(Generic[Term]):
 class Proposal(Generic[Broadcast]):
     broadcast: Broadcast
     # An estimate of yᵀHy for the direction y, such as gᵀy. None if y is the step itself.
-    curvature: float | None
+    curvature: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)  # to be logged
 
 
 Ask = Callable[[Array], Pooled[Array]]
 
 
 class Algorithm(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried]):
+    """As it stands, a term and a broadcast are d numbers, and the broadcast is the direction."""
+
+    Options: ClassVar[type[config.Options]] = config.Options  # its own settings
+    defaults: ClassVar[Mapping[str, Any]] = {}  # of general settings, where its own differ
+    ignores: ClassVar[tuple[str, ...]] = ()  # the general settings that have no effect on it
+    needs_layers: ClassVar[bool] = False  # it takes only an MLP
+    own_critic_steps: ClassVar[float] = float("inf")  # from this batch on, an unset critic is own
+
     # The state that each side starts with.
-    agent_state: AgentState
-    server_state: ServerState
-    carried: Carried
+    agent_state: AgentState = Nothing()  # type: ignore[assignment]
+    server_state: ServerState = Nothing()  # type: ignore[assignment]
+    carried: Carried = Nothing()  # type: ignore[assignment]
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
-        self.learning, self.network = learning, network
+        self.learning, self.network, self.size = learning, network, network.size
+        own = {key: it for key, it in learning.options.items() if key in self.Options.model_fields}
+        self.options: Any = validated(self.Options, own)
 
-    @abstractmethod
-    def uplink(self, iteration: int) -> Layout[Term]: ...
+    def uplink(self, iteration: int) -> Layout[Term]:
+        return vectors(np.asarray, self.size)  # type: ignore[arg-type]
 
-    @abstractmethod
-    def downlink(self, iteration: int) -> Layout[Broadcast]: ...
+    def downlink(self, iteration: int) -> Layout[Broadcast]:
+        return vectors(np.asarray, self.size)  # type: ignore[arg-type]
 
     def largest_uplink(self) -> Layout[Term]:
         """It sets the limit on a site's messages."""
         return self.uplink(1)
 
-    @abstractmethod
     def direction(self, shared: Shared[Carried], broadcast: Broadcast) -> tuple[Array, Carried]:
         """The float32 direction that a broadcast stands for, and the next carried state."""
+        return broadcast, shared.carried  # type: ignore[return-value]
 
     # The agent half.
 
@@ -131,6 +138,10 @@ class Algorithm(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried])
     ) -> Array:
         """The reply to the server's `ask`. Both have d numbers."""
         raise NotImplementedError(f"{self.learning.algo} answers no questions")
+
+    @property
+    def answers(self) -> bool:
+        return type(self).answer is not Algorithm.answer
 
     def settle(self, state: AgentState, sent: Sent[Term], broadcast: Broadcast) -> AgentState:
         return state
@@ -148,15 +159,3 @@ class Algorithm(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried])
 
 
 AnyAlgorithm = Algorithm[Any, Any, Any, Any, Any]
-
-
-class Direct(Algorithm[Term, Vector, AgentState, Nothing, Nothing]):
-    """An algorithm whose server keeps nothing, and broadcasts the direction itself."""
-
-    server_state = carried = Nothing()
-
-    def downlink(self, iteration: int) -> Layout[Vector]:
-        return vectors(Vector, self.network.size)
-
-    def direction(self, shared: Shared[Nothing], broadcast: Vector) -> tuple[Array, Nothing]:
-        return broadcast.values, Nothing()

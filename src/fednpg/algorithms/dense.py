@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fednpg.aggregation.layout import Layout, Nothing, vectors
-from fednpg.algorithms.base import Ask, Direct, Pooled, Proposal, Shared, Vector
+from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Shared
 from fednpg.arrays import Array, symmetric
 from fednpg.config import Learning
 from fednpg.errors import InputError
-from fednpg.learning.conjugate_gradients import solve
+from fednpg.learning.conjugate_gradients import Solving, solve
 from fednpg.policy.network import PolicyNetwork
 
 if TYPE_CHECKING:
@@ -24,8 +24,9 @@ class Quadratic(NamedTuple):
     gradient: Array
 
 
-class Dense(Direct[Quadratic, Nothing]):
-    agent_state = Nothing()
+class Dense(Algorithm[Quadratic, Array, Nothing, Nothing, Nothing]):
+    Options = Solving
+    options: Solving
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
@@ -49,8 +50,8 @@ class Dense(Direct[Quadratic, Nothing]):
 
     def combine(
         self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Quadratic], ask: Ask
-    ) -> tuple[Nothing, Proposal[Vector]]:
+    ) -> tuple[Nothing, Proposal[Array]]:
         fisher = symmetric(terms.mean.triangle, np.tri(self.network.size, dtype=bool))
         gradient = terms.mean.gradient
-        direction = solve(fisher.dot, gradient, self.learning.damping, self.learning.cg_steps)
-        return state, Proposal(Vector(direction), float(gradient @ direction))
+        direction = solve(fisher.dot, gradient, self.options.damping, self.options.cg_steps)
+        return state, Proposal(direction, float(gradient @ direction))

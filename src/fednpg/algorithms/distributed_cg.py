@@ -2,25 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-from fednpg.aggregation.layout import Layout, Nothing
-from fednpg.algorithms.base import Ask, Direct, Pooled, Proposal, Shared, Vector
+from fednpg.aggregation.layout import Nothing
+from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Shared
 from fednpg.arrays import Array
-from fednpg.learning.conjugate_gradients import solve
+from fednpg.learning.conjugate_gradients import Solving, solve
 
 if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
 
-class DistributedCG(Direct[Vector, Nothing]):
-    agent_state = Nothing()
-
-    def uplink(self, iteration: int) -> Layout[Vector]:
-        return self.downlink(iteration)
+class DistributedCG(Algorithm[Array, Array, Nothing, Nothing, Nothing]):
+    Options = Solving
+    options: Solving
 
     def contribute(
         self, state: Nothing, shared: Shared[Nothing], problem: "Surrogate", agent: int
-    ) -> tuple[Nothing, Vector]:
-        return state, Vector(problem.gradient)
+    ) -> tuple[Nothing, Array]:
+        return state, problem.gradient
 
     def answer(
         self, state: Nothing, shared: Shared[Nothing], problem: "Surrogate", question: Array
@@ -28,8 +26,8 @@ class DistributedCG(Direct[Vector, Nothing]):
         return problem.fisher(question)
 
     def combine(
-        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Vector], ask: Ask
-    ) -> tuple[Nothing, Proposal[Vector]]:
-        gradient, learning = terms.mean.values, self.learning
-        direction = solve(lambda v: ask(v).mean, gradient, learning.damping, learning.cg_steps)
-        return state, Proposal(Vector(direction), float(gradient @ direction))
+        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Array], ask: Ask
+    ) -> tuple[Nothing, Proposal[Array]]:
+        gradient, options = terms.mean, self.options
+        direction = solve(lambda v: ask(v).mean, gradient, options.damping, options.cg_steps)
+        return state, Proposal(direction, float(gradient @ direction))

@@ -10,14 +10,15 @@
 
 import math
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
+from fednpg import config
 from fednpg.aggregation.layout import Layout, Nothing, vectors
 from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Shared
 from fednpg.arrays import Array, on_grid, symmetric
-from fednpg.config import Learning
 from fednpg.models.kronecker import Basis, check_width
 from fednpg.policy.fisher_model import GaussianStates, kronecker_basis
 from fednpg.policy.network import PolicyNetwork
@@ -51,15 +52,28 @@ class SeenStates(NamedTuple):
 
 
 class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
-    server_state = Nothing()
+    class Options(config.Options):
+        damping: float = Field(0.002, ge=0)
+        """What is added to the diagonal of each Fisher matrix."""
+        coordinates: float = Field(0.08, gt=0, le=1)
+        """The share of the d coordinates that is sent."""
+        momentum: float = Field(0.5, ge=0, lt=1)
+        """How much of the last direction is kept."""
 
-    def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
+    options: Options
+    # The Kronecker model takes each layer alone, but their steps add up. Scaled to δ, a step thus
+    # leaves less to the log standard deviation, and at the usual rate exploration would fade late.
+    defaults: ClassVar[dict[str, Any]] = {"bits": 3, "std_rate": 1.0}
+    needs_layers = True
+    own_critic_steps = 512  # which saves a shared critic's bytes
+
+    def __init__(self, learning: config.Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
         check_width("fednpg-lean", mlp := network.mlp("fednpg-lean"))
         self.features = features = mlp.widths[0]
         self.lower = np.tri(features, dtype=bool)
         self.kept = min(
-            network.size, max(FEWEST_COORDINATES, round(learning.coordinates * network.size))
+            network.size, max(FEWEST_COORDINATES, round(self.options.coordinates * network.size))
         )
         self.model_size = features + features * (features + 1) // 2
         self.period = math.ceil(self.model_size / (MODEL_SHARE * self.kept))
@@ -137,10 +151,10 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
         return basis, basis.steepest(self.kept)
 
     def _root(self, basis: Basis, kept: Array) -> Array:
-        return np.asarray(np.sqrt(np.maximum(basis.curvature[kept] + self.learning.damping, 1e-12)))
+        return np.asarray(np.sqrt(np.maximum(basis.curvature[kept] + self.options.damping, 1e-12)))
 
     def _coordinates(self, shared: Shared[Carried], gradient: Array) -> Array:
         basis, kept = self.basis(shared)
-        coordinates = self.learning.momentum * basis.coordinates(shared.carried.direction)
+        coordinates = self.options.momentum * basis.coordinates(shared.carried.direction)
         coordinates[kept] += gradient / self._root(basis, kept)
         return coordinates

@@ -1,74 +1,60 @@
-"""FedPPO: each agent runs PPO (Schulman et al., 2017) on its batch; the changes are averaged."""
+"""FedPPO: each agent runs PPO (Schulman et al., 2017) on its batch; the changes are averaged.
 
-from functools import partial
-from typing import Any
+JAX is imported late, so that only a run of this algorithm makes a server load it.
+"""
 
-import jax
-import jax.numpy as jnp
+from typing import TYPE_CHECKING
+
 import numpy as np
+from pydantic import Field
 
-from fednpg.aggregation.layout import Layout, Nothing
-from fednpg.algorithms.base import Ask, Direct, Pooled, Proposal, Shared, Vector
+from fednpg import config, trees
+from fednpg.aggregation.layout import Nothing
+from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Shared
 from fednpg.arrays import Array
-from fednpg.config import Learning
-from fednpg.learning.descent import Adam, descend, initial_adam, minibatches
-from fednpg.learning.surrogate import Surrogate
-from fednpg.policy.distributions import distribution
-from fednpg.policy.network import Parameters, PolicyNetwork
-from fednpg.streams import Stream
+from fednpg.policy.network import PolicyNetwork
+
+if TYPE_CHECKING:
+    from fednpg.learning.descent import Adam
+    from fednpg.learning.surrogate import Surrogate
 
 
-class FedPPO(Direct[Vector, Adam]):
-    def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
+class FedPPO(Algorithm[Array, Array, "Adam", Nothing, Nothing]):
+    class Options(config.Options):
+        ppo_lr: float = Field(1e-3, gt=0, le=1)
+        """The Adam learning rate."""
+        ppo_epochs: int = Field(10, ge=1, le=100)
+        """The local passes over each batch."""
+        ppo_batch: int = Field(64, ge=2)
+        """The smallest minibatch."""
+        ppo_clip: float = Field(0.2, gt=0, le=1)
+        """How far a probability ratio may leave 1."""
+
+    options: Options
+    ignores = ("std_rate", "delta", "delta_halflife", "true_curvature", "line_search")
+
+    def __init__(self, learning: config.Learning, network: PolicyNetwork) -> None:
+        from fednpg.learning.descent import initial_adam
+
         super().__init__(learning, network)
         self.agent_state = initial_adam(network.size)
 
-    def uplink(self, iteration: int) -> Layout[Vector]:
-        return self.downlink(iteration)
-
     def contribute(
-        self, state: Adam, shared: Shared[Nothing], problem: Surrogate, agent: int
-    ) -> tuple[Adam, Vector]:
-        learning = self.learning
-        random = Stream.LOCAL_UPDATE.generator(learning.seed, agent, shared.iteration)
-        samples, length = problem.samples, len(problem.samples.inputs)
-        rows = minibatches(
-            len(problem.inputs), length, learning.ppo_batch, learning.ppo_epochs, random
+        self, state: "Adam", shared: Shared[Nothing], problem: "Surrogate", agent: int
+    ) -> tuple["Adam", Array]:
+        from fednpg.learning.clipped import improve
+        from fednpg.learning.descent import minibatches
+
+        options, samples = self.options, problem.samples
+        sizes = len(problem.inputs), len(samples.inputs), options.ppo_batch, options.ppo_epochs
+        rows, start = minibatches(*sizes, problem.random), shared.parameters
+        parameters, adam = improve(
+            self.network, start, state, samples, rows, options.ppo_lr, options.ppo_clip
         )
-        parameters, adam = _improve(
-            self.network,
-            shared.parameters,
-            state,
-            samples,
-            rows,
-            learning.ppo_lr,
-            learning.ppo_clip,
-        )
-        return jax.device_get(adam), Vector(np.asarray(parameters) - shared.parameters)
+        adam = trees.rebuilt(state, map(np.asarray, trees.leaves(adam)))
+        return adam, np.asarray(parameters) - start
 
     def combine(
-        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Vector], ask: Ask
-    ) -> tuple[Nothing, Proposal[Vector]]:
-        return state, Proposal(terms.mean, curvature=None)
-
-
-@partial(jax.jit, static_argnums=0)
-def _improve(
-    network: PolicyNetwork,
-    parameters: Any,
-    adam: Adam,
-    samples: Any,
-    rows: Any,
-    rate: float,
-    clip: float,
-) -> tuple[Array, Adam]:
-    inputs, choices, advantages, _ = samples
-    before = distribution(network, network.unflatten(parameters), inputs).log_probability(choices)
-
-    def loss(current: Parameters, row: jax.Array) -> jax.Array:
-        after = distribution(network, current, inputs[row]).log_probability(choices[row])
-        ratios = jnp.exp(jnp.minimum(after - before[row], 20))
-        clipped = jnp.clip(ratios, 1 - clip, 1 + clip)
-        return -jnp.mean(jnp.minimum(ratios * advantages[row], clipped * advantages[row]))
-
-    return descend(network, loss, parameters, adam, rows, rate)
+        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Array], ask: Ask
+    ) -> tuple[Nothing, Proposal[Array]]:
+        return state, Proposal(terms.mean)

@@ -31,10 +31,12 @@ def main() -> None:
 
 def _run() -> int | None:
     """The slow imports come only now, when Ctrl-C is handled."""
-    from fednpg.cli.app import app
+    from fednpg.cli.app import application
+
+    arguments = sys.argv[1:] or ["--help"]
 
     try:
-        code: int | None = app(sys.argv[1:] or ["--help"], "fednpg", standalone_mode=False)
+        code: int | None = application(arguments)(arguments, "fednpg", standalone_mode=False)
     except Exception as error:
         if not hasattr(error, "format_message"):  # Click's errors, which Typer may have a copy of
             raise

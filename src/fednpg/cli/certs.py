@@ -29,7 +29,6 @@ def certs(
         Path | None, typer.Option(metavar="FILE", help="Sign the named site's request.")
     ] = None,
 ) -> None:
-    """Write certificates for a server and its sites, add sites, or revoke them."""
     written = fednpg.certs(
         sites or (), out=out, host=host or (), days=days, revoke=revoke, request=request, sign=sign
     )

@@ -24,7 +24,6 @@ def compare(
     jobs: Jobs = None,
     **flags: Any,
 ) -> None:
-    """Give each agent's return alone, federated, and federated and then tuned alone."""
     settings = given(flags | {"env_args": parse_env_args(env_arg) or None})
     with prints_to_stderr():
         result = fednpg.compare(

@@ -6,7 +6,7 @@ import typer
 
 import fednpg
 from fednpg.cli.env_args import EnvArgs, parse_env_args
-from fednpg.cli.options import Info, OtherEnv, Wrappers, given
+from fednpg.cli.options import Info, Network, OtherEnv, Wrappers, given
 from fednpg.cli.stdout import prints_to_stderr
 
 
@@ -25,6 +25,7 @@ def evaluate(
     env_arg: EnvArgs = None,
     wrapper: Wrappers = None,
     info: Info = None,
+    network: Network = None,
     seed: Annotated[
         int | None, typer.Option(help="The seed of the first episode. Unset: 10,000.")
     ] = None,
@@ -35,7 +36,6 @@ def evaluate(
         float | None, typer.Option(help="Seconds that one step may take. Unset: the run's.")
     ] = None,
 ) -> None:
-    """Run a policy for some episodes, and report their returns and lengths."""
     with prints_to_stderr():
         result = fednpg.evaluate(
             path,
@@ -45,6 +45,7 @@ def evaluate(
             env_args=parse_env_args(env_arg),
             wrapper=wrapper,
             info=info,
+            network=network,
             video=video,
             max_steps=max_steps,
             timeout=timeout,

@@ -9,6 +9,9 @@ import fednpg
 def export(
     path: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a policy file.")],
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    action_masks: Annotated[
+        bool | None,
+        typer.Option(help="Whether they are an input. Unset: if its task had them."),
+    ] = None,
 ) -> None:
-    """Export a policy, with its normaliser and action bounds."""
-    print(fednpg.export(path, onnx))
+    print(fednpg.export(path, onnx, action_masks=action_masks))

@@ -5,7 +5,7 @@ import typer
 
 import fednpg
 from fednpg.cli.env_args import EnvArgs, parse_env_args
-from fednpg.cli.options import ENV_HELP, Info, Wrappers
+from fednpg.cli.options import ENV_HELP, Algo, Info, Network, Wrappers
 from fednpg.cli.stdout import prints_to_stderr
 from fednpg.engines.process_setup import prepare_this_process
 
@@ -24,6 +24,8 @@ def join(
     env_arg: EnvArgs = None,
     wrapper: Wrappers = None,
     info: Info = None,
+    algo: Algo = None,
+    network: Network = None,
     seed: Annotated[
         int | None,
         typer.Option(
@@ -42,7 +44,6 @@ def join(
         float, typer.Option(help="Seconds to keep dialling a server that is down.")
     ] = 3600,
 ) -> None:
-    """Take part in a federation as one site. It ends by listing what it sent."""
     prepare_this_process()
     results: list[Joined] = []
     try:
@@ -55,6 +56,8 @@ def join(
                 env_args=parse_env_args(env_arg),
                 wrapper=wrapper or (),
                 info=info or (),
+                algo=algo,
+                network=network,
                 seed=seed,
                 min_steps=min_steps,
                 min_sites=min_sites,

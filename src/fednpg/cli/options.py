@@ -1,13 +1,20 @@
 """A flag for every setting, made from the settings' model."""
 
+import argparse
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic.fields import FieldInfo
 
+from fednpg.algorithms.catalogue import ALGORITHMS, OUR_OPTIONS, found, kind_of
+from fednpg.cli.stdout import prints_to_stderr
 from fednpg.config import Settings
+from fednpg.presets import Request
+from fednpg.runs.trust import stored_run
 
 Command = Callable[..., None]
 
@@ -39,6 +46,14 @@ Info = Annotated[
         help="An entry of info to report at episodes' ends. May be repeated.",
     ),
 ]
+Algo = Annotated[
+    str | None,
+    typer.Option(metavar="module:Class", help="Your copy of the algorithm, if it is not ours."),
+]
+Network = Annotated[
+    str | None,
+    typer.Option(metavar="module:Class", help="Your copy of the network, if it is not ours."),
+]
 ENV_HELP = "A Gymnasium id, module:Name-v0, or a factory as module:function."
 EnvName = Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)]
 
@@ -53,27 +68,62 @@ def setting_flags(
 
     def decorate(command: Command) -> Command:
         own = list(inspect.signature(command).parameters.values())[:-1]
-        added = []
-        for name, field in Settings.model_fields.items():
-            if name not in (*WITHOUT_FLAG, *without):
-                default = default_text(field.default) if defaults else ""
-                text = f"{field.description} Default: {default}." if default else field.description
-                option = typer.Option(None, help=text, metavar="VALUE", show_default=False)
-                kind: Any = bool | None if field.annotation in (bool, bool | None) else str | None
-                if name in REPEATED:
-                    kind, option.help = list[str] | None, f"{text} May be repeated."
-                added.append(
-                    inspect.Parameter(
-                        name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind
-                    )
-                )
-        command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-        command.__annotations__ = {
-            parameter.name: parameter.annotation for parameter in own + added
-        }
-        return command
+        fields = Settings.model_fields.items()
+        added = [
+            _flag(name, field, _help(field, defaults))
+            for name, field in fields
+            if name not in (*WITHOUT_FLAG, *without)
+        ]
+        return _signed(command, own + added)
 
     return decorate
+
+
+def with_algorithm_flags(command: Command, arguments: Sequence[str]) -> Command:
+    """Add the settings of the algorithm that the arguments choose, and those of ours."""
+    own = kind_of(_algorithm(arguments)).Options.model_fields
+    flags = [_flag(name, field, _help(field, True)) for name, field in own.items()]
+    for name, kind in OUR_OPTIONS.items():
+        if name not in own:
+            users = [algo for algo, it in ALGORITHMS.items() if name in it.Options.model_fields]
+            field = kind.Options.model_fields[name]
+            flags.append(_flag(name, field, f"Of {', '.join(users)}. {field.description}"))
+    parameters = inspect.signature(command).parameters.values()
+    return _signed(lambda **given: command(**given), [*parameters, *flags])
+
+
+def _algorithm(arguments: Sequence[str]) -> str:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--algo")
+    parser.add_argument("--config")
+    algo = config = None
+    with suppress(argparse.ArgumentError):  # Typer then says what is wrong
+        known, _ = parser.parse_known_args(arguments)
+        algo, config = known.algo, known.config
+    if algo is None and config is not None:
+        algo = Request.of({}, config, None).chosen.get("algo")
+        stored_run(config, ("env", "wrapper", "network"))
+    with prints_to_stderr():
+        return found(algo or Settings.model_fields["algo"].default)
+
+
+def _help(field: FieldInfo, with_default: bool) -> str:
+    default = default_text(field.get_default(call_default_factory=True)) if with_default else ""
+    return f"{field.description or ''} {f'Default: {default}.' * bool(default)}".strip()
+
+
+def _flag(name: str, field: FieldInfo, text: str) -> inspect.Parameter:
+    kind: Any = bool | None if field.annotation in (bool, bool | None) else str | None
+    if name in REPEATED:
+        kind, text = list[str] | None, f"{text} May be repeated."
+    option = typer.Option(None, help=text, metavar="VALUE", show_default=False)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
+
+
+def _signed(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {it.name: it.annotation for it in parameters}
+    return command
 
 
 def default_text(default: Any) -> str:

@@ -20,5 +20,4 @@ def report(
         int, typer.Option(help="The most iterations on each side that a curve is averaged over.")
     ] = REACH,
 ) -> None:
-    """Compare runs in one page, with figures as PDF, SVG and PNG, and their data as CSV."""
     print(fednpg.report(folders, out, target=target, smoothing=smoothing))

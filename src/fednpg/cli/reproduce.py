@@ -17,7 +17,6 @@ def reproduce(
     jobs: Jobs = None,
     estimate: Annotated[bool, typer.Option("--estimate", help="Print the cost, and stop.")] = False,
 ) -> None:
-    """Run the paper's experiments and draw its figures. Run it again to carry on."""
     cost = fednpg.reproduce(out, tier=tier, jobs=jobs, estimate=True).cost
     print(cost, file=sys.stdout if estimate else sys.stderr)
     if not estimate and (done := fednpg.reproduce(out, tier=tier, jobs=jobs)).tally:

@@ -22,7 +22,6 @@ def resume(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Carry a run on from its last checkpoint. What no flag changes stays as it was."""
     with prints_to_stderr():
         run = fednpg.resume(path, env=env, listen=listen, certs=certs, **flags)
     print_summary(run)

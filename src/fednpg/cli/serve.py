@@ -28,7 +28,6 @@ def serve(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Be the server of a federation of sites. It needs no environment."""
     chosen = given(flags | {"out": out, "config": config, "preset": preset, "task": task})
     with prints_to_stderr():
         run = fednpg.serve(listen, certs, spaces=spaces, **chosen)

@@ -18,7 +18,6 @@ def sweep(
     env: OtherEnv = None,
     jobs: Jobs = None,
 ) -> None:
-    """Run a grid of settings and seeds. Run it again to carry on after an interruption."""
     with prints_to_stderr():
         tally = fednpg.sweep(file, out, env=env, jobs=jobs)
     conclude(tally)

@@ -16,7 +16,6 @@ def train(
     env_arg: EnvArgs = None,
     **flags: Any,
 ) -> None:
-    """Train one policy with a federation of agents."""
     settings = given(flags | {"env_args": parse_env_args(env_arg) or None})
     with prints_to_stderr():
         run = fednpg.train(env, out=out, config=config, preset=preset, **settings)

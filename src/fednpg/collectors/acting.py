@@ -1,6 +1,7 @@
 """One action of the policy: the only work of ours on the per-step path."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,28 @@ from fednpg.arrays import Array
 from fednpg.collectors.base import Behaviour
 from fednpg.models.mlp import MLP
 from fednpg.models.mlp_kernel import act
-from fednpg.policy.spaces import ActionMap
+from fednpg.policy.spaces import ActionMap, Spaces
+
+
+def kernel_arguments(
+    behaviour: Behaviour, mapping: ActionMap, observations: Array, noise: Array, *results: Array
+) -> tuple[Any, ...]:
+    """Of `act`, for a policy whose model is an MLP."""
+    network, normaliser = behaviour.network, behaviour.normaliser
+    assert isinstance(network.model, MLP)
+    return (
+        observations,
+        np.array([normaliser.mean, normaliser.scale]),
+        float(normaliser.clip),
+        behaviour.parameters.copy(),  # a read-only array would make Numba compile again
+        np.array(network.model.widths),
+        network.model.activation == "relu",
+        network.squash,
+        np.array(network.groups, int),
+        noise,
+        np.array([mapping.centre, mapping.scale, mapping.low, mapping.high]),
+        *results,
+    )
 
 
 def actor(
@@ -18,41 +40,30 @@ def actor(
     noise: Array,
     choices: Array,
     actions: Array,
-) -> Callable[[int], bool]:
-    """It fills one row of `choices` and `actions`, and says if that observation was finite."""
-    network, normaliser = behaviour.network, behaviour.normaliser
+) -> Callable[[int, int], bool]:
+    """It fills a range of rows of `choices` and `actions`, and says if the states were finite."""
+    network = behaviour.network
     if isinstance(network.model, MLP):
-        arguments = (
-            observations,
-            np.array([normaliser.mean, normaliser.scale]),
-            float(normaliser.clip),
-            behaviour.parameters.copy(),  # a read-only array would make Numba compile again
-            np.array(network.model.widths),
-            network.model.activation == "relu",
-            network.squash,
-            np.array(network.groups, int),
-            noise,
-            np.array([mapping.centre, mapping.scale, mapping.low, mapping.high]),
-            choices,
-            actions,
-        )
-        return lambda step: act(step, *arguments)
+        arguments = kernel_arguments(behaviour, mapping, observations, noise, choices, actions)
+        return lambda start, stop: act(start, stop, *arguments)
     weights = network.unflatten(behaviour.parameters)
 
-    def of_any_model(step: int) -> bool:
-        outputs = network.apply(weights, normaliser(observations[step : step + 1]))
-        choices[step] = network.mode(outputs + noise[step])[0]
-        actions[step] = mapping(choices[step])
-        return bool(np.isfinite(observations[step]).all())
+    def of_any_model(start: int, stop: int) -> bool:
+        rows = slice(start, stop)
+        outputs = network.apply(weights, behaviour.inputs(observations[rows]))
+        choices[rows] = network.mode(outputs + noise[rows])
+        actions[rows] = mapping(choices[rows])
+        return bool(np.isfinite(network.features.numbers(observations[rows])).all())
 
     return of_any_model
 
 
-def rehearse(behaviour: Behaviour, mapping: ActionMap) -> None:
-    """Compile the kernel."""
-    observations, actions = (
-        np.zeros((1, len(behaviour.normaliser.mean))),
-        mapping.centre[None].copy(),
-    )
-    noise = np.zeros((1, mapping.outputs), np.float32)
-    actor(behaviour, mapping, observations, noise, actions.astype(np.float32), actions)(0)
+def rehearse(behaviour: Behaviour, spaces: Spaces, rows: int) -> tuple[Array, ...]:
+    """Compile the kernel. It gives the arrays that it made up for that."""
+    mapping = spaces.action_map
+    observations = behaviour.network.features.packed(np.zeros((rows, spaces.features)))
+    actions = np.tile(mapping.centre, (rows, 1))
+    noise = np.zeros((rows, mapping.outputs), np.float32)
+    arrays = observations, noise, actions.astype(np.float32), actions
+    actor(behaviour, mapping, *arrays)(0, rows)
+    return arrays

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -30,6 +31,32 @@ class SeededOnce(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.reset()
 
 
+def spaces_of(env: Env) -> Spaces:
+    spaces = Spaces(env.observation_space, env.action_space)
+    masked = bool(spaces.action_map.groups) and any(
+        hasattr(type(it), "action_masks") or "action_masks" in vars(it) for it in layers(env)
+    )
+    return replace(spaces, masked=masked)
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """From the outermost wrapper inwards."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def masks_of(env: Env) -> Callable[[], Any]:
+    """Of an environment whose spaces are masked."""
+
+    def masks() -> Any:
+        found = env.get_wrapper_attr("action_masks")
+        return found() if callable(found) else found
+
+    return masks
+
+
 def first_reset(env: Env, spaces: Spaces, seed: int) -> Any:
     """The observation, once the answer is known to have the right form."""
     seed_globals(seed)
@@ -42,6 +69,8 @@ def first_reset(env: Env, spaces: Spaces, seed: int) -> Any:
             raise ValueError(f"its shape is {np.shape(answer[0])}")
     except (ValueError, TypeError, LookupError) as error:
         raise spaces.misfit("reset() gave", answer[0], error) from None
+    if spaces.masked:
+        spaces.legal(masks_of(env)())
     return answer[0]
 
 

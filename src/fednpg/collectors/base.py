@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fednpg.arrays import Array, Saved
+from fednpg.errors import AgentError, InputError
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
+from fednpg.streams import Stream
 
 
 class Batch(NamedTuple):
@@ -20,6 +22,7 @@ class Batch(NamedTuple):
     cuts: Array  # the ends that are not terminal, so that their value goes on
     cut_observations: Array  # the observation after each cut
     returns: Array  # of the episodes that ended
+    legal: Array = np.zeros((0, 0), bool)  # each step's action mask; no columns if there is none
     # For each entry of `info` that is logged: how many of those episodes had it, and its sum.
     measures: Array = np.zeros((1, 2))
 
@@ -30,10 +33,10 @@ class Batch(NamedTuple):
         *fields, measures = zip(*moved, strict=True)
         return cls._make([*map(np.concatenate, fields), np.sum(measures, axis=0)])
 
-    def normalised(self, normaliser: Normaliser) -> "Batch":
+    def normalised(self, behaviour: "Behaviour") -> "Batch":
         return self._replace(
-            observations=normaliser(self.observations),
-            cut_observations=normaliser(self.cut_observations),
+            observations=behaviour.inputs(self.observations),
+            cut_observations=behaviour.inputs(self.cut_observations),
         )
 
 
@@ -55,6 +58,33 @@ class Behaviour:
     parameters: Array
     normaliser: Normaliser
 
+    def inputs(self, rows: Array) -> Array:
+        return self.network.features.normalised(rows, self.normaliser)
+
+
+class Streams(NamedTuple):
+    """One agent's randomness in one iteration."""
+
+    episodes: np.random.Generator
+    actions: np.random.Generator
+
+    @classmethod
+    def of(cls, seed: int | None, agent: int, iteration: int) -> "Streams":
+        purposes = Stream.EPISODES, Stream.ACTIONS
+        return cls(*(it.generator(seed, agent, iteration) for it in purposes))
+
+
+def not_finite(what: str, step: int | None = None) -> AgentError:
+    where = "" if step is None else f" at step {step} of a batch"
+    return AgentError(f"the environment gave {what} with NaN or infinity{where}")
+
+
+def endless(limit: int) -> InputError:
+    return InputError(
+        f"an episode has not ended after {limit:,} steps; with --episodes, give the "
+        "environment a time limit, as with --env-arg max_episode_steps=N"
+    )
+
 
 class Collector(ABC):
     """It replaces its fields and never changes them in place, so a shallow copy keeps a state."""
@@ -65,6 +95,12 @@ class Collector(ABC):
     @abstractmethod
     def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
         """Whole episodes, for as long as more are asked for."""
+
+    def rehearse(self, behaviour: Behaviour) -> None:
+        """Compile what it will run, and take no step."""
+
+    def close(self) -> None:
+        """The environments that it made itself."""
 
     def save(self) -> Saved:
         """Where its episodes stand."""

@@ -1,5 +1,6 @@
 """From what the user names to an environment per agent."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fednpg.arguments import Arguments, merged, redacted
 from fednpg.collectors import naming
+from fednpg.collectors.functional import is_functional, stepped
+from fednpg.collectors.lanes import FirstLane, Vector
 from fednpg.collectors.naming import Env, EnvLike, Origin, Recipe
 from fednpg.collectors.randomness import seed_globals
 from fednpg.config import Settings
@@ -34,7 +37,7 @@ class Source:
     # The specs, pickled, that the owner's process has registered: a factory may ask for any.
     registered: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
 
-    def make(self, seed: int | None = None, agent: int = 0) -> Env:
+    def make(self, seed: int | None = None, agent: int = 0, lane: int = 0) -> Env:
         """What the constructor draws from `np.random` or `random` follows the seed and agent."""
         for name, pickled in self.registered:
             if name not in gym.registry:
@@ -46,20 +49,57 @@ class Source:
             if spec.entry_point.startswith("gymnasium.envs.mujoco"):
                 # By default MuJoCo repeats each warning, and drops a log in the working folder.
                 import_module("mujoco").set_mju_user_warning(warnings.warn)
-        seed_globals(int(Stream.CONSTRUCTION.generator(seed, agent).integers(2**63)))
-        arguments = deepcopy(self.arguments)  # an environment may change its tables
+        arguments = self._begin(seed, agent, *[lane] * bool(lane))
         if isinstance(self.recipe, EnvSpec):
             env = gym.make(self.recipe, **arguments)
-        elif not isinstance(env := self.recipe(**arguments), gym.Env):
-            raise InputError(f"the factory returned {type(env).__name__}, not a gymnasium.Env")
+        else:
+            env = _as_env(
+                self.recipe(**({"num_envs": 1} if self._takes_a_count else {}) | arguments)
+            )
         for wrapper in self.wrappers:
             env = wrapper(env)
         return env
+
+    def native(self, lanes: int, seed: int | None, agent: int) -> Vector | None:
+        """The task's own vector form, if it has one that is the same task."""
+        spec = self.recipe
+        if not isinstance(spec, EnvSpec):
+            if not self._takes_a_count:
+                return None
+            made = spec(**self._begin(seed, agent) | {"num_envs": lanes})
+            return made if isinstance(made, gym.vector.VectorEnv) else None
+        if self.wrappers or spec.additional_wrappers or not spec.vector_entry_point:
+            return None
+        # That of Gymnasium's JAX tasks stops every lane while one resets.
+        if "gymnasium.envs.phys2d" in str(spec.vector_entry_point):
+            return None
+        with suppress(TypeError):  # it lacks one of the arguments
+            return gym.make_vec(spec, lanes, "vector_entry_point", **self._begin(seed, agent))
+        return None
+
+    @property
+    def _takes_a_count(self) -> bool:
+        assert callable(self.recipe)
+        return "num_envs" in inspect.signature(self.recipe).parameters
+
+    def _begin(self, seed: int | None, *indices: int) -> Arguments:
+        seed_globals(int(Stream.CONSTRUCTION.generator(seed, *indices).integers(2**63)))
+        return deepcopy(self.arguments)  # an environment may change its tables
 
     def explain(self, error: BaseException) -> str:
         """One line for an error in this environment, without the values of its arguments."""
         text = describe(error)
         return text if isinstance(error, FedNPGError) else redacted(text, self.arguments)
+
+
+def _as_env(made: object) -> Env:
+    if isinstance(made, gym.vector.VectorEnv):
+        return FirstLane(made)
+    if is_functional(made):
+        return stepped(made)
+    if not isinstance(made, gym.Env):
+        raise InputError(f"the factory returned {type(made).__name__}, not a gymnasium.Env")
+    return made
 
 
 def sources(

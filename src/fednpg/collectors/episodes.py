@@ -5,14 +5,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fednpg.arrays import Array
-from fednpg.collectors.answers import as_reward, counted_answers, first_reset, measures, reseeded
+from fednpg.collectors.answers import (
+    as_reward,
+    counted_answers,
+    first_reset,
+    masks_of,
+    measures,
+    reseeded,
+    spaces_of,
+)
 from fednpg.collectors.environments import time_limit
 from fednpg.collectors.naming import Env
 from fednpg.collectors.rendering import Camera
 from fednpg.config import SUCCESS
 from fednpg.errors import AgentError, InputError
 from fednpg.policy.saved import Policy
-from fednpg.policy.spaces import Spaces
 from fednpg.streams import Stream
 
 MAX_EPISODE_STEPS = 10_000  # in an environment with no time limit
@@ -45,7 +52,7 @@ class Frame:
 
 def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
     """It pauses before each step, with the frame if the trial is filmed."""
-    spaces = Spaces(env.observation_space, env.action_space)
+    spaces = spaces_of(env)
     if spaces != trial.policy.spaces:
         raise InputError(f"the policy has {trial.policy.spaces}, but the environment has {spaces}")
     cap = (time_limit(env) or MAX_EPISODE_STEPS) if trial.max_steps is None else trial.max_steps
@@ -57,7 +64,8 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
         with counted_answers():
             while not over and length < cap:
                 yield Frame(camera.picture(), camera.rate) if camera else None
-                action, _ = policy.predict(observation, deterministic=trial.deterministic)
+                masks = masks_of(env)() if spaces.masked else None
+                action, _ = policy.predict(observation, None, None, trial.deterministic, masks)
                 observation, reward, terminated, truncated, info = env.step(action)
                 total, length, over = total + as_reward(reward), length + 1, terminated or truncated
         if not math.isfinite(total):

@@ -1,23 +1,36 @@
 """Running the policy in one environment. An episode carries on from one batch to the next."""
 
-import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from fednpg.arrays import Array, Saved
-from fednpg.collectors.acting import actor
-from fednpg.collectors.answers import SEEDS, as_reward, counted_answers, measures
-from fednpg.collectors.base import Batch, Behaviour, Collector, tallied
+from fednpg.collectors.acting import actor, kernel_arguments, rehearse
+from fednpg.collectors.answers import (
+    SEEDS,
+    as_reward,
+    counted_answers,
+    masks_of,
+    measures,
+    spaces_of,
+)
+from fednpg.collectors.base import (
+    Batch,
+    Behaviour,
+    Collector,
+    Streams,
+    endless,
+    not_finite,
+    tallied,
+)
 from fednpg.collectors.environments import time_limit
 from fednpg.collectors.episodes import MAX_EPISODE_STEPS
 from fednpg.collectors.naming import Env
 from fednpg.collectors.randomness import GlobalState, seed_globals
 from fednpg.config import MAX_STEPS, SUCCESS
-from fednpg.errors import AgentError, InputError
-from fednpg.policy.spaces import Spaces
-from fednpg.streams import Stream
+from fednpg.models.mlp import MLP
 
 MAX_REPLAY_STEPS = 100_000
 
@@ -27,38 +40,44 @@ NOT_REPLAYED = (
 )
 
 
+def quickened(env: Env, measured: Sequence[str | None]) -> Env:
+    """With our stepper, if it is a stock MuJoCo task of which no `info` is wanted."""
+    if "mujoco" not in sys.modules or any(measured[1:]):
+        return env
+    from fednpg.collectors.mujoco_stepper import accelerated
+
+    return accelerated(env)
+
+
 class GymnasiumCollector(Collector):
     def __init__(
         self, env: Env, seed: int | None, agent: int, measured: Sequence[str | None] = (SUCCESS,)
     ) -> None:
         """`measured` is the entries of `info` to report. None stands for one that is withheld."""
-        self.spaces = Spaces(env.observation_space, env.action_space)
+        self.spaces = spaces_of(env)
         self._measured, self._limit = measured, min(time_limit(env) or MAX_EPISODE_STEPS, MAX_STEPS)
-        if "mujoco" in sys.modules and not any(measured[1:]):
-            from fednpg.collectors.mujoco_stepper import accelerated
-
-            env = accelerated(env)
-        self._env, self._seed, self._agent = env, seed, agent
+        self._env, self._seed, self._agent = quickened(env, measured), seed, agent
+        self._stock = self._env is not env  # a MuJoCo task under our stepper
         self._observation: Array | None = None  # None between episodes
         self._episode_seed, self._return, self._length = 0, 0.0, 0
         self._history: tuple[Array, ...] = ()  # the episode's actions, for a replay
         self._globals = GlobalState.now()
 
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
-        return self._run(behaviour, steps, *self._streams(iteration), whole=False)
-
-    def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
-        streams = self._streams(iteration)
-        while len((batch := self._run(behaviour, self._limit, *streams, whole=True)).returns):
-            yield batch
-        raise InputError(
-            f"an episode has not ended after {self._limit:,} steps; with --episodes, give the "
-            "environment a time limit, as with --env-arg max_episode_steps=N"
+        return self._run(
+            behaviour, steps, *Streams.of(self._seed, self._agent, iteration), whole=False
         )
 
-    def _streams(self, iteration: int) -> list[np.random.Generator]:
-        purposes = Stream.EPISODES, Stream.ACTIONS
-        return [it.generator(self._seed, self._agent, iteration) for it in purposes]
+    def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
+        streams = Streams.of(self._seed, self._agent, iteration)
+        while len((batch := self._run(behaviour, self._limit, *streams, whole=True)).returns):
+            yield batch
+        raise endless(self._limit)
+
+    def rehearse(self, behaviour: Behaviour) -> None:
+        rows = rehearse(behaviour, self.spaces, 1)
+        if self._stock and isinstance(behaviour.network.model, MLP):
+            self._stretcher(behaviour, np.empty(0), np.empty(0), *rows)(0)
 
     @counted_answers()
     def _run(
@@ -71,58 +90,94 @@ class GymnasiumCollector(Collector):
         whole: bool,
     ) -> Batch:
         """With `whole`, it stops early where an episode ends."""
-        mapping = self.spaces.action_map
-        observations = np.empty((steps + 1, self.spaces.features))
+        spaces, network = self.spaces, behaviour.network
+        mapping, packed = spaces.action_map, network.features.packed
+        blank = packed(np.zeros((1, spaces.features)))
+        observations = np.empty((steps + 1, blank.shape[1]), blank.dtype)
+        legal = np.empty((steps, sum(mapping.groups) * spaces.masked), bool)
         actions = np.empty((steps, len(mapping.centre)))
         choices = np.empty(actions.shape, np.float32)
-        noise = behaviour.network.noise(behaviour.parameters, steps, randomness)
-        act = actor(behaviour, mapping, observations, noise, choices, actions)
+        noise = network.noise(behaviour.parameters, steps, randomness)
         rewards, ends = np.empty(steps), np.zeros(steps, bool)
+        stretch = self._stretcher(behaviour, rewards, legal, observations, noise, choices, actions)
         cuts: dict[int, Array] = {}
-        returns, infos, began = [], [], 0
-        env_step, flatten, as_action = self._env.step, self.spaces.flatten, self.spaces.as_action
+        returns, infos, began, step = [], [], 0, -1
 
-        running = self._observation is not None
-        observations[0] = self._observation
+        if running := self._observation is not None:
+            observations[0] = packed(self._observation[None])
         self._globals.restore()
-        for step in range(steps):
+        while (first := step + 1) < steps:
             if not running:
-                observations[step] = self._reset(int(episodes.integers(SEEDS)))
-                running, began = True, step
-            if not act(step):
-                raise _not_finite("an observation", step)
-            observation, reward, terminated, truncated, info = env_step(as_action(actions[step]))
-            observations[step + 1] = flatten(observation)
-            rewards[step] = reward = reward if type(reward) is float else as_reward(reward)
-            if not math.isfinite(reward):
-                raise _not_finite("a reward", step + 1)
-            self._return += reward
-            if terminated or truncated or step == steps - 1:
-                if not np.isfinite(observations[step + 1]).all():
-                    raise _not_finite("an observation", step + 1)
-                ends[step] = True
-                if not terminated:
-                    cuts[step] = observations[step + 1].copy()
-                if terminated or truncated:
-                    returns.append(self._return)
-                    infos.append(measures(info, self._measured))
-                    running = False
-                    if whole:
-                        steps = step + 1
-                        break
+                observations[first] = packed(self._reset(int(episodes.integers(SEEDS))))
+                running, began = True, first
+            step, flat, terminated, truncated, info = stretch(first)
+            seen = network.features.numbers(observations[first : step + 2])
+            for what, values, at in (
+                ("an observation", seen, 0),
+                ("a reward", rewards[first : step + 1], 1),
+            ):
+                if not (finite := np.isfinite(values)).all():
+                    raise not_finite(what, first + at + int(np.argwhere(~finite)[0, 0]))
+            for reward in rewards[first : step + 1].tolist():  # in the order of a replay
+                self._return += reward
+            ends[step] = True
+            if not terminated:
+                cuts[step] = observations[step + 1].copy()
+            if terminated or truncated:
+                returns.append(self._return)
+                infos.append(measures(info, self._measured))
+                running, steps = False, step + 1 if whole else steps
 
-        self._observation = observations[steps].copy() if running else None
+        self._observation = flat[0].copy() if running else None
         self._length += steps - began
         replayable = self._length <= MAX_REPLAY_STEPS
         self._history = (*self._history, actions[began:steps]) if replayable else ()
         self._globals = GlobalState.now()
-        after = np.reshape(list(cuts.values()), (-1, self.spaces.features))
-        rows = [
+        after = np.array(list(cuts.values()), blank.dtype).reshape(-1, blank.shape[1])
+        *rows, legal = (
             it[:steps].copy() if whole else it[:steps]
-            for it in (observations, choices, rewards, ends)
-        ]
-        of_episodes = np.array(returns), tallied(infos, self._measured)
+            for it in (observations, choices, rewards, ends, legal)
+        )
+        of_episodes = np.array(returns), legal, tallied(infos, self._measured)
         return Batch._make([*rows, np.array(list(cuts), int), after, *of_episodes])
+
+    def _stretcher(
+        self, behaviour: Behaviour, rewards: Array, legal: Array, *rows: Array
+    ) -> Callable[[int], tuple[int, Array, bool, bool, Any]]:
+        """What takes steps from a given one, until the episode or the batch ends.
+
+        It gives the last step, and its flattened observation, ends and info.
+        """
+        spaces, network, env, steps = self.spaces, behaviour.network, self._env, len(rewards)
+        observations, noise, _, actions = rows
+        if self._stock and isinstance(network.model, MLP):
+            policy = kernel_arguments(behaviour, spaces.action_map, *rows)
+
+            def at_once(first: int) -> tuple[int, Array, bool, bool, Any]:
+                last, terminated, truncated = env.stretch(first, steps, rewards, policy)  # type: ignore[attr-defined]
+                return last, observations[last + 1][None], terminated, truncated, None
+
+            return at_once
+        act, masks = actor(behaviour, spaces.action_map, *rows), spaces.masked and masks_of(env)
+        flatten, packed, as_action = spaces.flatten, network.features.packed, spaces.as_action
+
+        def one_by_one(first: int) -> tuple[int, Array, bool, bool, Any]:
+            for step in range(first, steps):
+                if masks:
+                    legal[step] = spaces.legal(masks())
+                    network.forbid(noise[step], legal[step])
+                if not act(step, step + 1):  # no environment is sent an action made of NaN
+                    raise not_finite("an observation", step)
+                observation, reward, terminated, truncated, info = env.step(
+                    as_action(actions[step])
+                )
+                observations[step + 1] = packed(flat := flatten(observation))
+                rewards[step] = reward if type(reward) is float else as_reward(reward)
+                if terminated or truncated:
+                    break
+            return step, flat, terminated, truncated, info
+
+        return one_by_one
 
     def save(self) -> Saved:
         """The episode in progress, as its seed and actions: no environment is ever pickled."""
@@ -158,7 +213,3 @@ class GymnasiumCollector(Collector):
         self._episode_seed, self._return, self._length, self._history = seed, 0.0, 0, ()
         seed_globals(seed)
         return self.spaces.flatten(self._env.reset(seed=seed)[0])
-
-
-def _not_finite(what: str, step: int) -> AgentError:
-    return AgentError(f"the environment gave {what} with NaN or infinity at step {step} of a batch")

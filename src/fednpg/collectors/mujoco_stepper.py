@@ -2,11 +2,11 @@
 
 The physics is MuJoCo's own call. What Gymnasium then does in many small NumPy calls is one
 compiled pass over a table. Observations and episode ends are equal to the bit, and rewards to
-float32 rounding. There is no `info`.
+float32 rounding. There is no `info`. With an MLP, a stretch of an episode is one compiled call.
 """
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import mujoco
@@ -15,6 +15,7 @@ import numpy as np
 from fednpg.arrays import Array
 from fednpg.collectors.naming import Env
 from fednpg.models.compiling import compiled
+from fednpg.models.mlp_kernel import act
 
 _TASKS = {
     f"gymnasium.envs.mujoco.{task}_v{version}": (task, version)
@@ -25,6 +26,24 @@ _TASKS = {
 _PASSIVE = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 _FIELDS = ("qpos", "qvel", "ctrl", "xpos", "xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext")
 _OBSERVE, _POSITION, _GUARD, _CONTROL, _CONTACT = range(5)
+_LIBRARY = ctypes.CDLL(mujoco._functions.__file__)
+_PHYSICS = tuple(
+    ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_size_t)((name, _LIBRARY))
+    for name in ("mj_step", "mj_rnePostConstraint")
+)
+
+
+class _Task(NamedTuple):
+    model: int  # its address
+    data: int
+    skip: int
+    forces: bool  # whether contact forces are computed
+    pace: float  # the reward per unit of distance
+    alive: float
+    mortal: bool
+    last_step_pays: bool
+    least_contact: float
+    most_contact: float
 
 
 def accelerated(env: Env) -> Env:
@@ -67,24 +86,30 @@ def _stop_profiling() -> None:
 
     That is up to 40% of a step, and `set_mjcb_time(None)` only puts their own clock back.
     """
-    ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._functions.__file__), "mjcb_time").value = None
+    ctypes.c_void_p.in_dll(_LIBRARY, "mjcb_time").value = None
 
 
 class _Stepper(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Any, task: str, version: int, limit: float) -> None:
         super().__init__(env)
         self._model, self._data, self._controls = env.model, env.data, env.data.ctrl
-        self._skip, self._limit = env.frame_skip, limit
         self._memory, at = _memory(env.data)
         self._table = _table(env, task, version, at)
         self._observation = np.zeros(env.observation_space.shape)
-        self._forces = task in ("humanoid", "ant")
-        self._pace = env._forward_reward_weight / env.dt
-        self._alive = getattr(env, "_healthy_reward", 0.0)
-        self._mortal = getattr(env, "_terminate_when_unhealthy", False)
-        self._last_step_pays = version == 4 and self._mortal
-        self._contact_range = getattr(env, "_contact_cost_range", (0.0, np.inf))
-        self._position, self._steps = 0.0, 0
+        mortal = bool(getattr(env, "_terminate_when_unhealthy", False))
+        self._task = _Task(
+            env.model._address,
+            env.data._address,
+            int(env.frame_skip),
+            task in ("humanoid", "ant"),
+            float(env._forward_reward_weight / env.dt),
+            float(getattr(env, "_healthy_reward", 0.0)),
+            mortal,
+            version == 4 and mortal,
+            *map(float, getattr(env, "_contact_cost_range", (0.0, np.inf))),
+        )
+        self._numbers = tuple(self._task)  # Numba reads a plain tuple much faster
+        self._limit, self._position, self._steps = limit, 0.0, 0
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(**options)
@@ -93,24 +118,30 @@ class _Stepper(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._controls[:] = action
-        mujoco.mj_step(self._model, self._data, self._skip)
-        if self._forces:
+        mujoco.mj_step(self._model, self._data, self._task.skip)
+        if self._task.forces:
             mujoco.mj_rnePostConstraint(self._model, self._data)
-        position, healthy, control, contact = _read(self._memory, self._table, self._observation)
-        reward = self._pace * (position - self._position) - control
-        if healthy or self._last_step_pays:
-            reward += self._alive
-        if self._forces:
-            reward -= min(max(contact, self._contact_range[0]), self._contact_range[1])
-        self._position = position
-        self._steps += 1
-        return (
-            self._observation,
-            reward,
-            self._mortal and not healthy,
-            self._steps >= self._limit,
-            {},
+        self._position, reward, fallen = _judge(
+            self._numbers, self._memory, self._table, self._observation, self._position
         )
+        self._steps += 1
+        return self._observation, reward, fallen, self._steps >= self._limit, {}
+
+    def stretch(
+        self, start: int, stop: int, rewards: Array, policy: tuple[Any, ...]
+    ) -> tuple[int, bool, bool]:
+        """Take these steps of a batch, or those that the episode has left.
+
+        `policy` is the arguments of `act`. It gives the last step, and how the episode ended there.
+        """
+        stop = int(min(stop, start + self._limit - self._steps))
+        physics, contacts = _PHYSICS
+        state = self._controls, self._memory, self._table, self._position
+        last, self._position, fallen = _roll(
+            physics, contacts, self._numbers, *state, start, stop, rewards, policy
+        )
+        self._steps += last + 1 - start
+        return last, fallen, self._steps >= self._limit
 
 
 def _memory(data: Any) -> tuple[Array, dict[str, Array]]:
@@ -184,3 +215,50 @@ def _read(memory: Array, table: Array, observation: Array) -> tuple[float, bool,
         else:
             contact += weight * clipped**2
     return position, healthy, control, contact
+
+
+@compiled
+def _judge(
+    task: Any, memory: Array, table: Array, observation: Array, before: float
+) -> tuple[float, float, bool]:
+    """After a step: the position, the reward, and whether it has fallen."""
+    _, _, _, forces, pace, alive, mortal, last_step_pays, least, most = task
+    position, healthy, control, contact = _read(memory, table, observation)
+    reward = pace * (position - before) - control
+    if healthy or last_step_pays:
+        reward += alive
+    if forces:
+        reward -= min(max(contact, least), most)
+    return position, reward, mortal and not healthy
+
+
+@compiled
+def _roll(
+    physics: Any,
+    contacts: Any,
+    task: Any,
+    controls: Array,
+    memory: Array,
+    table: Array,
+    position: float,
+    start: int,
+    stop: int,
+    rewards: Array,
+    policy: Any,
+) -> tuple[int, float, bool]:
+    model, data, skip, forces = task[:4]
+    observations, actions, fallen = policy[0], policy[-1], False
+    for step in range(start, stop):
+        act(step, step + 1, *policy)
+        for j in range(len(controls)):
+            controls[j] = np.float32(actions[step, j])  # the type of the tasks' action spaces
+        for _ in range(skip):
+            physics(model, data)
+        if forces:
+            contacts(model, data)
+        position, rewards[step], fallen = _judge(
+            task, memory, table, observations[step + 1], position
+        )
+        if fallen:
+            return step, position, True
+    return stop - 1, position, False

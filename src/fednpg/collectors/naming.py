@@ -1,23 +1,17 @@
 """What a name on the command line, or in a file, stands for: an environment or a wrapper."""
 
 import inspect
-import os
-import site
 import sys
-import sysconfig
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
-from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
 
-from fednpg.errors import InputError, describe, unknown
+from fednpg.errors import InputError, unknown
+from fednpg.importing import imported, is_users
 
 Env = gym.Env[Any, Any]
 Recipe = EnvSpec | Callable[..., Env]
@@ -41,12 +35,13 @@ def recipe(env: EnvLike, origin: Origin) -> tuple[Recipe, str | None]:
             f"an environment is an id or a factory, such as lambda: MyEnv(): {env!r:.60}"
         )
     module, _, name = env.rpartition(":")
-    found = _imported(env) if module else None
+    found = imported(env) if module else None
     spec = _registered(name)
     # The module's own CartPole is not Gymnasium's, though that name would find an id too.
     if spec and (not callable(found) or spec.entry_point in (found, env, _own_name(found))):
         return spec, f"{module}:{spec.id}".removeprefix(":")
-    if _is_subclass(found, gym.Env):
+    functional = sys.modules.get("gymnasium.experimental.functional")
+    if _is_subclass(found, gym.Env) or (functional and _is_subclass(found, functional.FuncEnv)):
         return found, env  # type: ignore[return-value]
     if not callable(found):
         hint = f"{module} has no such function either" if module else _HINT.format(name)
@@ -60,7 +55,7 @@ def recipe(env: EnvLike, origin: Origin) -> tuple[Recipe, str | None]:
 
 
 def wrapper(name: str) -> Callable[[Env], Env]:
-    found: Any = _imported(name) if ":" in name else None
+    found: Any = imported(name) if ":" in name else None
     if not _is_subclass(found, gym.Wrapper):
         raise InputError(
             f"{name!r} names no subclass of gymnasium.Wrapper; "
@@ -73,28 +68,7 @@ def wrapper(name: str) -> Callable[[Env], Env]:
     return found  # type: ignore[no-any-return]
 
 
-def is_installed(module: str) -> bool:
-    """Whether Python finds its package with no help. This runs none of its code."""
-    package = module.partition(".")[0]
-    return package in sys.modules or (bool(package) and find_spec(package) is not None)
-
-
 _HINT = "if a package registers it, name that too, as in package:{}"
-
-
-def _imported(name: str) -> object:
-    """The object that module:attribute names, or None if the module has no such thing."""
-    module = name.rpartition(":")[0]
-    if os.getcwd() not in sys.path and not is_installed(module):
-        sys.path.append(os.getcwd())
-    try:
-        import_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"cannot import {module!r} for {name}: {describe(error)}") from error
-    try:
-        return resolve_name(name)
-    except (AttributeError, ValueError):
-        return None
 
 
 def _registered(name: str) -> EnvSpec | None:
@@ -117,8 +91,4 @@ def _is_subclass(found: object, base: type) -> bool:
 
 
 def _is_users(function: object) -> bool:
-    if not inspect.isfunction(function):
-        return False
-    file = Path(function.__globals__.get("__file__") or sys.prefix).resolve()
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return file.is_file() and not any(file.is_relative_to(Path(it).resolve()) for it in libraries)
+    return inspect.isfunction(function) and is_users(function.__globals__.get("__file__"))

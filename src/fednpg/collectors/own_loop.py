@@ -42,6 +42,7 @@ class Ordering(Collector):
 class _Rows:
     observations: list[Array] = field(default_factory=list)
     choices: list[Array] = field(default_factory=list)
+    legal: list[Array] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
     cuts: dict[int, Array] = field(default_factory=dict)
@@ -49,14 +50,16 @@ class _Rows:
     infos: list[dict[str, float]] = field(default_factory=list)
 
     def batch(self, measured: Sequence[str | None]) -> Batch:
+        first = self.observations[0]
         return Batch(
             np.array(self.observations),
             np.array(self.choices, np.float32),
             np.array(self.rewards),
             np.isin(range(len(self.rewards)), self.ends),
             np.array(list(self.cuts), int),
-            np.reshape(list(self.cuts.values()), (-1, len(self.observations[0]))),
+            np.array(list(self.cuts.values()), first.dtype).reshape(-1, len(first)),
             np.array(self.returns),
+            np.array(self.legal),
             tallied(self.infos, measured),
         )
 
@@ -70,21 +73,27 @@ class Recorder:
         self.posted: Order | None = None  # another thread may replace it at any time
         self._order: Order | None = None  # that the last action followed
         self._rows: _Rows | None = None  # None if no batch is being filled
-        self._pending: tuple[Array, Array] | None = None  # an observation and its choice
+        self._pending: tuple[Array, Array, Array] | None = (
+            None  # an observation, its mask and choice
+        )
         self._random = np.random.default_rng()
         self._return, self._between_episodes = 0.0, True
 
-    def act(self, observation: Any) -> Any:
+    def act(self, observation: Any, masks: Any = None) -> Any:
         if self._pending is not None:
             raise InputError("act() came twice; call observe() after each action")
         features, order = self._features("act() got", observation), self.posted
         assert order is not None
+        options = sum(self._spaces.action_map.groups)
+        (legal,) = np.ones((1, options), bool) if masks is None else self._spaces.legal(masks)
+        row = order.behaviour.network.features.packed(features[None])
         if order is not self._order and (order.steps is not None or self._between_episodes):
             self._order, self._rows = order, None if order.steps == 0 else _Rows()
         network, parameters = order.behaviour.network, order.behaviour.parameters
-        outputs = network.outputs(parameters, order.behaviour.normaliser(features[None]))
-        choice = network.mode(outputs + network.noise(parameters, 1, self._random))[0]
-        self._pending = features, choice
+        noise = network.noise(parameters, 1, self._random)
+        network.forbid(noise[0], legal)
+        choice = network.mode(network.outputs(parameters, order.behaviour.inputs(row)) + noise)[0]
+        self._pending = row[0], legal, choice
         return self._spaces.as_action(self._spaces.action_map(choice))
 
     def observe(
@@ -97,11 +106,12 @@ class Recorder:
             raise InputError("observe() got a reward that is NaN or infinite")
         order, rows, over = self._order, self._rows, bool(terminated or truncated)
         found = measures(info, order.measured) if order and over else {}
-        (features, choice), total = self._pending, self._return + paid
+        (row, legal, choice), total = self._pending, self._return + paid
         self._pending, self._return, self._between_episodes = None, 0.0 if over else total, over
         if order is None or rows is None:
             return
-        rows.observations.append(features)
+        rows.observations.append(row)
+        rows.legal.append(legal)
         rows.choices.append(choice)
         rows.rewards.append(paid)
         last = len(rows.rewards) - 1
@@ -109,7 +119,7 @@ class Recorder:
         if over or full:
             rows.ends.append(last)
             if not terminated:
-                rows.cuts[last] = following
+                rows.cuts[last] = order.behaviour.network.features.packed(following[None])[0]
         if over:
             rows.returns.append(total)
             rows.infos.append(found)

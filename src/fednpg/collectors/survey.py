@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fednpg.collectors.answers import SEEDS, SeededOnce, first_reset, reseeded
+from fednpg.collectors.answers import SEEDS, SeededOnce, first_reset, reseeded, spaces_of
 from fednpg.collectors.environments import time_limit
 from fednpg.collectors.naming import Env
 from fednpg.collectors.randomness import GlobalState
-from fednpg.learning.advantages import discount
+from fednpg.learning.discount import discount
 from fednpg.policy.spaces import Spaces
 from fednpg.streams import Stream
 
@@ -39,7 +39,7 @@ def surveyed(env: Env, seed: int | None, agent: int) -> tuple[Env, Survey]:
 
     The first seed is the agent's own, because it may be the only one that the environment takes.
     """
-    spaces, spec = Spaces(env.observation_space, env.action_space), env.unwrapped.spec
+    spaces, spec = spaces_of(env), env.unwrapped.spec
     first = int(Stream.EPISODES.generator(seed, agent, 0).integers(SEEDS))
     starts, states = [spaces.flatten(first_reset(env, spaces, first)).tobytes()], [_states(env)]
     for later in (first + 1, first):

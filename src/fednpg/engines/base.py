@@ -4,6 +4,7 @@ import logging
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Self
 
 from fednpg.arrays import Saved
@@ -65,7 +66,7 @@ def common_spaces(surveys: Sequence[Survey]) -> Spaces:
     for agent, survey in enumerate(surveys):
         if survey.spaces != expected:
             raise InputError(f"agent 0 has {expected}, but agent {agent} has {survey.spaces}")
-    return expected
+    return replace(expected, masked=any(it.spaces.masked for it in surveys))
 
 
 def announce(notices: Mapping[int, str | None]) -> None:

@@ -10,6 +10,8 @@ import cloudpickle
 
 from fednpg.arrays import Saved
 from fednpg.collectors import episodes
+from fednpg.collectors.answers import spaces_of
+from fednpg.collectors.base import Collector
 from fednpg.collectors.environments import Source
 from fednpg.collectors.naming import Env
 from fednpg.collectors.randomness import GlobalState, seed_globals
@@ -30,6 +32,7 @@ class Host:
     def __init__(self) -> None:
         self._sources: dict[int, Source] = {}
         self._envs: dict[int, Env] = {}
+        self._collectors: dict[int, Collector] = {}
         self._agents: dict[int, Agent] = {}
         self._jobs: dict[int, tuple[Iterator[Any], GlobalState]] = {}
         self._rules: Rules | None = None
@@ -49,14 +52,14 @@ class Host:
 
     def start(self, agent: int, argument: tuple[Learning, Saved]) -> Piece:
         # They load Numba and JAX, which `play` does without.
-        from fednpg.collectors.gymnasium_env import GymnasiumCollector
+        from fednpg.collectors.choice import chosen_collector
         from fednpg.federation.agent import Agent
 
         (learning, saved), env = argument, self._envs[agent]
-        self._rules = self._rules or Rules(
-            learning, Spaces(env.observation_space, env.action_space)
+        self._rules = self._rules or Rules(learning, spaces_of(env))
+        self._collectors[agent] = collector = chosen_collector(
+            self._sources[agent], env, learning, learning.seed, agent, learning.measured
         )
-        collector = GymnasiumCollector(env, learning.seed, agent, learning.measured)
         self._agents[agent] = Agent(agent, collector, self._rules, learning.seed)
         if learning.steps_of(agent) not in self._rehearsed:
             self._rehearsed.add(learning.steps_of(agent))
@@ -95,9 +98,10 @@ class Host:
         return self._agents[agent].save(iteration)
 
     def close(self, agent: int, _: None) -> None:
-        if agent in self._envs:
-            with suppress(Exception, SystemExit):  # its work is done, and the rest must close too
-                self._envs.pop(agent).close()
+        for held in (self._collectors, self._envs):
+            if agent in held:
+                with suppress(Exception, SystemExit):  # its work is done; the rest must close too
+                    held.pop(agent).close()
 
     def _explain(self, agent: int, error: BaseException) -> str:
         return self._sources[agent].explain(error) if agent in self._sources else describe(error)

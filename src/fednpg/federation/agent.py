@@ -1,7 +1,6 @@
 """An agent: it takes a request as bytes and gives a reply as bytes. Its samples stay here."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -13,8 +12,7 @@ from fednpg.aggregation.base import Identity, Round, Sealed
 from fednpg.aggregation.layout import NOTHING, Layout, Nothing
 from fednpg.algorithms.base import Sent, Shared
 from fednpg.arrays import Array, Saved
-from fednpg.collectors import acting
-from fednpg.collectors.base import Batch, Behaviour, Collector
+from fednpg.collectors.base import Batch, Collector
 from fednpg.errors import InputError
 from fednpg.federation import messages, moments
 from fednpg.federation.messages import (
@@ -29,6 +27,7 @@ from fednpg.federation.messages import (
     Question,
     Resync,
 )
+from fednpg.federation.rehearsal import made_up
 from fednpg.federation.replica import Replica
 from fednpg.federation.rules import Rules
 from fednpg.federation.terms import TRIAL, Episodes, Reply, Summary, Trial
@@ -37,6 +36,7 @@ from fednpg.learning.moments import Increments
 from fednpg.learning.own_critic import OwnCritic
 from fednpg.learning.surrogate import Surrogate
 from fednpg.learning.valuation import Valuation, by_own_critic, by_shared_critic
+from fednpg.streams import Stream
 
 T = TypeVar("T")
 
@@ -73,16 +73,16 @@ class Agent:
         identity: Identity | None = None,
         min_steps: int = 1,
     ) -> None:
-        """`seed` fixes its own critic, if it has one. With None, nobody can repeat that."""
+        """`seed` fixes its own critic and its algorithm's draws. None keeps them secret."""
         self._sealer = rules.aggregation.sealer(index, identity or Identity())
-        self._min_steps = min_steps
+        self._min_steps, self._seed = min_steps, seed
         self.index, self.rules, self._collector = index, rules, collector
-        features = rules.spaces.features
+        features = rules.network.features
         self._critic = None if rules.critic else OwnCritic(features, rules.learning, index, seed)
         self._steps = rules.learning.steps_of(index)
         self.replica = Replica(rules.initial)
         self.state = AgentState(
-            rules.algorithm.agent_state, Increments.none(features), Calibration()
+            rules.algorithm.agent_state, Increments.none(features.width), Calibration()
         )
         self.work: Work | None = None
         # The last iteration that it began, and itself as it was before that.
@@ -115,18 +115,16 @@ class Agent:
 
     def rehearse(self) -> None:
         """Compile what an iteration runs, so that no deadline and no metric counts that."""
-        rules, shared, mapping = self.rules, self.rules.initial, self.rules.spaces.action_map
-        acting.rehearse(Behaviour(rules.network, shared.parameters, shared.normaliser), mapping)
-        steps, none = self._steps, np.empty(0, int)
-        inputs, rewards = np.zeros((steps, rules.spaces.features), "f"), np.arange(float(steps))
-        choices = np.zeros((steps, len(mapping.centre)), "f")
+        rules, shared = self.rules, self.rules.initial
+        self._collector.rehearse(rules.behaviour(shared))
+        batch, problem = made_up(rules, self._steps)
         if self._critic:
-            batch = Batch(inputs, choices, rewards, np.ones(steps, bool), none, inputs[:0], none)
             copy(self._critic).learn(batch, 1)
-        problem = self._problem(shared, inputs, choices, np.ones(steps, "f"), 1.0)
-        rules.algorithm.contribute(self.state.algorithm, shared, problem, self.index)
-        with suppress(NotImplementedError):
-            rules.algorithm.answer(self.state.algorithm, shared, problem, shared.parameters)
+        elif lesson := self._by_shared_critic(batch, shared).lesson:
+            lesson.at(rules.fit(shared, ()).layers)
+        state, _ = rules.algorithm.contribute(self.state.algorithm, shared, problem, self.index)
+        if rules.algorithm.answers:
+            rules.algorithm.answer(state, shared, problem, shared.parameters)
         problem.measure(shared.parameters)
 
     def save(self, iteration: int) -> Saved:
@@ -156,7 +154,7 @@ class Agent:
         batch = self._sample(shared)
         steps = len(batch.rewards) if self.rules.learning.episodes else Nothing()
         episodes = Episodes(len(batch.returns), batch.returns.sum(), steps, batch.measures.ravel())
-        self.work = work = Work(self._valued(batch.normalised(shared.normaliser), shared), episodes)
+        self.work = work = Work(self._valued(batch, shared), episodes)
         summary = Summary(
             episodes,
             work.valuation.sizes if self.rules.learning.standardise else Nothing(),
@@ -166,7 +164,7 @@ class Agent:
         return self._seal(work, summary, layout, at, bool(self.rules.stages)).payload
 
     def _sample(self, shared: Shared[Any]) -> Batch:
-        behaviour = Behaviour(self.rules.network, shared.parameters, shared.normaliser)
+        behaviour = self.rules.behaviour(shared)
         if not (wanted := self.rules.learning.episodes):
             return self._collector.collect(behaviour, self._steps, shared.iteration)
         episodes, steps, most = [], 0, self.rules.most_steps(self.index)
@@ -190,22 +188,29 @@ class Agent:
         if shared.restarts != earlier.restarts:
             state = state._replace(algorithm=self.rules.algorithm.restarted(state.algorithm))
         if not all(map(np.array_equal, shared.normaliser, earlier.normaliser)):
-            state = state._replace(increments=Increments.none(self.rules.spaces.features))
+            state = state._replace(increments=Increments.none(len(shared.normaliser.mean)))
         self.replica, self.state, self.work = Replica(shared), state, None
 
     def _valued(self, batch: Batch, shared: Shared[Any]) -> Valuation:
-        rules, calibration = self.rules, self.state.calibration
+        batch = batch.normalised(self.rules.behaviour(shared))
         if self._critic:
-            return by_own_critic(self._critic, batch, calibration, shared.iteration)
-        return by_shared_critic(rules.fit(shared, ()), batch, calibration, rules.learning)
+            return by_own_critic(self._critic, batch, self.state.calibration, shared.iteration)
+        return self._by_shared_critic(batch, shared)
+
+    def _by_shared_critic(self, batch: Batch, shared: Shared[Any]) -> Valuation:
+        rules, calibration = self.rules, self.state.calibration
+        random = Stream.MINIBATCHES.generator(self._seed, self.index, shared.iteration)
+        fit, features = rules.fit(shared, ()), rules.network.features
+        return by_shared_critic(fit, features, batch, calibration, rules.learning, random)
 
     def _increments(self, batch: Batch, shared: Shared[Any]) -> Increments | Nothing:
         """What to send of the observations' moments. The rest is kept until it is due."""
         if not self.rules.learning.normalise:
             return Nothing()
-        seen = self.state.increments.extended(batch.observations, shared.normaliser)
+        measured = self.rules.network.features.measured(batch.observations, shared.iteration)
+        seen = self.state.increments.extended(measured, shared.normaliser)
         due = moments.due(shared.iteration)
-        kept = Increments.none(self.rules.spaces.features) if due else seen
+        kept = Increments.none(measured.shape[1]) if due else seen
         self.state = self.state._replace(increments=kept)
         return seen if due else Nothing()
 
@@ -222,16 +227,6 @@ class Agent:
             return self._measure(work, request, at)
         return self._seal(work, Nothing(), NOTHING, at, bool(request.critic)).payload
 
-    def _problem(
-        self, shared: Shared[Any], inputs: Array, choices: Array, advantages: Array, stretch: float
-    ) -> Surrogate:
-        """With whole episodes a weight stays fixed, and a long batch's terms are larger."""
-        network, learning = self.rules.network, self.rules.learning
-        count = stretch * self._steps if learning.episodes else None
-        return Surrogate(
-            network, shared.parameters, inputs, choices, advantages, learning.std_rate, count
-        )
-
     def _contribute(self, work: Work, request: Contribute, at: Round) -> bytes:
         rules, shared, valuation = self.rules, self.replica.shared, work.valuation
         standard, batch = (
@@ -239,8 +234,18 @@ class Agent:
             valuation.batch,
         )
         advantages = standard.applied(valuation.advantages)
-        work.problem = self._problem(
-            shared, batch.observations, batch.choices, advantages, request.stretch
+        # With whole episodes a weight stays fixed, and a long batch's terms are larger.
+        count = request.stretch * self._steps if rules.learning.episodes else None
+        random = Stream.LOCAL_UPDATE.generator(self._seed, self.index, at.iteration)
+        work.problem = Surrogate(
+            rules.network,
+            shared.parameters,
+            batch,
+            advantages,
+            random,
+            rules.learning.std_rate,
+            count,
+            rules.learning.thinning,
         )
         state, term = rules.algorithm.contribute(
             self.state.algorithm, shared, work.problem, self.index
@@ -294,6 +299,7 @@ class Agent:
             if (lesson := work.valuation.lesson) is None or stage >= len(rules.stages):
                 raise InputError("a request is for a stage that the critic does not have")
             riding = rules.stages[stage].term(rules.fit(replica.shared, replica.fitting), lesson)
+            riding = riding if lesson.weight == 1 else trees.scaled(riding, lesson.weight)
         whole = rules.reply(layout, stage if fitting else None)
         work.sealed = sealed = self._sealer.seal(Reply(term, riding), whole, at)
         return sealed

@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fednpg import algorithms, trees
+from fednpg import trees
 from fednpg.aggregation.base import Aggregation
 from fednpg.aggregation.layout import NOTHING, Layout, Nothing, Slot, joined
 from fednpg.aggregation.payload import Payloads
 from fednpg.aggregation.plain import Plain
 from fednpg.algorithms.base import Shared
+from fednpg.algorithms.catalogue import build
 from fednpg.arrays import Array, Saved
+from fednpg.collectors.base import Behaviour
 from fednpg.config import MAX_STEPS, Learning
 from fednpg.errors import InputError, require
 from fednpg.federation import moments
@@ -41,7 +43,7 @@ class Rules:
         self.learning, self.spaces = learning, spaces
         self.network = network = PolicyNetwork.build(spaces, learning)
         self._most_steps = _checked_size(learning, network, spaces)
-        self.algorithm = algorithms.build(learning, network)
+        self.algorithm = build(learning, network)
         self.critic = (
             SharedCritic(spaces.features, learning) if learning.critic == "shared" else None
         )
@@ -54,10 +56,11 @@ class Rules:
         self.vector: Layout[Array] = Layout(np.asarray, (Slot(network.size),))
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
         network.log_std(parameters)[:] = learning.log_std
+        network.model.check(network.unflatten(parameters).weights)
         self.initial: Shared[Any] = Shared(
             1,
             parameters,
-            Normaliser.initial(spaces.features, will_move=learning.normalise),
+            Normaliser.initial(network.features.width, will_move=learning.normalise),
             self.critic.initial if self.critic else Nothing(),
             self.algorithm.carried,
         )
@@ -79,7 +82,7 @@ class Rules:
             Summary,
             Episodes.layout(len(learning.measured), whole=bool(learning.episodes)),
             SIZES if learning.standardise else NOTHING,
-            moments.layout(self.spaces.features, iteration) if due else NOTHING,
+            moments.layout(self.network.features.width, iteration) if due else NOTHING,
         )
 
     def reply(self, asked: Layout[T], stage: int | None) -> Layout[Reply[T]]:
@@ -173,6 +176,9 @@ class Rules:
             raise InputError("a snapshot holds NaN or infinity")
         return Shared(**trees.rebuilt(blocks, arrays))  # type: ignore[arg-type]
 
+    def behaviour(self, shared: Shared[Any]) -> Behaviour:
+        return Behaviour(self.network, shared.parameters, shared.normaliser)
+
     def policy(self, shared: Shared[Any], samples: float) -> Policy:
         """`samples` is how many observations the normaliser stands for."""
         parts = shared.parameters, shared.normaliser, samples, shared.iteration - 1
@@ -189,12 +195,11 @@ def _checked_size(learning: Learning, network: PolicyNetwork, spaces: Spaces) ->
             f"{learning.agents:,} agents with d = {network.size:,} pass the limit of "
             f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
         )
-    critic = (spaces.features, *learning.critic_hidden, 1)
-    widths = max(network.mlp("training").widths, critic, key=sum)
-    most, asked = MAX_SAMPLE_NUMBERS // sum(widths), learning.episodes or max(learning.steps)
+    breadth = max(network.breadth, spaces.features + sum(learning.critic_hidden) + 1)
+    most, asked = MAX_SAMPLE_NUMBERS // breadth, learning.episodes or max(learning.steps)
     if asked > most:
         raise InputError(
-            f"{asked:,} steps through layers {widths} pass the "
+            f"{asked:,} steps through layers that hold {breadth:,} numbers pass the "
             f"limit of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
         )
     return min(most, MAX_STEPS)

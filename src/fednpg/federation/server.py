@@ -198,7 +198,7 @@ class Server:
         probe = partial(dialogue.probe, broadcast)
         step = step_size.choose(self._settings, shared.iteration, proposal.curvature, probe)
         self.state = self.state._replace(algorithm=state)
-        return broadcast, step
+        return broadcast, replace(step, metrics=proposal.metrics)
 
     def _move_normaliser(self, summary: Summary) -> bytes:
         if not isinstance(summary.increments, Increments):

@@ -1,8 +1,8 @@
 """How far to go along a direction: line 13, the true curvature, and the line search."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Step:
     gain: float = 0.0
     kl: float = 0.0
     skipped: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the algorithm's
 
 
 def radius(settings: Settings, iteration: int) -> float:

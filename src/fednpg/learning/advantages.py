@@ -5,14 +5,7 @@ import numpy as np
 from fednpg.arrays import Array
 from fednpg.collectors.base import Batch
 from fednpg.config import Learning
-
-
-def discount(time_limit: int | None) -> float:
-    """A γ that looks a fifth of an episode ahead, as in TD-MPC2 (Hansen et al., 2024).
-
-    Further ahead, the critic of a short episode learns mostly from its own guesses past the limit.
-    """
-    return min(max(1 - 5 / time_limit, 0.97), 0.995) if time_limit else 0.99
+from fednpg.models.compiling import compiled
 
 
 def advantages(batch: Batch, values: Array, cut_values: Array, learning: Learning) -> Array:
@@ -24,12 +17,22 @@ def advantages(batch: Batch, values: Array, cut_values: Array, learning: Learnin
     gamma, lam = learning.gamma, learning.gae_lambda
     assert gamma is not None  # a run settles both before it starts
     assert lam is not None
-    following = np.where(batch.ends, 0.0, np.roll(values, -1))
+    following = np.zeros(len(values))
     following[batch.cuts] = cut_values
-    errors = batch.rewards + gamma * following - values
-    decays = np.where(batch.ends, 0.0, gamma * lam)
-    trace, traces = 0.0, []
-    for error, decay in zip(errors[::-1].tolist(), decays[::-1].tolist(), strict=True):
-        trace = error + decay * trace
-        traces.append(trace)
-    return np.array(traces[::-1])
+    return _traces(
+        batch.rewards.astype(float), values.astype(float), following, batch.ends.copy(), gamma, lam
+    )
+
+
+@compiled
+def _traces(
+    rewards: Array, values: Array, following: Array, ends: Array, gamma: float, lam: float
+) -> Array:
+    """`following` is the value after each end."""
+    traces, trace, after = np.empty(len(rewards)), 0.0, 0.0
+    for step in range(len(rewards) - 1, -1, -1):
+        if ends[step]:
+            trace, after = 0.0, following[step]
+        trace = rewards[step] + gamma * after - values[step] + gamma * lam * trace
+        traces[step], after = trace, values[step]
+    return traces

@@ -33,10 +33,13 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, advantages: Array) -> "Sizes":
-        following = np.where(batch.ends, 0.0, np.roll(batch.rewards, -1))
-        changes = np.delete(np.abs(following - batch.rewards), batch.cuts)
-        changes = changes[changes > 0]
-        typical = float(np.median(np.log(changes))) if len(changes) else 0.0
+        following = np.append(batch.rewards[1:], 0.0)
+        following[batch.ends] = 0.0
+        changes = np.abs(following - batch.rewards)
+        changes[batch.cuts] = 0
+        changes = np.log(np.sort(changes[changes > 0]))
+        middle = len(changes) // 2
+        typical = float(changes[middle] + changes[~middle]) / 2 if len(changes) else 0.0
         return cls(
             advantages.sum(), float(advantages @ advantages), typical, float(len(changes) > 0)
         )

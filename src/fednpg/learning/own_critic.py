@@ -12,8 +12,10 @@ from fednpg.collectors.base import Batch
 from fednpg.config import Learning
 from fednpg.learning.advantages import advantages
 from fednpg.learning.descent import Adam, descend, initial_adam, minibatches
-from fednpg.learning.value_scale import ValueScale
+from fednpg.learning.value_scale import Layered, ValueScale
 from fednpg.models.mlp import MLP, Layer
+from fednpg.policy.cnn import CNN
+from fednpg.policy.features import Features
 from fednpg.streams import Stream
 
 _MEMORY_NUMBERS = 4_000_000  # steps × features; wide observations get a shorter memory
@@ -22,9 +24,16 @@ _MEMORY_NUMBERS = 4_000_000  # steps × features; wide observations get a shorte
 class OwnCritic:
     """It replaces its fields and never changes them in place, so a shallow copy keeps a state."""
 
-    def __init__(self, features: int, learning: Learning, agent: int, seed: int | None) -> None:
+    def __init__(
+        self, features: Features, learning: Learning, agent: int, seed: int | None
+    ) -> None:
         self._learning, self._agent, self._seed = learning, agent, seed
-        self._network = MLP((features, *learning.critic_hidden, 1), learning.activation, 0.0)
+        hidden, activation = learning.critic_hidden, learning.activation
+        self._network: Layered
+        if features.pixels or learning.network == "cnn":
+            self._network = CNN(features, hidden, 1, activation, 0.0)
+        else:
+            self._network = MLP((features.width, *hidden, 1), activation, 0.0)
         self._parameters = self._network.flatten(
             self._network.init(Stream.CRITIC.generator(seed, agent))
         )
@@ -40,7 +49,7 @@ class OwnCritic:
         """
         learning, (steps, features) = self._learning, batch.observations.shape
         room = min(learning.critic_memory, _MEMORY_NUMBERS // features)
-        batches = [*_latest(self._memory, room - steps), batch]
+        batches = [*_latest(self._memory, room - steps), batch._replace(legal=batch.legal[:0])]
         # The first batch was seen before there was a normaliser.
         self._memory = _latest(batches, room - steps) if iteration > 1 else []
         targets = []
@@ -50,13 +59,14 @@ class OwnCritic:
             targets.append(values + estimates)
         length = padded_length(steps) if learning.episodes else steps
         # Full length from the start, so that the fit is compiled once.
-        inputs = np.zeros((max(room, length), features), np.float32)
+        inputs = np.zeros((max(room, length), features), batch.observations.dtype)
         np.concatenate([it.observations for it in batches], out=inputs[: sum(map(len, targets))])
         self._fit(inputs, np.concatenate(targets), length, iteration)
         return estimates
 
     def values(self, inputs: Array) -> Array:
-        return self._scale.values(self._network, self._parameters, inputs)
+        outputs = self._network.apply(self._network.unflatten(self._parameters), inputs)
+        return self._scale.unscaled(outputs[:, 0])
 
     def save(self) -> Saved:
         return {
@@ -105,7 +115,7 @@ def _latest(batches: list[Batch], room: int) -> list[Batch]:
 
 @partial(jax.jit, static_argnums=0)
 def _regress(
-    network: MLP, parameters: Any, adam: Adam, inputs: Any, targets: Any, rows: Any, rate: float
+    network: Layered, parameters: Any, adam: Adam, inputs: Any, targets: Any, rows: Any, rate: float
 ) -> tuple[Array, Adam]:
     def loss(current: list[Layer], row: jax.Array) -> jax.Array:
         return jnp.mean((network.apply(current, inputs[row], jnp)[:, 0] - targets[row]) ** 2)

@@ -14,7 +14,8 @@ What is heard moves the state in arithmetic that is the same on every CPU.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,8 +24,11 @@ from fednpg.arrays import Array, on_grid, symmetric
 from fednpg.config import Learning
 from fednpg.learning.value_scale import ValueScale
 from fednpg.models.kronecker import Basis, Spectrum, check_width
-from fednpg.models.mlp import MLP
+from fednpg.models.mlp import MLP, Layer
 from fednpg.streams import Stream
+
+if TYPE_CHECKING:  # it loads Numba, which a server does without
+    from fednpg.learning.lesson import Lesson
 
 Term = TypeVar("Term")
 Message = TypeVar("Message")
@@ -44,38 +48,34 @@ class CriticState(NamedTuple):
 
 @dataclass(frozen=True)
 class Fit:
-    """What everyone knows between two stages."""
+    """What everyone knows between two stages. A worker's agents share what is worked out here."""
 
     mlp: MLP
     state: CriticState
     basis: Basis | None = None
     direction: Array | None = None
     step: Array | None = None
+    known: list[Layer] | None = None  # its `layers`, if an earlier stage had the same
 
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return self.known or self.mlp.stacked([self.state.parameters])
 
-class Linearised(NamedTuple):
-    inputs: list[Array]  # of each layer
-    slopes: list[Array]  # the derivative of the value at each layer's outputs
-    outputs: Array
+    @cached_property
+    def candidates(self) -> list[Layer]:
+        """The direction, and the last two steps."""
+        assert self.direction is not None
+        return self.mlp.stacked([self.direction, *self.state.steps])
 
+    @cached_property
+    def trials(self) -> list[Layer]:
+        assert self.step is not None
+        with np.errstate(over="ignore", invalid="ignore"):
+            moved = [self.state.parameters + np.float32(it) * self.step for it in MULTIPLES[1:]]
+        return self.mlp.stacked(moved)
 
-class Lesson:
-    """One agent's states and their targets. They stay with the agent."""
-
-    def __init__(self, mlp: MLP, states: Array, targets: Array) -> None:
-        self._mlp, self.states, self.targets = mlp, states, targets
-        self._last: tuple[Array, Linearised] | None = None
-
-    def at(self, parameters: Array) -> Linearised:
-        if self._last is None or self._last[0] is not parameters:
-            layers = self._mlp.unflatten(parameters)
-            *inputs, outputs = self._mlp.activations(layers, self.states)
-            slopes = self._mlp.backward(layers, inputs, np.ones_like(outputs))
-            self._last = parameters, Linearised(inputs, slopes, outputs[:, 0])
-        return self._last[1]
-
-    def residuals(self, state: CriticState) -> Array:
-        return np.asarray(state.scale.scaled(self.targets) - self.at(state.parameters).outputs)
+    def residuals(self, lesson: "Lesson") -> Array:
+        return np.asarray(lesson.scaled(self.state.scale) - lesson.at(self.layers).outputs)
 
 
 class Stage(ABC, Generic[Term, Message]):
@@ -83,7 +83,7 @@ class Stage(ABC, Generic[Term, Message]):
     downlink: Layout[Message]
 
     @abstractmethod
-    def term(self, fit: Fit, lesson: Lesson) -> Term:
+    def term(self, fit: Fit, lesson: "Lesson") -> Term:
         """A sum over the agent's samples."""
 
     @abstractmethod
@@ -107,6 +107,7 @@ class Describe(Stage[Description, Description]):
 
     def __init__(self, sides: list[int], bits: int) -> None:
         self._lower = [np.tri(side, dtype=bool) for side in sides]
+        self._places = list(map(np.flatnonzero, self._lower))
         slots = [Slot(None, 64)] * 2 + [
             Slot(side * (side + 1) // 2, max(bits, 3)) for side in sides
         ]
@@ -114,12 +115,12 @@ class Describe(Stage[Description, Description]):
             lambda shift, square, *changes: Description(shift, square, list(changes)), tuple(slots)
         )
 
-    def term(self, fit: Fit, lesson: Lesson) -> Description:
-        state, at, count = fit.state, lesson.at(fit.state.parameters), len(lesson.states)
+    def term(self, fit: Fit, lesson: "Lesson") -> Description:
+        state, at, count = fit.state, lesson.at(fit.layers), len(lesson.states)
         ones = np.ones((count, 1), np.float32)
         rows = (it for a, g in zip(*at[:2], strict=True) for it in (np.hstack([a, ones]), g))
-        parts = zip(rows, state.factors, self._lower, strict=True)
-        changes = [(it.T @ it - count * old)[lower] for it, old, lower in parts]
+        parts = zip(rows, state.factors, self._places, strict=True)
+        changes = [(it.T @ it - count * old).take(lower) for it, old, lower in parts]
         distances = lesson.targets - state.scale.offset
         return Description(distances.sum(), float(distances @ distances), changes)
 
@@ -144,9 +145,10 @@ class Descend(Stage[Array, Array]):
     def __init__(self, mlp: MLP, share: float) -> None:
         self._mlp, self._count = mlp, min(mlp.size, max(64, round(share * mlp.size)))
         self.uplink = self.downlink = Layout(np.asarray, (Slot(self._count),))
+        self._last: tuple[Basis, Array | slice, Array] | None = None
 
-    def term(self, fit: Fit, lesson: Lesson) -> Array:
-        at, residuals = lesson.at(fit.state.parameters), lesson.residuals(fit.state)[:, None]
+    def term(self, fit: Fit, lesson: "Lesson") -> Array:
+        at, residuals = lesson.at(fit.layers), fit.residuals(lesson)[:, None]
         gradient = np.empty(self._mlp.size, np.float32)
         for block, inputs, slopes in zip(self._mlp.matrices(gradient), *at[:2], strict=True):
             block[:-1], block[-1] = inputs.T @ (residuals * slopes), residuals[:, 0] @ slopes
@@ -160,13 +162,16 @@ class Descend(Stage[Array, Array]):
         (basis, kept, root), coordinates = self._kept(fit), np.zeros(self._mlp.size)
         coordinates[kept] = message / root
         blocks = self._mlp.matrices(basis.vector(coordinates))
-        return replace(fit, direction=np.concatenate([on_grid(it).ravel() for it in blocks]))
+        direction = np.concatenate([on_grid(it).ravel() for it in blocks])
+        return replace(fit, direction=direction, known=fit.layers)
 
     def _kept(self, fit: Fit) -> tuple[Basis, Array | slice, Array]:
         basis = fit.basis
         assert basis is not None
-        kept = slice(None) if self._count == self._mlp.size else basis.steepest(self._count)
-        return basis, kept, np.sqrt(basis.curvature[kept] + DAMPING)
+        if self._last is None or self._last[0] is not basis:
+            kept = slice(None) if self._count == self._mlp.size else basis.steepest(self._count)
+            self._last = basis, kept, np.sqrt(basis.curvature[kept] + DAMPING)
+        return self._last
 
 
 class Weigh(Stage[Array, Array]):
@@ -178,18 +183,16 @@ class Weigh(Stage[Array, Array]):
         self.uplink = Layout(np.asarray, (Slot(int(self._lower.sum()), 64),))
         self.downlink = Layout(np.asarray, (Slot(count, 32),))
 
-    def term(self, fit: Fit, lesson: Lesson) -> Array:
-        assert fit.direction is not None
-        at = lesson.at(fit.state.parameters)
-
-        def effects(vector: Array) -> list[Array]:
-            return [
-                np.einsum("ij,ij->i", inputs @ block[:-1], slopes) + slopes @ block[-1]
-                for block, inputs, slopes in zip(self._mlp.matrices(vector), *at[:2], strict=True)
-            ]
-
-        earlier = [np.sum(effects(step), axis=0) for step in fit.state.steps]
-        rows = np.array([*effects(fit.direction), *earlier, lesson.residuals(fit.state)], float)
+    def term(self, fit: Fit, lesson: "Lesson") -> Array:
+        at, depth = lesson.at(fit.layers), len(fit.layers)
+        rows = np.zeros((depth + 3, len(at.outputs)))
+        for row, ((weights, biases), inputs, slopes) in enumerate(
+            zip(fit.candidates, *at[:2], strict=True)
+        ):
+            effects = np.einsum("kij,ij->ki", inputs @ weights, slopes) + biases @ slopes.T
+            rows[row] = effects[0]
+            rows[depth : depth + 2] += effects[1:]
+        rows[-1] = fit.residuals(lesson)
         return np.asarray((rows @ rows.T)[self._lower])
 
     def decide(self, fit: Fit, mean: Array) -> Array:
@@ -209,23 +212,18 @@ class Weigh(Stage[Array, Array]):
             block *= weight
         for earlier, weight in zip(fit.state.steps, message[-2:], strict=True):
             step += weight * earlier
-        return replace(fit, step=step)
+        return replace(fit, step=step, known=fit.layers)
 
 
 class Try(Stage[Array, float]):
-    def __init__(self, mlp: MLP) -> None:
-        self._mlp = mlp
+    def __init__(self) -> None:
         self.uplink = Layout(np.asarray, (Slot(len(MULTIPLES), 64),))
         self.downlink = numbers(float, 32)
 
-    def term(self, fit: Fit, lesson: Lesson) -> Array:
-        state, mlp = fit.state, self._mlp
-        targets, errors = state.scale.scaled(lesson.targets), [lesson.residuals(state)]
-        with np.errstate(over="ignore", invalid="ignore"):
-            for multiple in MULTIPLES[1:]:
-                layers = mlp.unflatten(state.parameters + self._scaled(fit, multiple))
-                errors.append(targets - mlp.apply(layers, lesson.states)[:, 0])
-            return np.asarray(np.fmin(np.square(errors, dtype=float).sum(axis=1), 1e30))
+    def term(self, fit: Fit, lesson: "Lesson") -> Array:
+        residuals = fit.residuals(lesson).astype(float)
+        errors = lesson.squared_errors(fit.trials, fit.state.scale)
+        return np.array([min(residuals @ residuals, 1e30), *errors])
 
     def decide(self, fit: Fit, mean: Array) -> float:
         return MULTIPLES[int(mean.argmin())]
@@ -233,15 +231,12 @@ class Try(Stage[Array, float]):
     def hear(self, fit: Fit, message: float) -> Fit:
         if not message:
             return fit
-        state, step = fit.state, self._scaled(fit, message)
+        assert fit.step is not None
+        state, step = fit.state, np.float32(message) * fit.step
         steps = np.array([step, state.steps[0]])
         return Fit(
             fit.mlp, state._replace(parameters=state.parameters + step, steps=steps), fit.basis
         )
-
-    def _scaled(self, fit: Fit, multiple: float) -> Array:
-        assert fit.step is not None
-        return np.float32(multiple) * fit.step
 
 
 class SharedCritic:
@@ -250,7 +245,7 @@ class SharedCritic:
         check_width("a shared critic", mlp)
         sides = [side for it in mlp.template for side in (len(it.weights) + 1, len(it.bias))]
         share = 1.0 if learning.bits == 32 else QUANTISED_SHARE
-        round_: list[Stage[Any, Any]] = [Descend(mlp, share), Weigh(mlp), Try(mlp)]
+        round_: list[Stage[Any, Any]] = [Descend(mlp, share), Weigh(mlp), Try()]
         self.stages: list[Stage[Any, Any]] = [Describe(sides, learning.bits), *round_ * ROUNDS]
         self.initial = CriticState(
             mlp.flatten(mlp.init(Stream.CRITIC.generator(learning.seed))),

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fednpg.arrays import Array, padded_length
-from fednpg.learning.conjugate_gradients import Product
+from fednpg.arrays import Array, padded_length, thinned
+from fednpg.collectors.base import Batch
+from fednpg.learning.conjugate_gradients import Product, iterated
 from fednpg.policy.distributions import distribution
 from fednpg.policy.network import PolicyNetwork
 
@@ -19,55 +20,91 @@ class Samples(NamedTuple):
     """A batch in a shape that JAX has seen. Rows that only fill it have no weight."""
 
     inputs: Array
+    legal: Array
     choices: Array
     advantages: Array
     weights: Array
 
 
 class Surrogate:
-    """The surrogate L(θ') = mean(π_θ' / π_θ · Â) and the KL around θ. Both are sample means."""
+    """The surrogate L(θ') = mean(π_θ' / π_θ · Â) and the KL around θ. Both are sample means.
+
+    Attributes:
+        parameters: θ, under which the batch was drawn.
+        gradient: Of L at θ.
+        advantages: Â of each step, on the federation's scale.
+        rewards: Of each step, as the environment gave them.
+        ends: True where the next step does not follow on: an episode's end, or the batch's.
+        terminated: True at those ends after which no reward could have come.
+        random: A generator of this agent and iteration, so that a resume repeats its draws.
+    """
 
     def __init__(
         self,
         network: PolicyNetwork,
         parameters: Array,
-        inputs: Array,
-        choices: Array,
+        batch: Batch,
         advantages: Array,
+        random: np.random.Generator,
         std_rate: float = 1.0,
         count: float | None = None,
+        thinning: int = 1,
     ) -> None:
         """`count` is for a batch whose length varies: its sums are divided by that instead."""
-        self.network, self.parameters = network, parameters
-        self.inputs, self.choices, self.advantages = inputs, choices, advantages
-        rows = [inputs, choices, advantages, np.full(len(inputs), 1 / (count or len(inputs)), "f")]
-        if count:
-            missing = padded_length(len(inputs)) - len(inputs)
-            rows = [np.pad(it, [(0, missing), (0, 0)][: it.ndim]) for it in rows]
-        self.samples = Samples(*rows)
-        gradient, self.policy = _gradient(network, parameters, self.samples)
-        self.gradient: Array = np.array(gradient)
-        self.gradient[network.model.size :] *= std_rate
+        self.network, self.parameters, self._std_rate = network, parameters, std_rate
+        self.inputs, self.choices, self.advantages = batch.observations, batch.choices, advantages
+        self.rewards, self.ends, self.terminated = batch.rewards, batch.ends, batch.ends.copy()
+        self.terminated[batch.cuts], self.random, steps = False, random, len(advantages)
+        self._length = padded_length(steps) if count else steps
+        legal = batch.legal if batch.legal.size else np.empty((steps, 0), bool)
+        weights = np.full(steps, 1 / (count or steps), "f")
+        rows = self.inputs, legal, self.choices, advantages, weights
+        self.samples = Samples(*map(self._padded, rows))
+        self._curved = self.samples  # those that the Fisher matrix is of
+        if thinning > 1:
+            kept = thinned(steps, -(-self._length // thinning), random)
+            thin = Samples._make(it[kept] for it in self.samples)
+            self._curved = thin._replace(weights=np.full(len(kept), weights.sum() / len(kept), "f"))
+        self.gradient, self.policy = self._slope(parameters, self.samples)
 
-    def linearised(self) -> Product:
-        """v ↦ Hv. It holds the layers' activations, so drop it after use."""
-        tangent = _linearise(self.network, self.parameters, self.samples.inputs)
-        weights = self.samples.weights
-        return lambda v: np.asarray(_product(self.network, tangent, weights, v.astype(np.float32)))
+    def gradient_at(self, parameters: Array, advantages: Array | None = None) -> Array:
+        """mean(∇ log π_θ'(a | s) · Â) at any θ', and with other numbers in place of Â if given."""
+        given = self.advantages if advantages is None else np.asarray(advantages, np.float32)
+        if given.shape != self.advantages.shape:
+            raise ValueError(f"advantages have shape {given.shape}, not {self.advantages.shape}")
+        samples = self.samples._replace(advantages=self._padded(given))
+        return self._slope(self._flat(parameters), samples)[0]
+
+    def log_ratios(self, parameters: Array) -> Array:
+        """log(π_θ' / π_θ) of each step's action."""
+        ratios = _log_ratios(self.network, self._flat(parameters), self.policy, self.samples)
+        return np.array(ratios)[: len(self.advantages)]
 
     @cached_property
     def fisher(self) -> Product:
-        """v ↦ Hv, kept for products that are asked for one at a time."""
-        return self.linearised()
+        """v ↦ Hv. It holds the layers' activations."""
+        tangent = _linearise(self.network, self.parameters, *self._curved[:2])
+        weights = self._curved.weights
+        return lambda v: np.asarray(_product(self.network, tangent, weights, self._flat(v)))
+
+    def solve(self, target: Array, shift: float, steps: int) -> Array:
+        """Approach (H + shift · I)⁻¹ target by conjugate gradients, in one compiled call."""
+        inputs, legal, _, _, weights = self._curved
+        size = float(np.abs(target).max()) or 1.0  # so that float32 holds its squares
+        arguments = inputs, legal, weights, self._flat(target / size), shift, steps
+        return np.asarray(
+            size * np.asarray(_solve(self.network, self.parameters, *arguments), float)
+        )
 
     def fisher_matrix(self) -> Array:
         network = self.network
         matrix = np.zeros((network.size, network.size), np.float32)
-        chunk = max(1, _JACOBIAN_ROWS // network.width)
-        inputs, weights = self.samples.inputs, self.samples.weights
-        for start in range(0, len(self.inputs), chunk):
-            rows = np.asarray(_jacobian(network, self.parameters, inputs[start : start + chunk]))
-            rows = rows[: (len(self.inputs) - start) * network.width]
+        chunk, weights = max(1, _JACOBIAN_ROWS // network.width), self._curved.weights
+        count = np.count_nonzero(weights)
+        for start in range(0, count, chunk):
+            states = (it[start : start + chunk] for it in self._curved[:2])
+            rows = np.asarray(_jacobian(network, self.parameters, *states))
+            rows = rows[: (count - start) * network.width]
             matrix += rows.T @ rows
         matrix *= weights[0]
         spread = np.arange(network.model.size, network.size)
@@ -76,25 +113,41 @@ class Surrogate:
 
     def measure(self, parameters: Array) -> tuple[float, float]:
         """The surrogate's gain, and the mean KL, of moving to `parameters`."""
-        result = _measure(self.network, parameters, self.policy, self.samples)
+        result = _measure(self.network, self._flat(parameters), self.policy, self.samples)
         gain, kl = np.asarray(result).tolist()
         return gain, kl
+
+    def _slope(self, parameters: Array, samples: Samples) -> tuple[Array, Any]:
+        gradient, policy = _gradient(self.network, parameters, samples)
+        gradient = np.array(gradient)
+        gradient[self.network.model.size :] *= self._std_rate
+        return gradient, policy
+
+    def _flat(self, vector: Array) -> Array:
+        if np.shape(vector) != self.parameters.shape:
+            raise ValueError(f"a vector has shape {np.shape(vector)}, not {self.parameters.shape}")
+        return np.asarray(vector, np.float32)
+
+    def _padded(self, rows: Array) -> Array:
+        missing = self._length - len(rows)
+        return np.pad(rows, [(0, missing), (0, 0)][: rows.ndim]) if missing else rows
 
 
 @partial(jax.jit, static_argnums=0)
 def _gradient(network: PolicyNetwork, parameters: Any, samples: Any) -> Any:
     def objective(current: Any) -> Any:
-        policy = distribution(network, network.unflatten(current), samples.inputs)
+        policy = distribution(network, current, *samples[:2])
         terms = policy.log_probability(samples.choices) * samples.advantages
         return jnp.sum(terms * samples.weights), policy
 
-    return jax.grad(objective, has_aux=True)(parameters)
+    gradient, policy = jax.grad(objective, has_aux=True)(network.unflatten(parameters))
+    return network.flatten(gradient, jnp), policy
 
 
 @partial(jax.jit, static_argnums=0)
-def _linearise(network: PolicyNetwork, parameters: Any, inputs: Any) -> Any:
+def _linearise(network: PolicyNetwork, parameters: Any, inputs: Any, legal: Any) -> Any:
     parts = network.unflatten(parameters)
-    return jax.linearize(lambda p: distribution(network, p, inputs).whitened(), parts)[1]
+    return jax.linearize(lambda p: distribution(network, p, inputs, legal).whitened(), parts)[1]
 
 
 @partial(jax.jit, static_argnums=0)
@@ -107,19 +160,36 @@ def _product(network: PolicyNetwork, tangent: Any, weights: Any, vector: Any) ->
 
 
 @partial(jax.jit, static_argnums=0)
-def _jacobian(network: PolicyNetwork, parameters: Any, inputs: Any) -> Any:
-    def of_state(state: Any) -> Any:
+def _solve(network: PolicyNetwork, parameters: Any, inputs: Any, legal: Any, *system: Any) -> Any:
+    (weights, target, shift, steps), tangent = (
+        system,
+        _linearise(network, parameters, inputs, legal),
+    )
+    product = partial(_product, network, tangent, weights)
+    return iterated(product, target, shift, steps, jnp, jax.lax.while_loop)
+
+
+@partial(jax.jit, static_argnums=0)
+def _jacobian(network: PolicyNetwork, parameters: Any, inputs: Any, legal: Any) -> Any:
+    def of_state(state: Any, mask: Any) -> Any:
         def whitened(flat: Any) -> Any:
-            return distribution(network, network.unflatten(flat), state[None]).whitened()
+            parts = network.unflatten(flat)
+            return distribution(network, parts, state[None], mask[None]).whitened()
 
         return jax.jacrev(whitened)(parameters)
 
-    return jax.vmap(of_state)(inputs).reshape(-1, network.size)
+    return jax.vmap(of_state)(inputs, legal).reshape(-1, network.size)
+
+
+@partial(jax.jit, static_argnums=0)
+def _log_ratios(network: PolicyNetwork, parameters: Any, old: Any, samples: Any) -> Any:
+    new = distribution(network, network.unflatten(parameters), *samples[:2])
+    return new.log_probability(samples.choices) - old.log_probability(samples.choices)
 
 
 @partial(jax.jit, static_argnums=0)
 def _measure(network: PolicyNetwork, parameters: Any, old: Any, samples: Any) -> Any:
-    inputs, choices, advantages, weights = samples
-    new = distribution(network, network.unflatten(parameters), inputs)
+    inputs, legal, choices, advantages, weights = samples
+    new = distribution(network, network.unflatten(parameters), inputs, legal)
     ratios = jnp.expm1(new.log_probability(choices) - old.log_probability(choices))
     return jnp.where(weights > 0, jnp.array([ratios * advantages, old.kl(new)]), 0) @ weights

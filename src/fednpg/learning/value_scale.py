@@ -9,7 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.models.mlp import MLP
+from fednpg.models.base import Model
+from fednpg.models.mlp import Layer
+
+Layered = Model[list[Layer]]
 
 _TRACKING = 0.1  # the weight of each batch in the running mean and variance of the targets
 
@@ -18,8 +21,7 @@ class ValueScale(NamedTuple):
     offset: float = 0.0
     scale: float = 0.0  # zero until a target is not
 
-    def values(self, mlp: MLP, parameters: Array, inputs: Array) -> Array:
-        outputs = mlp.apply(mlp.unflatten(parameters), inputs)[:, 0]
+    def unscaled(self, outputs: Array) -> Array:
         return np.asarray(self.offset + self.scale * outputs.astype(float))
 
     def scaled(self, targets: Array) -> Array:
@@ -34,11 +36,12 @@ class ValueScale(NamedTuple):
         offset = float(self.offset + move)
         return ValueScale(offset, max(math.sqrt(variance), 1e-3 * abs(offset)))
 
-    def carried_to(self, new: "ValueScale", mlp: MLP, parameters: Array) -> Array:
+    def carried_to(self, new: "ValueScale", model: Layered, parameters: Array) -> Array:
         """The parameters that give the same values under the new scale."""
         parameters = parameters.copy()
         if self.scale and new.scale:
-            last = mlp.matrices(parameters)[-1]
-            last *= float(self.scale / new.scale)
-            last[-1] += float((self.offset - new.offset) / new.scale)
+            weights, bias = model.unflatten(parameters)[-1]
+            weights *= float(self.scale / new.scale)
+            bias *= float(self.scale / new.scale)
+            bias += float((self.offset - new.offset) / new.scale)
         return parameters

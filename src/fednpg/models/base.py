@@ -12,6 +12,8 @@ from fednpg.arrays import Array
 
 Weights = TypeVar("Weights")
 
+MAX_PARAMETERS = 20_000_000
+
 
 class Model(ABC, Generic[Weights]):
     """Two models that compute the same must be equal and hash alike, or JAX compiles each anew.
@@ -26,6 +28,14 @@ class Model(ABC, Generic[Weights]):
     @abstractmethod
     def apply(self, weights: Weights, inputs: Array, xp: ModuleType = np) -> Array:
         """A row of outputs for each row of inputs."""
+
+    @property
+    @abstractmethod
+    def breadth(self) -> int:
+        """How many numbers it holds for one row: its inputs, and each layer's outputs."""
+
+    def check(self, weights: Weights) -> None:
+        """Raise `InputError` if it cannot be trained from these first weights."""
 
     @cached_property
     def template(self) -> Weights:

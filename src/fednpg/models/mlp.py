@@ -1,5 +1,6 @@
 """The multilayer perceptron."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,9 +11,7 @@ import numpy as np
 
 from fednpg.arrays import Array, on_grid
 from fednpg.errors import InputError
-from fednpg.models.base import Model
-
-MAX_PARAMETERS = 20_000_000
+from fednpg.models.base import MAX_PARAMETERS, Model
 
 
 class Layer(NamedTuple):
@@ -40,6 +39,10 @@ class MLP(Model[list[Layer]]):
             Layer(np.broadcast_to(zero, shape), np.broadcast_to(zero, shape[1]))
             for shape in pairwise(self.widths)
         ]
+
+    @property
+    def breadth(self) -> int:
+        return sum(self.widths)
 
     def __getstate__(self) -> dict[str, object]:
         """Without the template, which would be written out in full."""
@@ -85,3 +88,8 @@ class MLP(Model[list[Layer]]):
             views.append(flat[start : start + (inputs + 1) * outputs].reshape(-1, outputs))
             start += views[-1].size
         return views
+
+    def stacked(self, vectors: Sequence[Array]) -> list[Layer]:
+        """Several networks at once. Each array has a first axis for them."""
+        blocks = [np.array(it) for it in zip(*map(self.matrices, vectors), strict=True)]
+        return [Layer(it[:, :-1].copy(), it[:, -1].copy()) for it in blocks]

@@ -1,4 +1,4 @@
-"""The policy's action distributions, in JAX. Every method works on a batch of states."""
+"""The policy's action distribution, in JAX. Every method works on a batch of states."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from fednpg.arrays import Array
 from fednpg.policy.network import Parameters, PolicyNetwork
+
+_ILLEGAL = -1e9  # a logit whose probability is exactly zero, and which keeps every product finite
 
 
 class Gaussian(NamedTuple):
@@ -51,10 +53,33 @@ class Categorical(NamedTuple):
         return 2 * jnp.exp(0.5 * jnp.hstack(self.groups))
 
 
+class Mixed(NamedTuple):
+    """The two, independent of each other."""
+
+    draws: Gaussian
+    picks: Categorical
+
+    def log_probability(self, choices: jax.Array) -> jax.Array:
+        draws, picks = jnp.split(choices, [len(self.draws.log_std)], axis=1)
+        return self.draws.log_probability(draws) + self.picks.log_probability(picks)
+
+    def kl(self, new: "Mixed") -> jax.Array:
+        return self.draws.kl(new.draws) + self.picks.kl(new.picks)
+
+    def whitened(self) -> jax.Array:
+        return jnp.hstack([self.draws.whitened(), self.picks.whitened()])
+
+
 def distribution(
-    network: PolicyNetwork, parameters: Parameters, inputs: Array
-) -> Gaussian | Categorical:
+    network: PolicyNetwork, parameters: Parameters, inputs: Array, legal: Array
+) -> Gaussian | Categorical | Mixed:
+    """`legal` has a column for each option of each group, or none if all are legal."""
     outputs = jnp.asarray(network.apply(parameters, inputs, jnp))
-    if network.groups:
-        return Categorical(tuple(jax.nn.log_softmax(outputs[:, span]) for span in network.spans))
-    return Gaussian(outputs, jnp.asarray(parameters.log_std))
+    draws = Gaussian(outputs[:, : network.draws], jnp.asarray(parameters.log_std))
+    if not network.groups:
+        return draws
+    if legal.shape[1]:
+        allowed = jnp.pad(legal, [(0, 0), (network.draws, 0)])
+        outputs = jnp.where(allowed, outputs, _ILLEGAL)
+    picks = Categorical(tuple(jax.nn.log_softmax(outputs[:, span]) for span in network.spans))
+    return Mixed(draws, picks) if network.draws else picks

@@ -46,9 +46,10 @@ def _output_scores(
 ) -> Array:
     """Random vectors whose covariance is the Fisher matrix at the last layer's outputs."""
     scores = random.standard_normal(outputs.shape)
-    if not network.groups:
-        scores *= np.exp(-network.log_std(parameters))
-        return np.asarray(scores * (1 - np.tanh(outputs) ** 2) if network.squash else scores)
+    draws = scores[:, : network.draws]
+    draws *= np.exp(-network.log_std(parameters))
+    if network.squash:
+        draws *= 1 - np.tanh(outputs[:, : network.draws]) ** 2
     for span in network.spans:
         odds = np.exp(outputs[:, span] - outputs[:, span].max(axis=1, keepdims=True))
         chances = odds / odds.sum(axis=1, keepdims=True)

@@ -1,6 +1,6 @@
 """A policy's network: any model, and the action distribution that its outputs stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from types import ModuleType
@@ -11,8 +11,11 @@ import numpy as np
 from fednpg.arrays import Array
 from fednpg.config import Learning
 from fednpg.errors import InputError
+from fednpg.importing import Named
 from fednpg.models.base import Model
 from fednpg.models.mlp import MLP
+from fednpg.policy.cnn import CNN
+from fednpg.policy.features import Features
 from fednpg.policy.spaces import Spaces
 
 
@@ -20,47 +23,90 @@ class Parameters(NamedTuple):
     """θ."""
 
     weights: object  # the model's
-    log_std: Array  # empty for a categorical policy
+    log_std: Array  # of the Gaussian draws
 
 
 @dataclass(frozen=True)
 class PolicyNetwork(Model[Parameters]):
-    """Its outputs are logits, or a Gaussian's mean. Its `size` is d."""
+    """Its outputs are a Gaussian's mean, and then each group's logits. Its `size` is d."""
 
     model: Model[Any]
     width: int  # of the outputs
     groups: tuple[int, ...] = ()
     squash: bool = False
+    features: Features = field(default_factory=Features)
 
     @classmethod
     def build(cls, spaces: Spaces, learning: Learning) -> "PolicyNetwork":
-        actions = spaces.action_map
-        model = MLP((spaces.features, *learning.hidden, actions.outputs), learning.activation)
-        return cls(model, actions.outputs, actions.groups, learning.squash and not actions.groups)
+        actions, name = spaces.action_map, learning.network or "mlp"
+        features = Features.of(spaces.observation, pictures=name != "mlp")
+        model: Model[Any]
+        if name == "mlp":
+            model = MLP((spaces.features, *learning.hidden, actions.outputs), learning.activation)
+        elif name == "cnn":
+            model = CNN(features, learning.hidden, actions.outputs, learning.activation)
+        else:
+            from fednpg.policy.own_network import OwnNetwork  # it loads JAX
+
+            assert isinstance(name, Named)  # whoever trusts the name has imported it
+            model = OwnNetwork(name, features, actions.outputs)
+        squash = learning.squash and actions.outputs > sum(actions.groups)
+        return cls(model, actions.outputs, actions.groups, squash, features)
+
+    def __hash__(self) -> int:
+        """JAX asks at every call."""
+        return self.size
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """The settings that it is built from."""
+        model: Any = self.model
+        if not isinstance(model, MLP | CNN):
+            return {"network": model.name, "squash": self.squash}
+        return {
+            "network": "mlp" if isinstance(model, MLP) else "cnn",
+            "hidden": model.widths[1:-1] if isinstance(model, MLP) else model.hidden,
+            "activation": model.activation,
+            "squash": self.squash,
+        }
 
     def mlp(self, user: str) -> MLP:
         """The model, for a user that needs its layers."""
         if not isinstance(self.model, MLP):
-            raise InputError(f"{user} needs a multilayer perceptron")
+            raise InputError(
+                f"{user} needs Kronecker factors, which the network "
+                f"{self.architecture['network']} does not offer; use --network mlp, or "
+                "--algo fednpg-admm, fednpg-cg or fedppo"
+            )
         return self.model
 
     @property
+    def draws(self) -> int:
+        """How many outputs are a Gaussian's."""
+        return self.width - sum(self.groups)
+
+    @property
+    def breadth(self) -> int:
+        return self.model.breadth
+
+    @property
     def template(self) -> Parameters:
-        return Parameters(self.model.template, np.zeros(0 if self.groups else self.width, "f"))
+        return Parameters(self.model.template, np.zeros(self.draws, "f"))
 
     def init(self, random: np.random.Generator) -> Parameters:
         return self.template._replace(weights=self.model.init(random))
 
     def apply(self, weights: Parameters, inputs: Array, xp: ModuleType = np) -> Array:
         linear = self.model.apply(weights.weights, inputs, xp)
-        return xp.tanh(linear) if self.squash else linear
+        if not self.squash:
+            return linear
+        return xp.hstack([xp.tanh(linear[:, : self.draws]), linear[:, self.draws :]])  # type: ignore[no-any-return]
 
     @cached_property
     def spans(self) -> list[slice]:
         """Where each categorical group lies among the outputs."""
-        return [
-            slice(start, stop) for start, stop in pairwise(np.cumsum((0, *self.groups)).tolist())
-        ]
+        edges = np.cumsum((self.draws, *self.groups)).tolist()
+        return [slice(start, stop) for start, stop in pairwise(edges)]
 
     # These take θ as a flat vector.
 
@@ -72,14 +118,18 @@ class PolicyNetwork(Model[Parameters]):
 
     def noise(self, parameters: Array, count: int, random: np.random.Generator) -> Array:
         """What to add to `count` rows of outputs so that their modes are draws from the policy."""
-        shape = (count, self.width)
-        if self.groups:
-            return random.gumbel(size=shape).astype(np.float32)
-        return np.asarray(
-            random.standard_normal(shape, np.float32) * np.exp(self.log_std(parameters))
-        )
+        spread = np.exp(self.log_std(parameters))
+        normal = random.standard_normal((count, self.draws), np.float32) * spread
+        if not self.groups:
+            return np.asarray(normal)
+        return np.hstack([normal, random.gumbel(size=(count, sum(self.groups)))], dtype=np.float32)
+
+    def forbid(self, noise: Array, legal: Array) -> None:
+        """Change noise in place, so that no illegal option can be a mode."""
+        noise[..., self.draws :][~legal] = -np.inf
 
     def mode(self, outputs: Array) -> Array:
-        if self.groups:
-            return np.stack([outputs[:, span].argmax(axis=1) for span in self.spans], axis=1)
-        return outputs
+        if not self.groups:
+            return outputs
+        picks = [outputs[:, span].argmax(axis=1) for span in self.spans]
+        return np.column_stack([outputs[:, : self.draws], *picks])

@@ -1,18 +1,26 @@
 """A policy as an ONNX graph, from raw observation to bounded action."""
 
+import json
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 
-from fednpg.errors import require
+from fednpg.errors import InputError, require
+from fednpg.models.mlp import MLP, Layer
+from fednpg.policy.cnn import CNN, Convolution
+from fednpg.policy.features import Part
+from fednpg.policy.normaliser import CLIP
 from fednpg.policy.saved import Policy
-from fednpg.policy.spaces import categories
+from fednpg.policy.spaces import categories, leaves
 from fednpg.storage.files import check_replaceable, write_atomically
 
 OPSET, IR_VERSION = 17, 8
 PRODUCER = "fednpg"
+LAYOUT_KEY = "fednpg.layout"  # in the model's metadata
+MASKS = "action_masks"
 
 
 class _Graph:
@@ -35,6 +43,9 @@ class _Graph:
     def clip(self, value: str, low: Any, high: Any) -> str:
         return self.add("Min", self.add("Max", value, low), high)
 
+    def columns(self, value: str, start: int, stop: int) -> str:
+        return self.add("Slice", value, [start], [stop], [1])
+
     def port(self, name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
         return self.onnx.helper.make_tensor_value_info(name, self._type(dtype), ["batch", *shape])
 
@@ -47,52 +58,114 @@ class _Graph:
         return name
 
 
-def export_onnx(policy: Policy, path: Path) -> None:
+def export_onnx(policy: Policy, path: Path, masked: bool) -> None:
     """The input is a batch in the space's shape and dtype; a Dict or Tuple comes flattened."""
-    graph = _Graph()
+    graph, network, spaces = _Graph(), policy.network, policy.spaces
+    if not isinstance(network.model, MLP | CNN):
+        raise InputError("only the networks mlp and cnn export to ONNX")
+    if masked and not network.groups:
+        raise InputError(f"action masks need discrete actions, not {spaces.action}")
     check_replaceable(path, "an ONNX file", _is_ours)
-    port, features = _features(graph, policy)
-    centred = graph.add("Sub", features, policy.normaliser.mean)
-    scaled = graph.add("Div", centred, policy.normaliser.scale)
-    value = graph.cast(
-        graph.clip(scaled, -policy.normaliser.clip, policy.normaliser.clip), np.float32
-    )
-
-    network, mlp = policy.network, policy.network.mlp("ONNX")
-    for depth, layer in enumerate(mlp.unflatten(policy.parameters)):
-        if depth:
-            value = graph.add(mlp.activation.capitalize(), value)
-        value = graph.add("Gemm", value, layer.weights, layer.bias)
-    if network.squash:
-        value = graph.add("Tanh", value)
-    if network.groups:
-        groups = [
-            graph.add("Slice", value, [span.start], [span.stop], [1]) for span in network.spans
-        ]
-        value = graph.add(
-            "Concat", *(graph.add("ArgMax", group, axis=1) for group in groups), axis=1
-        )
-
-    space: Any = policy.spaces.action
-    actions = policy.spaces.action_map
-    value = graph.add(
-        "Add", graph.add("Mul", graph.cast(value, float), actions.scale), actions.centre
-    )
-    value = graph.clip(value, actions.low, actions.high)
-    if space.dtype.kind != "f":
-        value = graph.add("Round", value)
-    graph.cast(graph.add("Reshape", value, [-1, *space.shape]), space.dtype, name="action")
+    port, flat = _features(graph, policy)
+    inputs = [port, *[graph.port(MASKS, bool, (sum(network.groups),))] * masked]
+    value = _choices(graph, policy, _outputs(graph, policy, network.model, flat), masked)
+    actions = spaces.action_map
+    value = graph.add("Add", graph.add("Mul", value, actions.scale), actions.centre)
+    value, outputs = graph.clip(value, actions.low, actions.high), []
+    for at, part, span in spaces.action_parts:
+        numbers = graph.columns(value, span.start, span.stop)
+        if part.dtype.kind != "f":
+            numbers = graph.add("Round", numbers)
+        graph.cast(graph.add("Reshape", numbers, [-1, *part.shape]), part.dtype, name=_name(at))
+        outputs.append(graph.port(_name(at), part.dtype, part.shape))
 
     helper = graph.onnx.helper
-    output = graph.port("action", space.dtype, space.shape)
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "policy", [port], [output], graph.constants),
+        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name=PRODUCER,
     )
+    helper.set_model_props(model, {LAYOUT_KEY: json.dumps(_layout(policy, masked))})
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, model.SerializeToString())
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(["action", *(str(it).replace(".", "..") for it in path)])
+
+
+def _layout(policy: Policy, masked: bool) -> dict[str, Any]:
+    """Which numbers of the inputs, and which output, stand for each part of the spaces."""
+    spaces, parts = policy.spaces, policy.network.features.parts
+    seen = [
+        {"path": at, "columns": part.span, "shape": leaf.shape, "dtype": leaf.dtype.name}
+        | {"one_hot": isinstance(leaf, Discrete | MultiDiscrete)}
+        for (at, leaf), part in zip(leaves(spaces.observation), parts, strict=True)
+    ]
+    flattened = isinstance(spaces.observation, Dict | Tuple)
+    inputs: dict[str, Any] = {"observation": {"flattened": flattened, "parts": seen}}
+    if masked:
+        inputs[MASKS] = {"groups": policy.network.groups}
+    outputs = {
+        _name(at): {"path": at, "shape": part.shape, "dtype": part.dtype.name}
+        for at, part, _ in spaces.action_parts
+    }
+    return {"inputs": inputs, "outputs": outputs}
+
+
+def _outputs(graph: _Graph, policy: Policy, model: MLP | CNN, flat: str) -> str:
+    """The model's, from flattened observations."""
+    layers, columns = iter(model.unflatten(policy.parameters)), []
+    for at, part in enumerate(policy.network.features.parts):
+        columns.append(value := _normalised(graph, policy, part, graph.columns(flat, *part.span)))
+        if isinstance(model, CNN) and part.frame:
+            value = graph.add("Reshape", value, [-1, *part.frame])
+            value = graph.add("Transpose", value, perm=[0, 1, 4, 2, 3])
+            value = graph.add("Reshape", value, [-1, part.channels, *part.frame[1:3]])
+            for convolution in model.towers[at]:
+                value = _convolved(graph, convolution, next(layers), value)
+            columns[-1] = graph.add("Flatten", graph.add("Transpose", value, perm=[0, 2, 3, 1]))
+    value = graph.add("Concat", *columns, axis=1)
+    for depth, layer in enumerate(layers):
+        if depth:
+            value = graph.add(model.activation.capitalize(), value)
+        value = graph.add("Gemm", value, layer.weights, layer.bias)
+    return value
+
+
+def _normalised(graph: _Graph, policy: Policy, part: Part, value: str) -> str:
+    (mean, scale, clip), parts = policy.normaliser, policy.network.features.parts
+    entries = sorted(parts, key=lambda it: it.top > 0)  # in the normaliser's order
+    start = sum(it.channels if it.top else it.size for it in entries[: entries.index(part)])
+    if part.top and part.frame:
+        own = start + np.arange(part.channels).reshape(part.frame[0], 1, 1, -1)
+        at, top, clip = np.broadcast_to(own, part.frame).ravel(), part.top, np.array(CLIP)
+    else:
+        at, top = start + np.arange(math.prod(part.shape)), 1.0
+    scaled = graph.add("Div", graph.add("Sub", value, top * mean[at]), top * scale[at])
+    return graph.cast(graph.clip(scaled, -clip, clip), np.float32)
+
+
+def _convolved(graph: _Graph, convolution: Convolution, layer: Layer, value: str) -> str:
+    strides = [convolution.stride] * 2
+    sums = graph.add("Conv", value, convolution.kernel(layer), layer.bias, strides=strides)
+    return graph.add("Relu", sums)
+
+
+def _choices(graph: _Graph, policy: Policy, outputs: str, masked: bool) -> str:
+    """The likeliest, as float64."""
+    network, columns = policy.network, []
+    if network.draws:
+        mean = graph.columns(outputs, 0, network.draws)
+        columns.append(graph.add("Tanh", mean) if network.squash else mean)
+    for span in network.spans:
+        logits = graph.columns(outputs, span.start, span.stop)
+        if masked:
+            legal = graph.columns(MASKS, span.start - network.draws, span.stop - network.draws)
+            logits = graph.add("Where", legal, logits, np.float32(-np.inf))
+        columns.append(graph.add("ArgMax", logits, axis=1))
+    return graph.add("Concat", *(graph.cast(it, float) for it in columns), axis=1)
 
 
 def _is_ours(path: Path) -> bool:

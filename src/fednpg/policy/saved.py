@@ -1,15 +1,18 @@
-"""A trained policy: it acts with NumPy alone, and lives in one file."""
+"""A trained policy. It lives in one file, and with one of our networks it acts in NumPy alone."""
 
 import hashlib
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fednpg import trees
 from fednpg.arrays import Array
-from fednpg.config import Learning
+from fednpg.config import NETWORKS, Learning
 from fednpg.errors import InputError
+from fednpg.importing import class_name, named
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.normaliser import Normaliser
 from fednpg.policy.spaces import Spaces
@@ -17,6 +20,8 @@ from fednpg.storage.files import as_path, check_replaceable
 from fednpg.storage.tensors import kind_of, load_tree, save_tree
 
 POLICY_FILE = "policy.safetensors"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,10 +43,12 @@ class Policy:
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[Any, None]:
         """The action for one observation, or the actions for a batch, as in Stable-Baselines3.
 
-        The policy has no memory, so `state` and `episode_start` are ignored.
+        The policy has no memory, so `state` and `episode_start` are ignored. `action_masks` is
+        what the environment's method of that name gives, or a row of that for each observation.
         """
         try:
             batch, features = self.spaces.is_batch(observation), self.spaces.flatten(observation)
@@ -49,27 +56,17 @@ class Policy:
             raise self.spaces.misfit("predict() got", observation, error) from None
         if not np.isfinite(features).all():
             raise InputError("the observation holds NaN or infinity")
-        outputs = self.network.outputs(self.parameters, self.normaliser(features))
-        if not deterministic:
-            outputs = outputs + self.network.noise(self.parameters, len(outputs), self.random)
+        network, count = self.network, len(features)
+        inputs = network.features.normalised(network.features.packed(features), self.normaliser)
+        if deterministic:
+            noise = np.zeros((count, network.width), np.float32)
+        else:
+            noise = network.noise(self.parameters, count, self.random)
+        if action_masks is not None:
+            network.forbid(noise, self.spaces.legal(action_masks, count))
+        outputs = network.outputs(self.parameters, inputs) + noise
         numbers = self.spaces.action_map(self.network.mode(outputs))
         return self.spaces.as_action(numbers if batch else numbers[0]), None
-
-    @property
-    def architecture(self) -> dict[str, Any]:
-        """The settings that fix the network's shape."""
-        mlp = self.network.mlp("a policy file")
-        return {
-            "hidden": mlp.widths[1:-1],
-            "activation": mlp.activation,
-            "squash": self.network.squash,
-        }
-
-    @property
-    def digest(self) -> str:
-        """The same for the same weights, whichever file and release they came from."""
-        arrays = (self.parameters, *self.normaliser)
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:8]
 
     def save(self, path: str | Path) -> None:
         """It replaces an earlier policy, and no other file."""
@@ -85,25 +82,101 @@ class Policy:
         }
         details = {
             "spaces": self.spaces.describe(),
-            "architecture": self.architecture,
+            "architecture": self.network.architecture,
+            "weights": _outline(self.network),
             "iterations": self.iterations,
         }
         save_tree(path, "policy", arrays, details)
 
 
-def load(path: str | Path) -> Policy:
-    """Load a policy file, or the latest policy of a run folder."""
-    path = as_path(path)
-    file = path / POLICY_FILE if path.is_dir() else path
-    arrays, details = load_tree(file, "policy")
-    try:
-        spaces = Spaces.from_description(details["spaces"])
-        network = PolicyNetwork.build(spaces, Learning(**details["architecture"]))
-        saved = arrays["normaliser"]
-        mean, scale = (saved[name].reshape(spaces.features) for name in ("mean", "scale"))
-        normaliser = Normaliser(mean, scale, saved["clip"].reshape(()))
-        parameters = arrays["parameters"].reshape(network.size)
-        samples, iterations = float(arrays["samples"]), int(details["iterations"])
-        return Policy(spaces, network, parameters, normaliser, samples, iterations)
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{file} is damaged: its header does not fit its arrays") from error
+@dataclass(frozen=True, eq=False)
+class StoredPolicy:
+    """What a policy file holds. Reading it needs no network's class."""
+
+    file: Path
+    spaces: Spaces
+    architecture: Learning
+    outline: str | None  # of the weights' tree
+    parameters: Array
+    normaliser: Normaliser
+    samples: float
+    iterations: int
+
+    @classmethod
+    def read(cls, path: str | Path) -> "StoredPolicy":
+        path = as_path(path)
+        file = path / POLICY_FILE if path.is_dir() else path
+        arrays, details = load_tree(file, "policy")
+        try:
+            return cls(
+                file,
+                Spaces.from_description(details["spaces"]),
+                Learning(**details["architecture"]),
+                details.get("weights"),
+                arrays["parameters"],
+                Normaliser(**arrays["normaliser"]),
+                float(arrays["samples"]),
+                int(details["iterations"]),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise _damaged(file) from error
+
+    @property
+    def needs_class(self) -> bool:
+        return self.architecture.network not in (None, *NETWORKS)
+
+    @property
+    def digest(self) -> str:
+        """The same for the same weights, whichever file and release they came from."""
+        arrays = (self.parameters, *self.normaliser)
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:8]
+
+    def policy(self, own: str | type | None) -> Policy:
+        """`own` is the user's network, which counts only if the file needs one."""
+        architecture, stored = self.architecture, str(self.architecture.network)
+        if self.needs_class:
+            if own is None or own in NETWORKS:
+                raise InputError(
+                    f"{self.file} has the network {stored!r:.200}, and no file makes fednpg import "
+                    "one; if you trust it, name it with --network, or as network= in Python"
+                )
+            architecture = architecture.model_copy(update={"network": named(own, "network")})
+        network = PolicyNetwork.build(self.spaces, architecture)
+        if self.needs_class and self.outline != _outline(network):
+            raise InputError(
+                f"{architecture.network} has other weights than {stored!r:.200} had, "
+                f"with which {self.file} was trained"
+            )
+        if class_name(str(architecture.network)) != class_name(stored):
+            log.warning(
+                "%s was trained with %.200r, not %s", self.file, stored, architecture.network
+            )
+        shapes = [it.shape for it in (self.parameters, *self.normaliser)]
+        if shapes != [(network.size,), *[(network.features.width,)] * 2, ()]:
+            raise _damaged(self.file)
+        parts = self.parameters, self.normaliser, self.samples, self.iterations
+        return Policy(self.spaces, network, *parts)
+
+
+def load(path: str | Path, network: str | type | None = None) -> Policy:
+    """Load a policy file, or the latest policy of a run folder.
+
+    Args:
+        network: The class that it was trained with, or its module:Class, if that is your own.
+    """
+    stored = StoredPolicy.read(path)
+    kind = stored.architecture.network or "mlp"
+    if not stored.needs_class and network not in (None, kind):
+        raise InputError(f"{stored.file} has our network {kind}, so leave the network out")
+    return stored.policy(network)
+
+
+def _outline(network: PolicyNetwork) -> str:
+    """It tells apart networks whose weights differ in their names or shapes."""
+    template = network.model.template
+    shapes = [it.shape for it in trees.leaves(template)]
+    return hashlib.sha256(repr([trees.paths(template), shapes]).encode()).hexdigest()[:16]
+
+
+def _damaged(file: Path) -> InputError:
+    return InputError(f"{file} is damaged: its header does not fit its arrays")

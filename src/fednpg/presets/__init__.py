@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fednpg.algorithms.catalogue import ALGORITHMS, Kind, found, kind_of, with_options
 from fednpg.arguments import merged
-from fednpg.config import Settings, check_algorithm, read_toml, validated
+from fednpg.config import CLASSES, NETWORKS, Settings, read_toml, validated
 from fednpg.errors import InputError, unknown
-from fednpg.relevance import OF_ALGORITHMS
+from fednpg.importing import named
 from fednpg.storage.version_1 import migrated_config
 
 PRESETS = ("paper", "tuned")
+# Only a run's own file has all of these.
+_GENERATED = {"critic_batch", "checkpoint_every", "eval_episodes", "ray_cpus", "ray_gpus"}
 
 Tasks = Sequence[str | None]  # each agent's id, where it is known
 
@@ -35,32 +38,33 @@ class Request:
     ) -> "Request":
         """Lay the overrides over the config file."""
         in_file = migrated_config(read_toml(config)) if config is not None else {}
-        named = in_file.pop("preset", None)
-        preset = preset or named
+        stated = in_file.pop("preset", None)
+        preset = preset or stated
         if preset is not None and preset not in PRESETS:
             raise unknown("preset", str(preset), PRESETS)
-        generated = OF_ALGORITHMS.keys() <= in_file.keys()  # only a run's own file has them all
+        generated = in_file.keys() >= _GENERATED
         typed = frozenset(overrides).union(() if generated else in_file)
         return cls(merged(in_file, overrides), preset, typed)
 
     def settings(self, tasks: Tasks = ()) -> Settings:
         """What was chosen, over the preset, over the algorithm's defaults.
 
-        `tasks` is what the environments turned out to be, for those that no id names.
+        `tasks` is what the environments turned out to be, for those that no id names. It imports
+        the classes that were named.
         """
-        algo = str(self.chosen.get("algo", Settings.model_fields["algo"].default))
-        check_algorithm(algo)
-        values = _for_algorithm(_read("defaults"), algo)
+        classes = with_classes(self.chosen)
+        kind = kind_of(classes["algo"])
+        values = dict(kind.defaults)
         if self.preset is not None:
             tables, env = _read(self.preset), self.chosen.get("env")
             task = tables["env"].get(self._task(tasks))
             if task is None and isinstance(env, str) and re.search(r"^[^:]*$|-v\d+$", env):
                 covered = ", ".join(tables["env"])
                 raise InputError(f"the {self.preset} preset covers {covered}, not {env}")
-            values |= _for_algorithm(tables, algo)
+            values |= _for_algorithm(tables, kind)
             if task is not None:
-                values |= _for_algorithm({"algo": task.pop("algo", {}), "all": task}, algo)
-        return validated(Settings, values | self.chosen)
+                values |= _for_algorithm({"algo": task.pop("algo", {}), "all": task}, kind)
+        return with_options(Settings, values | self.chosen | classes)
 
     def shortfall(self, tasks: Tasks = ()) -> str | None:
         """Why the preset's settings for a task do not apply, if they do not."""
@@ -78,6 +82,14 @@ class Request:
         return names.pop() if len(names) == 1 else None
 
 
+def with_classes(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings `algo` and `network`, each with its class if that is the user's."""
+    given = validated(Settings, {key: values[key] for key in CLASSES if key in values})
+    own = given.network not in (None, *NETWORKS)
+    network = named(given.network or "", "network") if own else given.network
+    return {"algo": found(given.algo), "network": network}
+
+
 def resolve(
     overrides: Mapping[str, Any], config: str | Path | None = None, preset: str | None = None
 ) -> Settings:
@@ -88,5 +100,7 @@ def _read(name: str) -> dict[str, Any]:
     return read_toml(Path(__file__).with_name(f"{name}.toml"))
 
 
-def _for_algorithm(tables: dict[str, Any], algo: str) -> dict[str, Any]:
+def _for_algorithm(tables: dict[str, Any], kind: Kind) -> dict[str, Any]:
+    """A subclass of one of ours gets that one's values."""
+    algo = next((name for name, ours in ALGORITHMS.items() if issubclass(kind, ours)), None)
     return dict(tables.get("all", {}) | tables.get("algo", {}).get(algo, {}))

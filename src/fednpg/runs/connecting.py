@@ -13,6 +13,7 @@ from subprocess import TimeoutExpired
 from threading import Event, Thread
 from typing import Any, Self
 
+import numpy as np
 from gymnasium import Space
 
 from fednpg.collectors.base import Batch, Behaviour
@@ -37,6 +38,9 @@ def connect(
     out: str | Path | None = None,
     init_policy: str | Path | Policy | None = None,
     time_limit: int | None = None,
+    action_masks: bool = False,
+    algo: str | type | None = None,
+    network: str | type | None = None,
     info: str | Sequence[str] = (),
     min_steps: int = 64,
     min_sites: int = 2,
@@ -50,15 +54,18 @@ def connect(
     Args:
         init_policy: What to act on until the federation's policy comes.
         time_limit: The most steps of an episode, from which the server chooses an unset γ.
+        action_masks: Whether `act` will be given them, so that the policy's file can say so.
     """
     require("fednpg.engines.sites.credentials", "sites")
     from fednpg.engines.sites import credentials, terms, wire
 
     wire.split_address(address)
-    spaces = Spaces.from_description(Spaces(observation_space, action_space).describe())
+    spaces = Spaces.from_description(
+        Spaces(observation_space, action_space, action_masks).describe()
+    )
     limits = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
-    ours = validated(terms.Terms, limits | {"info": validated(Settings, {"info": info}).info})
-    first = load(init_policy) if isinstance(init_policy, str | Path) else init_policy
+    ours = terms.Terms.of(algo, network, info=validated(Settings, {"info": info}).info, **limits)
+    first = load(init_policy, ours.network) if isinstance(init_policy, str | Path) else init_policy
     if first is not None and first.spaces != spaces:
         raise InputError(f"init_policy has {first.spaces}, but the site has {spaces}")
     identity = credentials.Credentials.read(certs)
@@ -82,11 +89,11 @@ class Connected:
         """False once the run has finished, or the site has failed. `act` works all the same."""
         return not self._ended.is_set()
 
-    def act(self, observation: Any) -> Any:
-        """An action drawn from the latest policy, with its exploration noise."""
+    def act(self, observation: Any, action_masks: Any = None) -> Any:
+        """An action drawn from the latest policy, with its exploration noise, among the legal."""
         if self._recorder.posted is None:
             raise InputError("there is no policy yet: use `with fednpg.connect(...) as site`")
-        return self._recorder.act(observation)
+        return self._recorder.act(observation, action_masks)
 
     def observe(
         self,
@@ -133,10 +140,16 @@ class Connected:
         self._child.stop()
 
     def _take(self, policy: Policy) -> None:
-        self.policy, self._recorder.posted = (
-            policy,
-            Order(Behaviour(policy.network, policy.parameters, policy.normaliser)),
-        )
+        self.policy = policy
+        self._post(Order(Behaviour(policy.network, policy.parameters, policy.normaliser)))
+
+    def _post(self, order: Order) -> None:
+        """The user's network compiles at its first call, and `act` must not wait for that."""
+        behaviour, posted = order.behaviour, self._recorder.posted
+        if posted is None or posted.behaviour.network != behaviour.network:
+            row = behaviour.network.features.packed(np.zeros((1, self._commission.spaces.features)))
+            behaviour.network.outputs(behaviour.parameters, behaviour.inputs(row))
+        self._recorder.posted = order
         self._ready.set()
 
     def _listen(self) -> None:
@@ -145,8 +158,8 @@ class Connected:
             while (word := self._child.connection.recv()) is not None:
                 if isinstance(word, Order):
                     first = Policy(self._commission.spaces, **vars(word.behaviour), samples=0)
-                    self.policy, self._recorder.posted = self.policy or first, word
-                    self._ready.set()
+                    self.policy = self.policy or first
+                    self._post(word)
                 elif isinstance(word, Policy):
                     self._take(word)
                 elif isinstance(word, logging.LogRecord):

@@ -21,8 +21,12 @@ def fingerprint(sources: Sequence[Source]) -> str:
     """It follows a factory's code and the values that it captures, but not where it is written."""
     digest = hashlib.sha256()
     for recipe in {id(source.recipe): source.recipe for source in sources}.values():
-        digest.update(repr(list(_traits(recipe, _DEPTH, {}))).encode())
+        digest.update(repr(traits(recipe)).encode())
     return digest.hexdigest()[:8]
+
+
+def traits(value: Any) -> list[str]:
+    return list(_traits(value, _DEPTH, {}))
 
 
 def _traits(value: Any, depth: int, seen: dict[int, Any]) -> Iterator[str]:

@@ -15,8 +15,10 @@ from typing import Any
 import filelock
 from pydantic import BaseModel, ValidationError
 
+from fednpg.algorithms.catalogue import ALGORITHMS, with_options
 from fednpg.config import Settings, read_toml, validated
 from fednpg.errors import InputError
+from fednpg.importing import class_name
 from fednpg.policy.saved import POLICY_FILE
 from fednpg.runs.metrics import Metrics
 from fednpg.storage.files import appending, as_path, new_folder, write_atomically
@@ -44,6 +46,7 @@ class RunRecord(BaseModel, frozen=True):
     serve: Port | None = None
     factory: str | None = None  # its fingerprint
     task: str | None = None  # what a report calls a factory's environment
+    source: str | None = None  # the digest of the user's algorithm and network
     site: bool = False  # whether it is a site's own record of a federation
     seals: tuple[str, ...] = ()
 
@@ -79,7 +82,9 @@ class RunFolder:
             yield folder
             return
         task = re.sub(r"[^\w-]+", "-", settings.env) if isinstance(settings.env, str) else "run"
-        for path in (Path("runs", f"{task}-{settings.algo}-{number}") for number in count(1)):
+        for path in (
+            Path("runs", f"{task}-{class_name(settings.algo)}-{number}") for number in count(1)
+        ):
             path.parent.mkdir(exist_ok=True)
             with suppress(FileExistsError):
                 path.mkdir()
@@ -150,9 +155,11 @@ class RunFolder:
         stored = migrated_config(read_toml(self.config))
         try:
             settings = validated(Settings, stored)
+            if settings.algo in ALGORITHMS:  # the user's own is imported only for training
+                settings = with_options(Settings, stored)
         except InputError as error:
             raise InputError(f"{self.config}: {error}") from None
-        return validated(Settings, stored | changes) if changes else settings
+        return validated(Settings, settings.values() | changes) if changes else settings
 
     def rewrite_metrics(self, history: Sequence[Metrics]) -> None:
         write_atomically(self.metrics, "".join(metrics.line() for metrics in history).encode())

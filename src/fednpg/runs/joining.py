@@ -13,7 +13,7 @@ from fednpg.collectors.base import Collector
 from fednpg.collectors.environments import sources
 from fednpg.collectors.naming import Env, EnvLike
 from fednpg.collectors.survey import surveyed
-from fednpg.config import Settings, validated
+from fednpg.config import Learning, Settings, validated
 from fednpg.engines.pool import CLOSE_SECONDS
 from fednpg.errors import require
 from fednpg.runs.site_record import Joined, site_record
@@ -30,6 +30,8 @@ def join(
     env_args: Mapping[str, Any] | None = None,
     wrapper: Any = (),
     info: str | Sequence[str] = (),
+    algo: str | type | None = None,
+    network: str | type | None = None,
     seed: int | None = None,
     min_steps: int = 64,
     min_sites: int = 2,
@@ -46,6 +48,7 @@ def join(
         out: The site's folder, for the latest policy and the site's own metrics.
         env_args, wrapper: As for `train`.
         info: The entries of `info` that the site reports if the server logs them.
+        algo, network: The site's copy of each, if the federation's is not one of ours.
         seed: Makes the site repeatable, so whoever knows or guesses it can replay the site.
         min_steps: The smallest batch to report on.
         min_sites: The smallest sum to add to. With 1, the server may read this site's terms.
@@ -54,7 +57,7 @@ def join(
         ended: Called with the result, even if an error or Ctrl-C ends the site.
     """
     require("fednpg.engines.sites.site", "sites")
-    from fednpg.collectors.gymnasium_env import GymnasiumCollector
+    from fednpg.collectors.choice import chosen_collector
     from fednpg.engines.sites import credentials, site, wire
     from fednpg.engines.sites.terms import Terms
 
@@ -62,7 +65,7 @@ def join(
     own = {"env_args": dict(env_args or {}), "wrapper": wrapper}
     settings = validated(Settings, own | {"agents": 1, "info": info})
     limits = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
-    terms = validated(Terms, limits | {"seed": seed, "info": settings.info})
+    terms = Terms.of(algo, network, seed=seed, info=settings.info, **limits)
     identity, (source,) = credentials.Credentials.read(certs), sources(settings, env)
     with ExitStack() as stack:
         with site.explained("cannot make the environment", source.explain):
@@ -72,11 +75,13 @@ def join(
         if survey.fault:
             _log.warning("%s", survey.fault)
 
-        def collector(agent: int, measured: Sequence[str | None]) -> Collector:
-            return GymnasiumCollector(made, seed, agent, measured)
+        def collector(learning: Learning, agent: int, measured: Sequence[str | None]) -> Collector:
+            chosen = chosen_collector(source, made, learning, seed, agent, measured)
+            stack.callback(_close, chosen)
+            return chosen
 
         record = stack.enter_context(
-            site_record(out, log, own | {"env": source.name}, survey.spaces)
+            site_record(out, log, own | {"env": source.name}, survey.spaces, terms.network)
         )
         if ended:
             stack.callback(ended, record.joined)
@@ -85,7 +90,7 @@ def join(
     return record.joined
 
 
-def _close(env: Env) -> None:
+def _close(env: Env | Collector) -> None:
     """Its work is done, and how the run ended matters more than how this does."""
 
     def close() -> None:

@@ -8,7 +8,7 @@ from fednpg.config import Learning
 from fednpg.engines.base import Engine
 from fednpg.errors import FedNPGError, InputError
 from fednpg.federation.server import Server
-from fednpg.policy.saved import Policy, load
+from fednpg.policy.saved import Policy, StoredPolicy
 from fednpg.runs.checkpoint import Checkpoint
 from fednpg.runs.folder import RunFolder
 
@@ -27,7 +27,7 @@ class Keeper:
         self._writing: list[Future[None]] = []
         self._on_disk = 0  # after a crash, the policy there can be ahead of the checkpoint
         with suppress(InputError):
-            self._on_disk = load(folder.policy).iterations
+            self._on_disk = StoredPolicy.read(folder.policy).iterations
 
     @property
     def policy(self) -> Policy:

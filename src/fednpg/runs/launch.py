@@ -7,25 +7,29 @@ from pathlib import Path
 
 from fednpg.collectors.environments import Source
 from fednpg.collectors.survey import Survey
-from fednpg.config import Settings, validated
+from fednpg.config import CLASSES, Settings, validated
 from fednpg.engines.base import Engine, common_spaces
 from fednpg.engines.local import LocalEngine
 from fednpg.errors import FedNPGError, InputError, require
 from fednpg.federation.rules import Rules
 from fednpg.federation.server import Server
-from fednpg.policy.saved import Policy, load
+from fednpg.importing import Named, class_name
+from fednpg.policy.saved import Policy, StoredPolicy, load
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import Request
+from fednpg.presets.settling import settled
 from fednpg.relevance import unused
 from fednpg.runs import trust
 from fednpg.runs.checkpoint import Checkpoint
 from fednpg.runs.curve import draw_curve
 from fednpg.runs.evaluation import Evaluator
 from fednpg.runs.fingerprint import fingerprint
+from fednpg.runs.fitting import check_memory
 from fednpg.runs.folder import Port, RunFolder, RunRecord
 from fednpg.runs.keeper import Keeper
 from fednpg.runs.loop import Callback, Loop, Run, reason_to_stop
 from fednpg.runs.metrics import Metrics, read_metrics
+from fednpg.runs.source import source_digest
 from fednpg.storage.tensors import FORMAT_VERSION
 
 Agents = Sequence[Source] | Port  # the owner's own environments, or other owners' sites
@@ -43,14 +47,14 @@ def begin(
 ) -> Run:
     """`stated` is the spaces that a server's owner expects."""
     settings, port = request.settings(), agents if isinstance(agents, Port) else None
-    start = load(settings.init_policy) if settings.init_policy is not None else None
+    start = None if settings.init_policy is None else load(settings.init_policy, settings.network)
     expected = start.spaces if start else stated
     with ExitStack() as stack:
         engine, evaluator = _bring_up(stack, folder, settings, agents)
         surveys = engine.open(expected)
         settings = request.settings([survey.task for survey in surveys])
         if start is not None:
-            settings = validated(Settings, settings.model_dump() | start.architecture)
+            settings = validated(Settings, settings.values() | start.network.architecture)
         settings, rules = _settled(settings, surveys, expected, engine.remote)
         _warn_of_unused(request, settings, surveys, served=port is not None)
         engine.start(rules, {})
@@ -61,6 +65,7 @@ def begin(
         folder.check_unused()
         seals = trust.seals_of_code(settings) + trust.seals_of_places(settings, port)
         notes = {} if settings.env or isinstance(agents, Port) else _of_factories(agents, surveys)
+        notes["source"] = source_digest(settings)
         folder.write_record(RunRecord.new(rules.network.size, serve=port, seals=seals, **notes))
         if start is not None:
             start.write(folder.start)
@@ -78,20 +83,24 @@ def carry_on(
     with folder.locked(), ExitStack() as stack:
         saved, history = _read_past(folder, settings)
         if port and saved and (stopped_by := reason_to_stop(settings, history)):
-            policy = load(folder.policy)  # no site would come for a run that has ended
+            # No site would come for a run that has ended.
+            policy = load(folder.policy, settings.network)
             if policy.iterations in (saved.done, 0):
                 folder.rewrite_metrics(history)
                 return _drawn(Run(folder.path, settings, policy, tuple(history), stopped_by))
-        start = load(folder.start) if settings.init_policy is not None and not saved else None
+        afresh = settings.init_policy is not None and not saved
+        start = load(folder.start, settings.network) if afresh else None
+        if isinstance(settings.network, Named) and folder.policy.exists():
+            StoredPolicy.read(folder.policy).policy(settings.network)  # it must have these weights
         expected = saved.spaces if saved else start.spaces if start else None
         engine, evaluator = _bring_up(stack, folder, settings, agents)
         settings, rules = _settled(settings, engine.open(expected), expected, engine.remote)
-        engine.start(rules, saved.agents if saved else {})
         server = Server(settings, rules, engine, start)
         if saved:
             server.restore(saved.server)
-            if not (saved.agents or port):
-                log.warning("%s is missing, so the agents start afresh", folder.private)
+        engine.start(rules, saved.agents if saved else {})
+        if saved and not (saved.agents or port):
+            log.warning("%s is missing, so the agents start afresh", folder.private)
         _rehearse(evaluator, server.policy())
 
         keeper = Keeper(folder, rules.learning, engine, server)
@@ -100,7 +109,7 @@ def carry_on(
         record = folder.read_record()
         seals = sorted({*record.seals, *trust.seals_of_places(settings, port)})
         news = {"format_version": FORMAT_VERSION, "serve": port, "seals": tuple(seals)}
-        folder.write_record(record.model_copy(update=news))
+        folder.write_record(record.model_copy(update=news | _of_source(record, settings)))
         loop = Loop(folder, settings, engine, server, keeper, evaluator, history)
         return _drawn(loop.run(callback, progress))
 
@@ -120,6 +129,7 @@ def _bring_up(
     if settings.engine == "ray":
         engine = require("fednpg.engines.ray_cluster", "ray").RayEngine(settings, agents)
     else:
+        check_memory(settings)
         engine = LocalEngine(settings, agents)
     stack.enter_context(engine)
     return engine, stack.enter_context(Evaluator(agents, settings)) if settings.eval_every else None
@@ -131,8 +141,24 @@ def _settled(
     spaces = common_spaces(surveys)
     if expected is not None and spaces != expected:
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
-    settings = settings.settled(max(survey.discount for survey in surveys), spaces, served)
-    return settings, Rules(settings.learning, spaces)
+    settings = settled(settings, max(survey.discount for survey in surveys), spaces, served)
+    rules = Rules(settings.learning, spaces)
+    if settings.engine == "local" and not served:
+        check_memory(settings, rules.network)
+    if isinstance(settings.algo, Named):
+        from fednpg.federation.rehearsal import try_out  # it loads JAX
+
+        try_out(rules)
+    return settings, rules
+
+
+def _of_source(record: RunRecord, settings: Settings) -> dict[str, str]:
+    """A run that goes on with other code is a run of neither."""
+    now = source_digest(settings)
+    if now is None or (record.source or "").endswith(now):
+        return {}
+    log.warning("the source of the algorithm or network has changed since this run last went on")
+    return {"source": f"{record.source}+{now}"}
 
 
 def _of_factories(sources: Sequence[Source], surveys: Sequence[Survey]) -> dict[str, str | None]:
@@ -147,7 +173,8 @@ def _warn_of_unused(
 ) -> None:
     if shortfall := request.shortfall([survey.task for survey in surveys]):
         log.warning("%s%s", shortfall, "; name it with --task" * served)
-    idle = unused(settings, served, discrete=bool(surveys[0].spaces.action_map.groups))
+    actions = surveys[0].spaces.action_map
+    idle = unused(settings, served, discrete=len(actions.groups) == len(actions.centre))
     for name in sorted(request.typed & idle.keys()):
         log.warning("%s has no effect %s", name, idle[name])
 
@@ -171,9 +198,13 @@ def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None
         )
     saved = Checkpoint.read(folder)
     for name, value in saved.learning:
-        if value is not None and name != "secure" and getattr(settings, name) != value:
+        now = getattr(settings, name, value)
+        if name in CLASSES and value and now:
+            now, value = class_name(now), class_name(value)
+        if value is not None and name != "secure" and now != value:
             raise InputError(
-                f"{folder.config} changes {name}, but the checkpoint was made with {value}"
+                f"{'the resume' if name in CLASSES else folder.config} changes {name}, "
+                f"but the checkpoint was made with {value}"
             )
     if settings.iterations < saved.done:
         raise InputError(

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 from fednpg.collectors.base import Batch
 from fednpg.collectors.own_loop import Order, Ordering
 from fednpg.collectors.survey import Survey
+from fednpg.config import Learning
 from fednpg.errors import AgentError, FedNPGError, describe
-from fednpg.learning.advantages import discount
+from fednpg.learning.discount import discount
 from fednpg.policy.spaces import Spaces
 from fednpg.runs.site_record import site_record
 
@@ -65,10 +66,10 @@ def _take_part(job: Commission, program: Connection, tell: Callable[[object], No
         batch: Batch = program.recv()
         return batch
 
-    def collector(_: int, measured: Sequence[str | None]) -> Ordering:
+    def collector(_: Learning, agent: int, measured: Sequence[str | None]) -> Ordering:
         return Ordering(place, measured)
 
-    with site_record(job.out, job.log, {}, job.spaces) as record:
+    with site_record(job.out, job.log, {}, job.spaces, job.terms.network) as record:
         record.on_policy = tell
         if record.joined.policy:
             tell(record.joined.policy)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fednpg.federation.server import Outcome
 
 RECENT_EPISODES = 20
+TABLES = ("info", "eval_info", "algorithm")  # the fields whose keys a task or algorithm chooses
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Metrics:
     # The task's own measures: means over the episodes that ended with them, and in evaluation.
     info: dict[str, float] = field(default_factory=dict)
     eval_info: dict[str, float] = field(default_factory=dict)
+    algorithm: dict[str, float] = field(default_factory=dict)  # what the algorithm logs
 
     @classmethod
     def before_any(cls) -> "Metrics":
@@ -64,6 +66,7 @@ class Metrics:
             left_out=tuple(sorted(outcome.left_out.items())),
             repaired=tuple(outcome.repaired),
             info=outcome.info,
+            algorithm=dict(outcome.step.metrics),
         )
 
     @property

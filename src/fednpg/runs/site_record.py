@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from fednpg.config import Settings, validated
 from fednpg.errors import InputError
 from fednpg.federation import messages
-from fednpg.policy.saved import Policy, load
+from fednpg.policy.saved import Policy, StoredPolicy
 from fednpg.policy.spaces import Spaces
 from fednpg.runs import trust
 from fednpg.runs.curve import draw_curve
@@ -47,7 +47,13 @@ class Joined:
 
 
 class SiteRecord:
-    def __init__(self, folder: RunFolder | None, own: dict[str, Any], file: TextIO | None) -> None:
+    def __init__(
+        self,
+        folder: RunFolder | None,
+        own: dict[str, Any],
+        file: TextIO | None,
+        network: str | None,
+    ) -> None:
         """`own` is the settings that say what the site's environment is."""
         self._folder, self._own, self._file = folder, own, file
         self.joined = Joined(folder.path if folder else None)
@@ -55,7 +61,8 @@ class SiteRecord:
         if folder and folder.config.exists():
             self.joined.metrics = read_metrics(folder.metrics)
             folder.rewrite_metrics(self.joined.metrics)
-            self.joined.policy = load(folder.policy) if folder.policy.exists() else None
+            if folder.policy.exists():
+                self.joined.policy = StoredPolicy.read(folder.policy).policy(network)
         self._agent: Agent | None = None
         self._work: Work | None = None  # the batch that has no line of metrics yet
         self._shared: Shared[Any] | None = None
@@ -90,7 +97,7 @@ class SiteRecord:
         if self._folder:
             learning = agent.rules.learning
             alone = {"agents": 1, "steps": learning.steps_of(agent.index), "secure": None}
-            settings = validated(Settings, learning.model_dump() | alone | self._own)
+            settings = validated(Settings, learning.values() | alone | self._own)
             seals = trust.seals_of_code(settings)
             self._folder.write_record(
                 RunRecord.new(agent.rules.network.size, site=True, seals=seals)
@@ -152,7 +159,11 @@ class SiteRecord:
 
 @contextmanager
 def site_record(
-    out: str | Path | None, sent: str | Path | None, own: dict[str, Any], spaces: Spaces
+    out: str | Path | None,
+    sent: str | Path | None,
+    own: dict[str, Any],
+    spaces: Spaces,
+    network: str | None,
 ) -> Iterator[SiteRecord]:
     """A site's folder is carried on. Whatever ends the block, the folder is then current."""
     folder, path = None if out is None else RunFolder(out), None if sent is None else as_path(sent)
@@ -164,10 +175,14 @@ def site_record(
                 folder.config.exists() and folder.record.exists() and folder.read_record().site
             ):
                 folder.check_unused()
-            elif folder.policy.exists() and (kept := load(folder.policy).spaces) != spaces:
+            elif (
+                folder.policy.exists()
+                and (kept := StoredPolicy.read(folder.policy).spaces) != spaces
+            ):
                 raise InputError(f"{folder.policy} has {kept}, but the site has {spaces}")
             stack.enter_context(folder.locked())
-        record = SiteRecord(folder, own, stack.enter_context(path.open("a")) if path else None)
+        file = stack.enter_context(path.open("a")) if path else None
+        record = SiteRecord(folder, own, file, network)
         stack.callback(record.close)
         yield record
 

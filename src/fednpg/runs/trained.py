@@ -10,10 +10,10 @@ from typing import Any
 from fednpg.arguments import merged
 from fednpg.collectors.environments import Envs, Source, sources, stored_names
 from fednpg.collectors.episodes import MAX_EPISODE_STEPS, Trial
-from fednpg.config import Settings, validated
+from fednpg.config import CLASSES, Settings, validated
 from fednpg.errors import InputError
 from fednpg.policy.onnx_export import export_onnx
-from fednpg.policy.saved import Policy, load
+from fednpg.policy.saved import Policy, StoredPolicy, load
 from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.trust import Trust
@@ -38,6 +38,7 @@ def evaluate(
     seed: int = FIRST_SEED,
     max_steps: int | None = None,
     timeout: float | None = None,
+    network: str | type | None = None,
 ) -> Evaluation:
     """Run a policy for some episodes.
 
@@ -51,12 +52,13 @@ def evaluate(
         video: An .mp4 or .gif file to record to.
         seed: That of the first episode.
         max_steps: The cap on an episode. Unset: its time limit, or 10,000.
+        network: As for `load`.
     """
     if not 1 <= episodes <= MAX_EPISODES or seed < 0 or (max_steps is not None and max_steps < 1):
         raise InputError(
             f"episodes must be 1 to {MAX_EPISODES:,}, seed 0 or more, and max_steps 1 or more"
         )
-    policy = path if isinstance(path, Policy) else load(path)
+    policy = path if isinstance(path, Policy) else load(path, network)
     given = {"wrapper": wrapper, "info": info, "timeout": timeout}
     settings, made = _environments(path, env, {k: it for k, it in given.items() if it is not None})
     extra = dict(env_args or {}) | ({"render_mode": "rgb_array"} if video else {})
@@ -74,11 +76,20 @@ def evaluate(
     return result
 
 
-def export(path: str | Path | Policy, onnx: str | Path) -> Path:
-    """Write a policy as ONNX, with its normaliser and action bounds."""
+def export(
+    path: str | Path | Policy, onnx: str | Path, *, action_masks: bool | None = None
+) -> Path:
+    """Write a policy as ONNX, with its normaliser and action bounds.
+
+    Args:
+        action_masks: Whether they are an input. Unset: if it was trained in a task that has them.
+    """
     if (file := as_path(onnx)).suffix in (".safetensors", ".toml", ".jsonl", ".json"):
         raise InputError(f"{file} is named like a file of a run; name it *.onnx")
-    export_onnx(path if isinstance(path, Policy) else load(path), file)
+    if not isinstance(path, Policy) and StoredPolicy.read(path).needs_class:
+        raise InputError("only the networks mlp and cnn export to ONNX")
+    policy = path if isinstance(path, Policy) else load(path)
+    export_onnx(policy, file, policy.spaces.masked if action_masks is None else action_masks)
     return file
 
 
@@ -91,7 +102,8 @@ def _environments(
         folder = RunFolder(path if as_path(path).is_dir() else as_path(path).parent)
         if folder.config.exists() and (env is None or folder.record.exists()):
             stored = folder.read_settings(**changes)
-            Trust(folder).check_code(stored, {*changes, *(["env"] if env is not None else [])})
+            typed = {*changes, *CLASSES, *(["env"] if env is not None else [])}
+            Trust(folder).check_code(stored, typed)
     if env is None:
         if stored.env is None:
             raise InputError(f"{path} does not name its environment; give one with --env")

@@ -8,18 +8,20 @@ from typing import Any
 
 from gymnasium import Space
 
+from fednpg.algorithms.catalogue import with_options
 from fednpg.collectors.environments import Envs, Source, sources, stored_names
 from fednpg.collectors.naming import EnvLike, Origin
 from fednpg.config import RESUMABLE, Settings
 from fednpg.engines.local import LocalEngine
 from fednpg.engines.ray_address import chosen_address, why_unreachable
 from fednpg.errors import InputError
+from fednpg.importing import Named, imported
 from fednpg.policy.spaces import Spaces
-from fednpg.presets import Request
+from fednpg.presets import Request, with_classes
 from fednpg.runs.folder import Port, RunFolder
 from fednpg.runs.launch import begin, carry_on
 from fednpg.runs.loop import Callback, Run
-from fednpg.runs.trust import Trust
+from fednpg.runs.trust import Trust, stored_run
 from fednpg.storage.files import as_path
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,7 @@ def serve(
         spaces: The observation and action spaces that sites must have, or an environment with them.
     """
     request = Request.of(settings | ({"env": task} if task else {}), config, preset)
+    stored_run(config, {*settings, "env", "wrapper"})
     resolved, port = request.settings(), Port(listen, str(as_path(certs).absolute()))
     stated = Spaces(*spaces) if isinstance(spaces, tuple) else None
     if spaces is not None and not isinstance(spaces, tuple):
@@ -94,10 +97,9 @@ def requested(
     elif env is not None:
         settings = settings | {"env": env if isinstance(env, str) else None}
     request = Request.of(settings, config, preset)
-    if config is not None and _is_of_a_run(as_path(config)):
-        folder, origin = RunFolder(as_path(config).parent), Origin.RUN
-        Trust(folder).check_code(stored := request.settings(), typed)
-        request.chosen.update(_placement(folder, stored, settings))
+    if folder := stored_run(config, typed):
+        origin = Origin.RUN
+        request.chosen.update(_placement(folder, request.settings(), settings))
     made = sources(request.settings(), env, origin)
     request.chosen["env"] = stored_names(made)
     return request, made
@@ -121,7 +123,8 @@ def resume(
         listen: For a served run, an address in place of the stored one.
         certs: For a served run, a folder of certificates in place of the stored one.
         settings: `iterations`, to extend the run, or any setting that says how it is carried out,
-            such as `workers`, `timeout` or `engine`.
+            such as `workers`, `timeout` or `engine`. Also `network`, if that is your own, and
+            `algo`, if that cannot be imported.
     """
     folder, changes = RunFolder(path), {key: it for key, it in settings.items() if it is not None}
     if fixed := sorted(changes.keys() - RESUMABLE):
@@ -129,6 +132,9 @@ def resume(
     stored = folder.read_settings(**changes)
     if (record := folder.read_record()).site:
         raise InputError(f"{path} is a site's folder: join with it again, or use --init-policy")
+    typed = {*changes, *(["env"] if env is not None else [])}
+    Trust(folder).check_code(stored, typed | ({"env", "wrapper"} if record.serve else set()))
+    stored = with_options(Settings, stored.values() | with_classes(_importable(stored)))
     if served := record.serve:
         place = served.certs if certs is None else str(as_path(certs).absolute())
         port = Port(listen or served.listen, place)
@@ -142,14 +148,19 @@ def resume(
             f"{path} was started with a factory, which is never saved: give it again, with "
             "--env module:function or fednpg.resume(path, env=factory)"
         )
-    Trust(folder).check_code(stored, {*changes, *(["env"] if env is not None else [])})
     placed = stored.model_copy(update=_placement(folder, stored, changes))
     return carry_on(folder, placed, sources(placed, env), callback, progress)
 
 
-def _is_of_a_run(config: Path) -> bool:
-    folder = RunFolder(config.parent)
-    return config == folder.config and folder.record.exists()
+def _importable(stored: Settings) -> dict[str, Any]:
+    name = stored.algo
+    in_a_script = "<" in name or (name.startswith("__main__:") and imported(name) is None)
+    if in_a_script and not isinstance(name, Named):
+        raise InputError(
+            f"the run's algorithm {name} cannot be imported: give it again, with "
+            "--algo module:Class or fednpg.resume(path, algo=Class)"
+        )
+    return stored.values()
 
 
 def _placement(folder: RunFolder, stored: Settings, typed: dict[str, Any]) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from fednpg.collectors.naming import is_installed
-from fednpg.config import Settings
+from fednpg.config import NETWORKS, Settings, read_toml, validated
 from fednpg.errors import InputError
+from fednpg.importing import is_installed
 from fednpg.runs.folder import RECORD_FILE, Port, RunFolder
+from fednpg.storage.files import as_path
 from fednpg.storage.seals import is_sealed, seal
 
 
@@ -37,12 +38,20 @@ class Trust:
 
     def check_code(self, settings: Settings, typed: Collection[str] = ()) -> None:
         """`typed` is the settings that the user has given in place of the stored ones."""
-        stored = settings.model_copy(update=dict.fromkeys({"env", "wrapper"} & {*typed}, ()))
+        if settings.network not in (None, *NETWORKS) and "network" not in typed:
+            raise InputError(
+                f"{self.folder.config} has the network {settings.network!r}, and no stored run "
+                "makes fednpg import one; if you trust it, name it with --network"
+            )
+        stored = settings.model_copy(
+            update=dict.fromkeys({"env", "wrapper", "algo"} & {*typed}, "")
+        )
         for module in _modules(stored):
             if why := self._fault(module):
                 raise InputError(
                     f"{self.folder.config} names the module {module!r}, which {why}. A stored run "
-                    "brings no code; if you trust this module, name it with --env or --wrapper"
+                    "brings no code; if you trust this module, name it with --env, --wrapper "
+                    "or --algo"
                 )
 
     def check_port(self, port: Port) -> None:
@@ -60,7 +69,7 @@ class Trust:
     def _fault(self, module: str) -> str | None:
         package, *rest = module.split(".")
         if package in sys.stdlib_module_names or "__main__" in rest:
-            return "is not an environment's"
+            return "is not an environment's or an algorithm's"
         for root in _roots(package):
             if self._holds(root):
                 return "is in the run's folder"
@@ -81,9 +90,21 @@ class Trust:
         return is_sealed(claim, self.folder.read_record().seals)
 
 
+def stored_run(config: str | Path | None, typed: Collection[str]) -> RunFolder | None:
+    """The run whose config this is, if any, once all that it names may be imported."""
+    if config is None:
+        return None
+    folder = RunFolder(as_path(config).parent)
+    if as_path(config) != folder.config or not folder.record.exists():
+        return None
+    Trust(folder).check_code(validated(Settings, read_toml(config)), typed)
+    return folder
+
+
 def _modules(settings: Settings) -> set[str]:
     ids = (settings.env,) if isinstance(settings.env, str) else settings.env or ()
-    return {one.rpartition(":")[0] for one in (*ids, *settings.wrapper)} - {"", "__main__"}
+    names = (*ids, *settings.wrapper, settings.algo)
+    return {one.rpartition(":")[0] for one in names} - {"", "__main__"}
 
 
 def _roots(package: str) -> Iterator[Path]:

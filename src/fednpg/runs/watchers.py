@@ -14,7 +14,7 @@ from rich.table import Column
 from fednpg.config import Settings
 from fednpg.errors import require
 from fednpg.runs.folder import RunFolder
-from fednpg.runs.metrics import Metrics, recent_return
+from fednpg.runs.metrics import TABLES, Metrics, recent_return
 from fednpg.storage.files import make_subfolder
 
 Watcher = Callable[[Metrics], None]
@@ -98,8 +98,8 @@ def _tensorboard(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Watc
         scalars = {name: getattr(metrics, name) for name in _SCALARS}
         returns = zip(metrics.agents, metrics.agent_returns, strict=True)
         scalars |= {f"agent_return/{agent}": it for agent, it in returns}
-        scalars |= {f"info/{key}": it for key, it in metrics.info.items()}
-        scalars |= {f"eval_info/{key}": it for key, it in metrics.eval_info.items()}
+        for kind in TABLES:
+            scalars |= {f"{kind}/{key}": it for key, it in getattr(metrics, kind).items()}
         for name, value in scalars.items():
             if value is not None:
                 writer.add_scalar(name, value, metrics.env_steps)

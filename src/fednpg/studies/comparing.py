@@ -67,7 +67,8 @@ def compare(
     for agent in distinct:
         with Evaluator([made[agent]], whole) as evaluator:
             for choice, table in scores.items():
-                trials = [usual_trial(load(it), whole.eval_episodes) for it in paths[choice, agent]]
+                policies = (load(it, whole.network) for it in paths[choice, agent])
+                trials = [usual_trial(it, whole.eval_episodes) for it in policies]
                 table[:, np.equal(like, agent)] = [[evaluator.run(it).return_mean] for it in trials]
     rows = [
         _row(agent, {name: it[:, agent] for name, it in scores.items()})

@@ -8,18 +8,21 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from fednpg.algorithms.catalogue import OUR_OPTIONS, found, kind_of
 from fednpg.arguments import merged
 from fednpg.collectors.environments import Envs, sources
 from fednpg.collectors.naming import Origin
 from fednpg.config import INCIDENTAL, Settings, read_toml
 from fednpg.errors import InputError, unknown
+from fednpg.importing import class_name
 from fednpg.presets import Request
 from fednpg.relevance import unused
 from fednpg.runs.folder import RunFolder
-from fednpg.storage.version_1 import DEFAULTS, LATER_SETTINGS
+from fednpg.storage.version_1 import DEFAULTS, LATER_SETTINGS, OF_ALGORITHMS
 
 MAX_RUNS = 10_000
 
@@ -34,9 +37,18 @@ def read_sweep(study: str | Path | Mapping[str, Any], env: Envs | None = None) -
         fixed, path, origin = read_toml(study), str(study), Origin.FILE
     grids = fixed.pop("grid", None) or [{}]
     grids = grids if isinstance(grids, list) else [grids]
-    _check_keys(fixed)
+    if grids == [{}] and (near := get_close_matches("grid", fixed)):
+        raise unknown("key", near[0], ["grid"])
     for grid in grids:
         _check_grid(path, grid)
+    default = fixed.get("algo", Settings.model_fields["algo"].default)
+    algos = {
+        it for grid in grids for it in grid.get("algo", [default]) if isinstance(it, str | type)
+    }
+    declared = {key for algo in algos for key in _options(algo)}
+    known = [*Settings.model_fields, *OUR_OPTIONS, *declared, "preset"]
+    for key in set(fixed).union(*grids).difference(known):
+        raise unknown("key", key, [*known, "grid"])
     count = sum(math.prod(map(len, grid.values())) for grid in grids)
     if count > MAX_RUNS:
         raise InputError(f"{path} has {count:,} runs; the limit is {MAX_RUNS:,}")
@@ -46,6 +58,8 @@ def read_sweep(study: str | Path | Mapping[str, Any], env: Envs | None = None) -
         for values in itertools.product(*grid.values()):
             chosen = _laid_over(fixed, dict(zip(grid, values, strict=True)))
             preset = chosen.pop("preset", None)
+            for key in declared - OUR_OPTIONS.keys() - _options(chosen.get("algo", default)):
+                chosen.pop(key, None)  # it is another algorithm's
             if env is not None:
                 chosen["env"] = env if isinstance(env, str) else None
             request = Request.of(chosen, None, preset)
@@ -71,35 +85,39 @@ def folder_name(run: Settings, older: bool = False) -> str:
     It leaves defaults out. If `older`, those are format version 1's, which had fewer settings.
     """
     omitted = {*INCIDENTAL, *(LATER_SETTINGS if older else ())}
+    omitted |= {key for key, it in run.options.items() if it == _default(run, key)}
     identity = run.model_dump(mode="json", exclude=omitted, exclude_defaults=True)
     for key, default in DEFAULTS.items() if older else ():
-        identity[key] = getattr(run, key)
+        identity[key] = getattr(run, key, default)
         if identity[key] == default:
             del identity[key]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     task = re.sub(r"[^\w-]+", "-", run.env if isinstance(run.env, str) else "mixed")[:60]
-    return f"{task}-{run.algo}-n{run.agents}-seed{run.seed}-{digest}"
+    return f"{task}-{class_name(run.algo)}-n{run.agents}-seed{run.seed}-{digest}"
 
 
 def stored_name(run: Settings, out: Path) -> str:
     """The folder that holds the run in `out`, whichever release made it."""
     name = folder_name(run)
     # A value that is now a default may have been typed, or have been left to the default then too.
-    unset = {key: it for key, it in DEFAULTS.items() if getattr(run, key) == _default(key)}
+    then = DEFAULTS | OF_ALGORITHMS.get(run.algo, {})
+    unset = {key: it for key, it in then.items() if getattr(run, key, it) == _default(run, key)}
     for older in (folder_name(it, older=True) for it in (run, run.model_copy(update=unset))):
         if not (out / name).exists():
             with suppress(InputError):
                 stored = RunFolder(out / older).read_settings()
                 if all(
-                    getattr(run, key) in (_default(key), getattr(stored, key))
+                    getattr(run, key, None) in (None, _default(run, key), getattr(stored, key))
                     for key in LATER_SETTINGS
                 ):
                     return older
     return name
 
 
-def _default(key: str) -> Any:
-    return Settings.model_fields[key].default
+def _default(run: Settings, key: str) -> Any:
+    """None for another algorithm's setting."""
+    fields = Settings.model_fields | kind_of(run.algo).Options.model_fields
+    return fields[key].get_default(call_default_factory=True) if key in fields else None
 
 
 def _laid_over(fixed: dict[str, Any], point: dict[str, Any]) -> dict[str, Any]:
@@ -111,17 +129,13 @@ def _laid_over(fixed: dict[str, Any], point: dict[str, Any]) -> dict[str, Any]:
     return chosen
 
 
-def _check_keys(table: dict[str, Any]) -> None:
-    known = [*Settings.model_fields, "preset"]
-    for key in table:
-        if key not in known:
-            raise unknown("key", key, [*known, "grid"])
+def _options(algo: str | type) -> set[str]:
+    return set(kind_of(found(algo)).Options.model_fields)
 
 
 def _check_grid(path: str, grid: Any) -> None:
     if not isinstance(grid, dict) or not grid:
         raise InputError(f"{path} has an empty grid; add [grid] and a list, such as seed = [0, 1]")
-    _check_keys(grid)
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise InputError(f"{key} in the grid of {path} must be a list of one or more values")

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fednpg.algorithms.catalogue import idle_options
 from fednpg.arguments import flattened
 from fednpg.config import ARGUMENTS, INCIDENTAL, Settings
 from fednpg.errors import InputError
-from fednpg.policy.saved import load
+from fednpg.policy.saved import StoredPolicy
 from fednpg.runs.folder import RECORD_FILE, RunFolder
 from fednpg.runs.loop import reason_to_stop
 from fednpg.runs.metrics import read_metrics
@@ -35,6 +36,7 @@ class StoredRun:
     task: str | None = None  # what its factory's environment is called
     finished: bool = True
     path: Path = Path()
+    source: str | None = None  # the digest of the user's algorithm and network
 
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
@@ -46,10 +48,11 @@ class StoredRun:
             record.parameters,
             Series.of(history),
             record.factory,
-            load(start).digest if start.exists() else None,
+            StoredPolicy.read(start).digest if start.exists() else None,
             record.task,
             record.site or bool(reason_to_stop(settings, history)),
             path,
+            record.source,
         )
 
     def cut(self, length: int) -> "StoredRun":
@@ -57,7 +60,8 @@ class StoredRun:
 
     def traits(self) -> dict[str, Any]:
         """All that makes it an experiment of its own. Each argument of its environment is one."""
-        values = {name: it for name, it in self.settings if name not in {*INCIDENTAL, "seed"}}
+        omitted = {*INCIDENTAL, "seed", *idle_options(self.settings)}
+        values = {name: it for name, it in self.settings if name not in omitted}
         values |= {"env": self.settings.env or self.task, "label": self.settings.label}
         values["secure"] = bool(self.settings.secure)
         arguments = {name: it for name in ARGUMENTS if (it := values.pop(name))}
@@ -65,7 +69,7 @@ class StoredRun:
             {name: values[name] for name in _FOREMOST}
             | values
             | {key: repr(it) for key, it in sorted(flattened(arguments).items())}
-            | {"factory": self.factory, "start": self.start}
+            | {"factory": self.factory, "start": self.start, "source": self.source}
         )
 
 
@@ -114,7 +118,13 @@ def grouped(records: Sequence[StoredRun]) -> list[Group]:
             rows.append(dict(zip(names, key, strict=True)) | {"repeat": str(number)})
             seeds.append(one_of_each)
     _blank_shared_arguments(rows)
-    differing = [name for name in [*names[1:], "repeat"] if len({row[name] for row in rows}) > 1]
+    options = {"source", *(name for record in records for name in record.settings.options)}
+    # An algorithm's own setting differs only among the runs that have it.
+    differing = [
+        name
+        for name in [*names[1:], "repeat"]
+        if len({row[name] for row in rows if row[name] or name not in options}) > 1
+    ]
     return [
         Group(
             row["env"] or "unnamed environment",

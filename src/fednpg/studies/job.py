@@ -20,10 +20,13 @@ def main(sweep: Connection) -> None:
         path, settings, sources = cloudpickle.loads(sweep.recv_bytes())
         folder = RunFolder(path)
         if folder.config.exists():
-            stored = folder.read_settings(**settings.model_dump(include=INCIDENTAL))
+            own = {"network": settings.network} if settings.network else {}
+            stored = folder.read_settings(
+                **{key: getattr(settings, key) for key in (*INCIDENTAL, "algo")} | own
+            )
             carry_on(folder, stored, sources, None, True)
         else:
-            begin(folder, Request(settings.model_dump(), None, frozenset()), sources)
+            begin(folder, Request(settings.values(), None, frozenset()), sources)
     except (FedNPGError, OSError) as error:
         sys.exit(" ".join(["fednpg:", *str(error).split()]))
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.runs.metrics import Metrics
+from fednpg.runs.metrics import TABLES, Metrics
 
 TRAINING, EVALUATION = "return_mean", "eval_return"
 COUNTS = ("iteration", "episodes", "env_steps", "bytes_up", "bytes_down")
@@ -15,14 +15,14 @@ _COLUMNS = (*COUNTS, TRAINING, EVALUATION, "kl", "gain", "seconds")
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """NaN stands for no value. A task's own measure is info/KEY, or eval_info/KEY."""
+    """NaN stands for no value. An entry of a table of metrics is TABLE/KEY, as in info/KEY."""
 
     columns: dict[str, Array]
 
     @classmethod
     def of(cls, history: Sequence[Metrics]) -> "Series":
         columns = {name: [getattr(it, name) for it in history] for name in _COLUMNS}
-        for kind in ("info", "eval_info"):
+        for kind in TABLES:
             tables = [getattr(it, kind) for it in history]
             for key in dict.fromkeys(key for table in tables for key in table):
                 columns[f"{kind}/{key}"] = [table.get(key) for table in tables]

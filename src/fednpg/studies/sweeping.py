@@ -18,11 +18,12 @@ from fednpg.config import ARGUMENTS, INCIDENTAL, Settings
 from fednpg.engines.child import Child
 from fednpg.engines.process_setup import cores
 from fednpg.errors import InputError
-from fednpg.policy.saved import load
+from fednpg.policy.saved import StoredPolicy
 from fednpg.runs.fingerprint import fingerprint
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.loop import reason_to_stop
 from fednpg.runs.metrics import read_metrics
+from fednpg.runs.source import source_digest
 from fednpg.runs.watchers import status_line
 from fednpg.storage.files import appending, as_path, make_subfolder
 from fednpg.studies.grid import by_folder, folder_name, read_sweep, stored_name
@@ -41,16 +42,26 @@ class Tally:
 
 
 class _Job:
-    def __init__(self, path: Path, settings: Settings, made: Sequence[Source], cost: float) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: Settings,
+        made: Sequence[Source],
+        cost: float,
+        source: str | None,
+    ) -> None:
         self.folder, self._sources, self._cost = RunFolder(path), made, cost
         self.settings = settings.model_copy(
             update={"env": stored_names(made), "workers": settings.workers or 1}
         )
         if settings.init_policy is not None:
             with suppress(InputError):  # there is no run yet, or it fails and says why
-                digest = load(settings.init_policy).digest
-                if load(self.folder.start).digest != digest:  # the file was replaced
+                digest = StoredPolicy.read(settings.init_policy).digest
+                if StoredPolicy.read(self.folder.start).digest != digest:  # the file was replaced
                     self.folder = RunFolder(f"{path}-{digest}")
+        self.outdated = False  # whether another source has left this run in the sweep
+        while _source_in(self.folder) not in (None, source):
+            self.folder, self.outdated = RunFolder(f"{self.folder.path}-{source}"), True
         self.log = self.folder.path / "log.txt"
         if self.folder.path.is_symlink() and not self.is_finished():
             make_subfolder(self.folder.path)  # which refuses it, before any run has started
@@ -69,13 +80,14 @@ class _Job:
             stored = self.folder.read_settings()
         except InputError:
             return  # no run yet, or one whose resume fails and says why
-        from_policy = {"hidden", "activation", "squash"} if stored.init_policy else set()
+        from_policy = {"network", "hidden", "activation", "squash"} if stored.init_policy else set()
         differences = [
             f"other {name}"
             if name in ARGUMENTS
             else f"{name} = {getattr(stored, name)}, not {wanted}"
             for name, wanted in self.settings
-            if name not in INCIDENTAL | from_policy and wanted not in (None, getattr(stored, name))
+            if name not in INCIDENTAL | from_policy
+            and wanted not in (None, getattr(stored, name, wanted))
         ]
         if differences:
             text = "; ".join(differences)
@@ -96,6 +108,12 @@ class _Job:
 
     def last_words(self) -> str:
         return "".join(self.log.read_text(errors="replace").splitlines()[-1:])
+
+
+def _source_in(folder: RunFolder) -> str | None:
+    with suppress(InputError):  # there is no run yet, or it fails and says why
+        return folder.read_record().source
+    return None
 
 
 def samples(run: Settings) -> float:
@@ -137,9 +155,15 @@ def run_sweep(
         made[folder_name(asked[-1])] = own
     named = by_folder(asked)
     stored = {name: stored_name(run, out) for name, run in named.items()}
+    alike = {(run.algo, run.network): run for run in named.values()}
+    digests = {classes: source_digest(run) for classes, run in alike.items()}
     by_name = {
         name: _Job(
-            out / (name if stored[name] in named else stored[name]), run, made[name], cost(run)
+            out / (name if stored[name] in named else stored[name]),
+            run,
+            made[name],
+            cost(run),
+            digests[run.algo, run.network],
         )
         for name, run in named.items()
     }
@@ -151,6 +175,9 @@ def run_sweep(
         for job in everything:
             job.warn_of_other_settings()
         left = {job: job.work_left() for job in everything if not job.is_finished()}
+        if outdated := sum(job.outdated for job in left):
+            text = "the source of an algorithm or network has changed, so %d runs are trained anew"
+            log.warning(f"{text}; the earlier ones stay, and a report keeps them apart", outdated)
         waiting = deque(sorted(left, key=lambda job: -left[job]))  # so the cores end together
         skipped, total, began = len(everything) - len(left), sum(left.values()), time.monotonic()
         running: dict[_Job, Child] = {}

@@ -145,7 +145,9 @@ class SitesEngine(Engine):
             link.assembler.limit = self._rules.largest_reply()
             self._starting.add(link.agent)
             least = min(self.minimum, self._settings.drawn)
-            welcome = wire.Welcome(agent=link.agent, learning=learning, least=least)
+            welcome = wire.Welcome(
+                agent=link.agent, learning=learning, size=self._rules.network.size, least=least
+            )
             if why := breach(link.hello, welcome):
                 log.warning("site %r will leave: %s", link.name, why)
             link.send(welcome.pack())

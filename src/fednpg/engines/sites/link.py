@@ -33,7 +33,7 @@ class Link:
     @cached_property
     def outline(self) -> str:
         """The same for the same spaces."""
-        return repr(self.spaces.describe())
+        return repr(self.spaces.outline)
 
     @property
     def busy(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from fednpg.collectors.base import Collector
 from fednpg.collectors.survey import Survey
-from fednpg.config import SUCCESS
+from fednpg.config import SUCCESS, Learning
 from fednpg.engines.sites import wire
 from fednpg.engines.sites.cards import Certified
 from fednpg.engines.sites.credentials import Credentials
@@ -20,8 +20,8 @@ from fednpg.errors import AgentError, InputError, describe
 from fednpg.federation.agent import Agent
 from fednpg.federation.rules import Rules
 
-# From the agent's number, and the entries of `info` to report.
-MakeCollector = Callable[[int, Sequence[str | None]], Collector]
+# From the settings, the agent's number, and the entries of `info` to report.
+MakeCollector = Callable[[Learning, int, Sequence[str | None]], Collector]
 
 RETRY_SECONDS = 0.5, 5.0  # the first and the longest pause
 
@@ -109,17 +109,23 @@ class Site:
         learning, terms, index = welcome.learning, self._terms, welcome.agent
         if why := breach(self._hello, welcome):
             raise InputError(why)
+        learning = terms.with_own_code(learning)
         if self.agent is None or welcome != self._welcome:
             allowed = {SUCCESS, *terms.info}
             for key in sorted({*learning.measured} - allowed):
                 log.warning("the server logs %r, which this site withholds; --info allows it", key)
-            collector = self._collector(
-                index, [it if it in allowed else None for it in learning.measured]
-            )
+            measured = [it if it in allowed else None for it in learning.measured]
             rules, identity = (
                 Rules(learning, self._spaces),
                 Certified(self._credentials, terms.min_sites),
             )
+            if rules.network.size != welcome.size:
+                raise InputError(
+                    f"the server's policy has {welcome.size:,} parameters, but this site's "
+                    f"{learning.network} has {rules.network.size:,}; both need the same source"
+                )
+            with explained("cannot make the environments", self._explain):
+                collector = self._collector(learning, index, measured)
             self.agent = Agent(index, collector, rules, terms.seed, identity, terms.min_steps)
             self.agent.rehearse()
             self._welcome = welcome

@@ -1,9 +1,15 @@
 """The terms on which a site takes part."""
 
-from pydantic import BaseModel, Field
+from typing import Any
 
-from fednpg.config import MAX_AGENTS, MAX_STEPS
+from pydantic import BaseModel, Field, SkipValidation
+
+from fednpg.algorithms.catalogue import ALGORITHMS
+from fednpg.config import MAX_AGENTS, MAX_STEPS, NETWORKS, Learning, validated
 from fednpg.engines.sites.wire import Hello, Welcome
+from fednpg.errors import InputError
+from fednpg.importing import Named, class_name
+from fednpg.presets import with_classes
 
 
 class Terms(BaseModel, frozen=True):
@@ -14,6 +20,34 @@ class Terms(BaseModel, frozen=True):
     seed: int | None = Field(None, ge=0)  # None keeps its episodes and actions secret
     info: tuple[str, ...] = ()  # the entries of `info` that it reports, if the server logs them
     patience: float = Field(3600, ge=0)  # seconds
+    # The classes that it has named itself. It runs no other, but for ours.
+    algo: SkipValidation[str | None] = None
+    network: SkipValidation[str | None] = None
+
+    @classmethod
+    def of(cls, algo: str | type | None, network: str | type | None, **limits: Any) -> "Terms":
+        """It imports what the owner names."""
+        given = {
+            key: it for key, it in {"algo": algo, "network": network}.items() if it is not None
+        }
+        classes = {key: it for key, it in with_classes(given).items() if key in given}
+        return validated(cls, limits | classes)
+
+    def with_own_code(self, learning: Learning) -> Learning:
+        """The server's settings, with the site's own classes for those that they name."""
+        own = {}
+        for key, ours in (("algo", ALGORITHMS), ("network", NETWORKS)):
+            asked, held = getattr(learning, key) or "mlp", getattr(self, key)
+            if held is None and asked not in ours:
+                raise InputError(
+                    f"the server's {key} is {asked!r}, and no server makes a site import "
+                    f"anything; if you have that code and trust it, name it with --{key}"
+                )
+            alike = (asked in ours) != isinstance(held, Named)
+            if held is not None and not (alike and class_name(asked) == class_name(held)):
+                raise InputError(f"the server's {key} is {asked!r}, but this site's is {held}")
+            own[key] = held or asked
+        return learning.model_copy(update=own)
 
 
 def breach(hello: Hello, welcome: Welcome) -> str | None:

@@ -66,6 +66,7 @@ class Hello(Greeting):
 class Welcome(Greeting):
     agent: int = Field(ge=0)
     learning: Learning
+    size: int  # d
     least: int = Field(ge=1)  # the fewest sites that the server would put in a sum
 
 

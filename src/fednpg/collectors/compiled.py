@@ -1,0 +1,207 @@
+"""An environment in JAX: the whole rollout, with the policy, is one compiled call.
+
+The environment is a `FuncEnv` of Gymnasium's, which has no reset or time limit of its own.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from operator import getitem
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Discrete, MultiDiscrete
+
+from fednpg import trees
+from fednpg.arrays import Array, Saved
+from fednpg.collectors.base import Behaviour, Streams
+from fednpg.collectors.lockstep import Lockstep, Steps
+from fednpg.errors import InputError
+from fednpg.policy.features import Features
+from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.spaces import Spaces, assembled, categories, leaves
+
+
+class Lanes(NamedTuple):
+    """Each leaf has a row for each lane."""
+
+    state: Any
+    observation: jax.Array  # flattened
+    time: jax.Array  # in the episode
+
+
+class CompiledCollector(Lockstep):
+    def __init__(
+        self,
+        functions: Any,
+        spaces: Spaces,
+        lanes: int,
+        time_limit: int | None,
+        limit: int,
+        seed: int | None,
+        agent: int,
+        measured: Sequence[str | None],
+    ) -> None:
+        """`functions` is the `FuncEnv`."""
+        super().__init__(lanes, limit, seed, agent)
+        self._spaces = spaces
+        self._lanes: Lanes | None = None
+        rollout = _Rollout(functions, spaces, time_limit, measured)
+        self._start, self._roll = jax.jit(rollout.start), jax.jit(rollout.run, static_argnums=0)
+
+    def save(self) -> Saved:
+        if not (saved := super().save()):
+            return {}
+        arrays = jax.tree.leaves(jax.device_get(self._lanes))
+        return saved | {"lanes": {str(at): it for at, it in enumerate(arrays)}}
+
+    def restore(self, saved: Saved) -> Iterator[str | None]:
+        if saved:
+            likes, structure = trees.flattened(self._start(self._keys(np.random.default_rng(0))))
+            arrays = [saved["lanes"].get(str(at)) for at in range(len(saved["lanes"]))]
+            if [(it.shape, it.dtype) for it in arrays] == [(it.shape, it.dtype) for it in likes]:
+                self._lanes, self._totals = structure.unflatten(arrays), saved["totals"]
+            else:
+                yield "the environment's state has changed its form, so new episodes start"
+
+    def _restart(self, random: np.random.Generator) -> None:
+        self._lanes = self._start(self._keys(random))
+
+    def _keys(self, random: np.random.Generator, *shape: int) -> Array:
+        """Drawn here, because splitting keys is slow in a compiled loop."""
+        return random.integers(2**32, size=(*shape, self.lanes, 2), dtype=np.uint32)
+
+    def _advance(self, behaviour: Behaviour, count: int, streams: Streams) -> Steps:
+        network, (mean, scale, clip) = behaviour.network, behaviour.normaliser
+        noise = network.noise(behaviour.parameters, count * self.lanes, streams.actions)
+        self._lanes, results = self._roll(
+            network,
+            behaviour.parameters,
+            tuple(np.asarray(it, np.float32) for it in (mean, scale, clip)),
+            self._lanes,
+            noise.reshape(count, self.lanes, -1),
+            self._keys(streams.episodes, count, 2),
+        )
+        steps = Steps._make(map(np.asarray, results))
+        if self._spaces.masked:
+            self._spaces.legal(steps.legal, count * self.lanes)
+        if network.features.pixels:
+            return steps._replace(
+                observations=_widened(network.features, steps.observations),
+                following=_widened(network.features, steps.following),
+            )
+        return steps._replace(observations=steps.observations.astype(float))
+
+
+def _widened(features: Features, rows: Array) -> Array:
+    """A compiled row has float32 numbers behind its pixels, and a batch's float64."""
+    numbers = rows[..., features.pixels :].view(np.float32).astype(float)
+    return np.concatenate([rows[..., : features.pixels], numbers.view(np.uint8)], axis=-1)
+
+
+class _Rollout:
+    def __init__(
+        self, functions: Any, spaces: Spaces, limit: int | None, measured: Sequence[str | None]
+    ) -> None:
+        self._env, self._spaces, self._limit, self._measured = functions, spaces, limit, measured
+
+    def start(self, keys: jax.Array) -> Lanes:
+        return jax.vmap(self._reset)(keys)
+
+    def run(
+        self, network: PolicyNetwork, parameters: Any, normaliser: Any, lanes: Lanes, *draws: Any
+    ) -> tuple[Lanes, Any]:
+        """`draws` are, for each step, the policy's noise and the keys of a step and a reset."""
+        weights, features = network.unflatten(parameters), network.features
+
+        def advance(lanes: Lanes, drawn: Any) -> tuple[Lanes, Any]:
+            noise, keys = drawn
+            rows, count = _packed(features, lanes.observation), len(noise)
+            outputs = network.apply(weights, _normalised(features, rows, *normaliser), jnp) + noise
+            legal = jnp.empty((count, 0), bool)
+            if self._spaces.masked:
+                legal = jax.vmap(self._env.action_masks)(lanes.state).reshape(count, -1) != 0
+                allowed = jnp.pad(legal, [(0, 0), (network.draws, 0)], constant_values=True)
+                outputs = jnp.where(allowed, outputs, -jnp.inf)
+            picks = [outputs[:, span].argmax(axis=1) for span in network.spans]
+            choices = jnp.column_stack([outputs[:, : network.draws], *picks]).astype("f")
+            moved, rewards, terminated, found = jax.vmap(self._step)(lanes, choices, keys[0])
+            over = terminated | (moved.time >= (self._limit or jnp.inf))
+
+            def reset() -> Any:
+                pairs = self.start(keys[1]), moved
+                return jax.tree.map(partial(_where, over), *pairs)
+
+            after = _packed(features, moved.observation)
+            real = jnp.ones(count, bool)
+            results = rows, legal, choices, rewards, after, terminated, over, real, found
+            return jax.lax.cond(over.any(), reset, lambda: moved), results
+
+        return jax.lax.scan(advance, lanes, draws)
+
+    def _reset(self, key: jax.Array) -> Lanes:
+        """In the types that a step gives, since a compiled loop's may not change."""
+        state = self._env.initial(key)
+        lane = Lanes(state, self._flat(self._env.observation(state, key)), jnp.int32(0))
+        choice = jnp.zeros(len(self._spaces.action_map.centre))
+        moved = jax.eval_shape(self._step, lane, choice, key)[0]
+        if trees.flattened(moved)[1] != trees.flattened(lane)[1]:
+            raise InputError("a FuncEnv's transition must give a state of the form that it got")
+        return jax.tree.map(lambda it, like: jnp.asarray(it, like.dtype), lane, moved)  # type: ignore[no-any-return]
+
+    def _step(self, lane: Lanes, choice: jax.Array, key: jax.Array) -> Any:
+        """Like Gymnasium, it gives one key to all the functions."""
+        env, mapping = self._env, self._spaces.action_map
+        bounds = (np.clip(it, -3e38, 3e38) for it in (mapping.low, mapping.high))
+        numbers = jnp.clip(mapping.centre + mapping.scale * choice, *bounds)
+        parts = (
+            (numbers[span] if part.dtype.kind == "f" else jnp.round(numbers[span]))
+            .reshape(part.shape)
+            .astype(jax.dtypes.canonicalize_dtype(part.dtype))
+            for _, part, span in self._spaces.action_parts
+        )
+        action = assembled(self._spaces.action, parts)
+        state = env.transition(lane.state, action, key)
+        info = env.transition_info(lane.state, action, state)
+        return (
+            Lanes(state, self._flat(env.observation(state, key)), lane.time + 1),
+            jnp.asarray(env.reward(lane.state, action, state, key), "f").reshape(()),
+            jnp.asarray(env.terminal(state, key), bool).reshape(()),
+            jnp.array([jnp.reshape(info.get(it, jnp.nan), ()) for it in self._measured], "f"),
+        )
+
+    def _flat(self, observation: Any) -> jax.Array:
+        columns = []
+        for path, space in leaves(self._spaces.observation):
+            values = jnp.ravel(jnp.asarray(reduce(getitem, path, observation)))
+            if isinstance(space, Discrete | MultiDiscrete):
+                for value, count, first in zip(values, *categories(space), strict=True):
+                    columns.append(value == first + np.arange(count))
+            else:
+                columns.append(values)
+        return jnp.concatenate([it.astype("f") for it in columns])
+
+
+def _where(over: jax.Array, fresh: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.where(over.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
+
+
+def _packed(features: Features, flat: jax.Array) -> Any:
+    if not features.pixels:
+        return flat
+    pixels = [flat[:, slice(*it.span)].astype(np.uint8) for it in features.parts if it.top]
+    numbers = [flat[:, slice(*it.span)].view(np.uint8) for it in features.parts if not it.top]
+    return jnp.hstack([*pixels, *numbers])
+
+
+def _normalised(features: Features, rows: Any, mean: Any, scale: Any, clip: Any) -> Any:
+    """As `Features.normalised`."""
+    if not features.pixels:
+        return jnp.clip((rows - mean) / scale, -clip, clip)
+    count = (rows.shape[1] - features.pixels) // 4
+    numbers = rows[:, features.pixels :].reshape(len(rows), count, 4)
+    numbers = jax.lax.bitcast_convert_type(numbers, np.float32)
+    channels = jnp.tile(jnp.r_[mean[count:], 1 / scale[count:]], (len(rows), 1))
+    rest = jnp.hstack([jnp.clip((numbers - mean[:count]) / scale[:count], -clip, clip), channels])
+    return jnp.hstack([rows[:, : features.pixels], rest.view(np.uint8)])

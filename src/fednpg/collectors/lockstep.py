@@ -1,0 +1,128 @@
+"""Batches from many environments that step together. Each is a *lane*.
+
+A batch lists one lane's steps after another's, and the last of each is cut.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fednpg.arrays import Array, Saved
+from fednpg.collectors.base import Batch, Behaviour, Collector, Streams, endless, not_finite
+
+_ROUND = 64  # steps at a time, while lanes finish their episodes
+
+
+class Steps(NamedTuple):
+    """Each field has a row for each step, and in that a row for each lane."""
+
+    observations: Array
+    legal: Array
+    choices: Array
+    rewards: Array
+    following: Array  # the observation that the step led to, before any reset
+    terminated: Array
+    over: Array  # terminated or truncated
+    real: Array  # False where the lane only reset, which is no transition
+    measures: Array  # the entries of `info` that are logged; NaN where one is absent
+
+    @classmethod
+    def joined(cls, parts: Sequence["Steps"]) -> "Steps":
+        return (
+            parts[0]
+            if len(parts) == 1
+            else cls._make(map(np.concatenate, zip(*parts, strict=True)))
+        )
+
+
+class Lockstep(Collector):
+    def __init__(self, lanes: int, limit: int, seed: int | None, agent: int) -> None:
+        """`limit` is the most steps that an episode may have."""
+        self.lanes, self._limit, self._seed, self._agent = lanes, limit, seed, agent
+        self._totals: Array | None = None  # of each lane's episode so far; None before a start
+
+    @abstractmethod
+    def _restart(self, random: np.random.Generator) -> None:
+        """Begin a new episode in every lane."""
+
+    @abstractmethod
+    def _advance(self, behaviour: Behaviour, count: int, streams: Streams) -> Steps: ...
+
+    @property
+    def _stale(self) -> bool:
+        """Whether to restart before the next batch."""
+        return False
+
+    def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
+        streams, parts, missing = Streams.of(self._seed, self._agent, iteration), [], steps
+        if self._totals is None or self._stale:
+            self._restart(streams.episodes)
+            self._totals = np.zeros(self.lanes)
+        while missing > 0:
+            parts.append(self._advance(behaviour, -(-missing // self.lanes), streams))
+            missing -= int(parts[-1].real.sum())
+        taken = Steps.joined(parts)
+        returns, self._totals = _returns(taken, self._totals)
+        kept = taken.real.copy()
+        kept.flat[np.flatnonzero(kept)[steps:]] = False  # the last step can give a few too many
+        return _batch(taken, kept, returns, behaviour)
+
+    def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
+        """Each lane's first. Those that end first are the short ones, and would be a bias."""
+        streams = Streams.of(self._seed, self._agent, iteration)
+        while True:
+            self._restart(streams.episodes)
+            parts, ended = list[Steps](), np.zeros(self.lanes, bool)
+            while not ended.all():
+                if len(parts) * min(_ROUND, self._limit) >= self._limit:
+                    raise endless(self._limit)
+                parts.append(self._advance(behaviour, min(_ROUND, self._limit), streams))
+                ended |= parts[-1].over.any(axis=0)
+            taken = Steps.joined(parts)
+            for lane, length in enumerate(taken.over.argmax(axis=0) + 1):
+                one = Steps._make(it[:length, lane, None] for it in taken)
+                yield _batch(one, one.real, one.rewards.sum(0, float), behaviour)
+
+    def save(self) -> Saved:
+        return {} if self._totals is None else {"totals": self._totals}
+
+
+def _returns(steps: Steps, totals: Array) -> tuple[Array, Array]:
+    """Of the episodes that ended, and of those that go on."""
+    lanes = len(totals)
+    rewards = np.column_stack([totals, np.where(steps.real, steps.rewards, 0).T, np.zeros(lanes)])
+    starts = np.column_stack([np.ones(lanes, bool), np.zeros(lanes, bool), steps.over.T])
+    sums = np.add.reduceat(rewards.ravel(), np.flatnonzero(starts))
+    last = starts.sum(axis=1).cumsum() - 1
+    return np.delete(sums, last), sums[last]
+
+
+def _batch(steps: Steps, kept: Array, returns: Array, behaviour: Behaviour) -> Batch:
+    lanes, times = np.nonzero(kept.T)
+    places = times * kept.shape[1] + lanes
+
+    def rows(field: Array, at: Array = places) -> Array:
+        return field.reshape(kept.size, *field.shape[2:]).take(at, axis=0)
+
+    ends = rows(steps.over) | np.append(lanes[1:] != lanes[:-1], True)
+    cuts = np.flatnonzero(ends & ~rows(steps.terminated))
+    observations, after = rows(steps.observations), rows(steps.following, places[cuts])
+    numbers = behaviour.network.features.numbers
+    for what, values in (
+        ("a reward", steps.rewards[steps.real]),
+        ("an observation", numbers(observations)),
+        ("an observation", numbers(after)),
+    ):
+        if not np.isfinite(values).all():
+            raise not_finite(what)
+    found = steps.measures[steps.over]
+    known = np.isfinite(found)
+    measures = np.column_stack([known.sum(axis=0), np.where(known, found, 0).sum(0, float)])
+    rewards, choices, legal = (
+        rows(steps.rewards).astype(float),
+        rows(steps.choices),
+        rows(steps.legal),
+    )
+    return Batch(observations, choices, rewards, ends, cuts, after, returns, legal, measures)

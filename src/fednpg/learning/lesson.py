@@ -1,0 +1,64 @@
+"""One agent's states and their targets, and the sums over them that fit the shared critic."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fednpg.arrays import Array
+from fednpg.learning.value_scale import ValueScale
+from fednpg.models.mlp import MLP, Layer
+from fednpg.models.mlp_kernel import activate, bend
+
+_ROWS = 256  # at a time, so that the layers' values stay in the CPU's cache
+
+
+def _activations(mlp: MLP, layers: list[Layer], states: Array) -> list[Array]:
+    """What each layer gets, and the outputs, for a stack of networks."""
+    values = [states[None]]
+    for weights, biases in layers[:-1]:
+        values.append(values[-1] @ weights)
+        activate(values[-1], biases, mlp.activation == "relu")
+    return [*values, (values[-1] @ layers[-1][0])[..., 0] + layers[-1][1]]
+
+
+def outputs(mlp: MLP, layers: list[Layer], states: Array) -> Array:
+    """A row for each network of the stack."""
+    starts = range(0, len(states) or 1, _ROWS)
+    parts = [_activations(mlp, layers, states[at : at + _ROWS])[-1] for at in starts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+class Linearised(NamedTuple):
+    inputs: list[Array]  # of each layer
+    slopes: list[Array]  # the derivative of the value at each layer's outputs
+    outputs: Array
+
+
+class Lesson:
+    def __init__(self, mlp: MLP, states: Array, targets: Array, weight: float = 1.0) -> None:
+        """`weight` is how many samples each stands for."""
+        self._mlp, self.states, self.targets, self.weight = mlp, states, targets, weight
+        self._last: tuple[object, Linearised] | None = None
+        self._scaled: tuple[ValueScale, Array] | None = None
+
+    def at(self, layers: list[Layer]) -> Linearised:
+        """For a stack of one."""
+        if self._last is None or self._last[0] is not layers:
+            *inputs, last = (it[0] for it in _activations(self._mlp, layers, self.states))
+            slopes = [np.ones((len(last), 1), np.float32)]
+            for (weights, _), values in zip(layers[:0:-1], inputs[:0:-1], strict=True):
+                single = len(slopes) == 1
+                slopes.append(slopes[-1] * weights[0].T if single else slopes[-1] @ weights[0].T)
+                bend(slopes[-1], values, self._mlp.activation == "relu")
+            self._last = layers, Linearised(inputs, slopes[::-1], last)
+        return self._last[1]
+
+    def scaled(self, scale: ValueScale) -> Array:
+        if self._scaled is None or self._scaled[0] != scale:
+            self._scaled = scale, scale.scaled(self.targets)
+        return self._scaled[1]
+
+    def squared_errors(self, layers: list[Layer], scale: ValueScale) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            errors = self.scaled(scale) - outputs(self._mlp, layers, self.states)
+            return np.asarray(np.fmin(np.einsum("ij,ij->i", errors, errors, dtype=float), 1e30))

@@ -1,0 +1,177 @@
+"""Many environments per agent: copies, vectors with each kind of autoreset, and compiled ones."""
+
+from functools import partial
+from itertools import islice
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from checks import outcome
+from deployments import Deployment
+from lockstep_toys import LIMIT, JaxScene, JaxWalk, Walk, vector
+
+import fednpg
+from fednpg import InputError
+from fednpg.collectors.answers import spaces_of
+from fednpg.collectors.choice import chosen_collector
+from fednpg.collectors.environments import sources
+from fednpg.federation.rules import Rules
+from fednpg.presets import resolve
+from fednpg.presets.settling import settled
+
+FORMS = {"copies": Walk, "compiled": JaxWalk}
+FORMS |= {mode.value: vector(mode) for mode in getattr(gym.vector, "AutoresetMode", ())}
+forms = pytest.mark.parametrize("env", FORMS.values(), ids=FORMS)
+
+
+def collector_of(env, lanes=4, **settings):
+    settings = resolve({"agents": 1, "envs": lanes, "hidden": 8, "info": "place"} | settings)
+    (source,) = sources(settings, env)
+    made = source.make(0)
+    rules = Rules(settled(settings, 0.9, spaces_of(made)).learning, spaces_of(made))
+    chosen = chosen_collector(source, made, rules.learning, 0, 0, settings.measured)
+    return chosen, rules.behaviour(rules.initial)
+
+
+def check_against_single_steps(batch):
+    """It gives the place at each episode's end."""
+    walk, finals, places = Walk(), dict(zip(batch.cuts, batch.cut_observations, strict=True)), []
+    for at, state in enumerate(batch.observations):
+        walk.put(*state)
+        assert batch.legal[at].tolist() == walk.action_masks()
+        after, reward, terminated, truncated, _ = walk.step(int(batch.choices[at, 0]) - 1)
+        assert batch.rewards[at] == reward
+        assert batch.ends[at] >= (terminated or truncated)
+        assert (at in finals) == (batch.ends[at] and not terminated)
+        if not terminated:
+            following = finals[at] if batch.ends[at] else batch.observations[at + 1]
+            assert following.tolist() == after.tolist()
+        places += [after[0]] * (terminated or truncated)
+    return places
+
+
+@forms
+def test_its_transitions_limits_and_final_observations_are_those_of_single_steps(env):
+    collector, behaviour = collector_of(env)
+    for iteration in (1, 2, 3):
+        batch = collector.collect(behaviour, 120, iteration)
+        places = check_against_single_steps(batch)
+        assert len(batch.rewards) == 120
+        assert batch.observations[:, 1].max() == LIMIT - 1
+        assert 0 <= len(batch.returns) - len(places) < 4  # a few steps too many are dropped
+        assert batch.measures[:, 0].tolist() == [0, len(batch.returns)]
+        starts = batch.observations[batch.observations[:, 1] == 0, 0]
+        assert len(set(starts)) == len(starts) > 15
+
+
+@pytest.mark.parametrize("env", [JaxWalk, Walk])
+def test_a_return_is_of_the_whole_episode_across_batches(env):
+    def returns(steps):
+        collector, behaviour = collector_of(env, 1 if env is JaxWalk else 2)
+        return [collector.collect(behaviour, steps, it) for it in range(1, 9)]
+
+    batches = returns(4)
+    begun = np.concatenate([it.observations[it.observations[:, 1] == 0, 0] for it in batches])
+    # An episode of n steps from x pays n·x and a whole number.
+    for total in np.concatenate([it.returns for it in batches]):
+        misses = (total - np.outer(range(2, LIMIT + 1), begun) + 0.5) % 1 - 0.5
+        assert np.abs(misses).min() < 1e-5
+    if env is JaxWalk:
+        rewards = np.concatenate([it.rewards for it in batches])
+        times = np.concatenate([it.observations[:, 1] for it in batches])
+        expected = [it.sum() for it in np.split(rewards, np.flatnonzero(times == 0)[1:])][:-1]
+        found = np.concatenate([it.returns for it in batches])
+        np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-5)
+
+
+@forms
+def test_whole_episodes_are_whole(env):
+    collector, behaviour = collector_of(env)
+    for episode in islice(collector.episodes(behaviour, 1), 10):
+        (place,) = check_against_single_steps(episode)
+        assert episode.observations[:, 1].tolist() == list(range(len(episode.rewards)))
+        assert episode.returns == pytest.approx([episode.rewards.sum()])
+        assert episode.measures[1].tolist() == [1, place]
+
+
+@forms
+def test_it_learns_under_masks_and_resumes_exactly(train, env, caplog):
+    settings = {"envs": 8, "secure": True, "thinning": 2, "steps": 128, "gamma": 0.9}
+    whole, half = (train(env, iterations=it, **settings) for it in (12, 5))
+    fednpg.resume(half.path, iterations=12, env=env, progress=False)
+    assert outcome(half.path) == outcome(whole.path)
+    assert "not exact" not in caplog.text
+    assert whole.metrics[-1].env_steps == 12 * 256
+    assert fednpg.evaluate(whole.path, env=env).return_mean > 4
+
+
+def test_a_compiled_policy_with_pictures_is_the_one_that_learns():
+    collector, behaviour = collector_of(JaxScene)
+    random, network = np.random.default_rng(0), behaviour.network
+    behaviour.parameters[:] = random.normal(0, 0.3, network.size)
+    network.unflatten(behaviour.parameters).weights[-1].weights[:] *= 1e4  # so no draw matters
+    behaviour.normaliser.mean[:] = random.random(network.features.width)
+    batch = collector.collect(behaviour, 80, 1)
+    outputs = network.outputs(behaviour.parameters, behaviour.inputs(batch.observations))
+    assert batch.observations.dtype == np.uint8
+    assert len(np.unique(batch.choices)) > 1
+    assert np.array_equal(np.where(batch.legal, outputs, -np.inf).argmax(1), batch.choices[:, 0])
+
+
+def test_each_task_gets_its_fastest_form():
+    def form(env, **settings):
+        collector, _ = collector_of(env, **settings)
+        return type(getattr(collector, "_vector", collector)).__name__
+
+    assert form("CartPole-v1") == "CartPoleVectorEnv"
+    assert form("CartPole-v1", wrapper="toys:Halved") == form("Pendulum-v1") == "Copies"
+    assert form("CartPole-v1", lanes=1) == "GymnasiumCollector"
+    assert form("lockstep_toys:JaxWalk", lanes=1) == "CompiledCollector"
+    assert form(JaxWalk, wrapper="toys:Halved") == "Copies"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["phys2d/CartPole-v1", "phys2d/Pendulum-v0"])
+def test_gymnasiums_own_are_compiled_and_step_as_they_do_singly(name):
+    collector, behaviour = collector_of(name, 2, env_args={"max_episode_steps": 15})
+    batch, env = collector.collect(behaviour, 80, 1), gym.make(name).unwrapped
+    spaces, finals = spaces_of(env), iter(batch.cut_observations)
+    assert type(collector).__name__ == "CompiledCollector"
+    assert np.diff(np.flatnonzero(batch.ends), prepend=-1).max() == 15
+    for at, seen in enumerate(batch.observations):
+        env.state = seen if len(seen) == 4 else np.array([np.arctan2(*seen[1::-1]), seen[2]])
+        after, reward, terminated, *_ = env.step(
+            spaces.as_action(spaces.action_map(batch.choices[at]))
+        )
+        assert batch.rewards[at] == pytest.approx(reward, abs=1e-4)
+        assert terminated == (batch.ends[at] and at not in batch.cuts)
+        if not terminated:
+            following = next(finals) if batch.ends[at] else batch.observations[at + 1]
+            np.testing.assert_allclose(following, after, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["lockstep_toys:JaxWalk", "CartPole-v1", "lockstep_toys:Walk-v0"])
+def test_a_seed_gives_one_policy_on_any_workers_and_on_sites(
+    train_on_workers, spawn, tmp_path, env
+):
+    deployment = Deployment(tmp_path, spawn, "ab")
+    server = deployment.serve("--envs=4", "--iterations=4")
+    sites = [deployment.join(name, "--seed=0", env=env) for name in "ab"]
+    run = train_on_workers(env, envs=4, workers=1, secure=True)
+    assert [it.wait(120) for it in (server, *sites)] == [0, 0, 0]
+    assert fednpg.load(deployment.run).parameters.tobytes() == run.policy.parameters.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (Walk, {"envs": 5}, "cannot share 64 steps evenly; try --steps 65"),
+        (Walk, {"agents": 10_000, "steps": 10**6}, "this machine has"),
+        (partial(gym.vector.SyncVectorEnv, [Walk] * 2), {}, "use --envs 2"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_step(train, env, settings, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        train(env, out=tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
