@@ -40,7 +40,12 @@ def together(lines):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "product"),
-    [("docs/guide.md", "runs/carts/policy.safetensors"), ("docs/studies.md", "report/index.html")],
+    [
+        ("docs/guide.md", "runs/carts/policy.safetensors"),
+        ("docs/studies.md", "report/index.html"),
+        ("docs/privacy.md", "runs/private/privacy.json"),
+        ("docs/extending.md", "runs/plain/policy.safetensors"),
+    ],
 )
 def test_a_page_runs_from_top_to_bottom(page, product, tmp_path):
     for language, code in blocks(page):
@@ -74,6 +79,16 @@ def test_the_example_improves_under_every_gravity(tmp_path):
     output = run("python", (ROOT / "examples/differing_dynamics.py").read_text(), tmp_path)
     pairs = re.findall(r"(-?\d+) at first, and +(-?\d+) at last", output)
     assert [int(after) > int(before) + 300 for before, after in pairs] == [True] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["momentum", "variance_reduced", "residual", "gymnax_task", "mjx_task"]
+)
+def test_an_examples_commands_run(name, tmp_path):
+    text = (ROOT / f"examples/{name}.py").read_text()
+    output = run("sh", "\n".join(re.findall(r"^fednpg .*", text, re.M)), tmp_path)
+    assert "5, 0 skipped" in output
 
 
 def test_the_settings_page_is_what_the_model_generates(tmp_path):

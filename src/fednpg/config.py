@@ -129,6 +129,12 @@ class Learning(Options):
     """Bits per number in the vectors that travel: 1 to 8, or 32 for no quantisation."""
     secure: bool | None = None
     """Mask what agents send, so that the server learns only sums. Unset: on for serve alone."""
+    epsilon: float | None = Field(None, ge=0.01, le=50)
+    """Give each episode (ε, 1e-5)-differential privacy, over the whole run."""
+    honest: int | None = Field(None, ge=1, le=MAX_AGENTS)
+    """Under masks and ε, how many agents of a sum keep their noise secret. Unset: all but one."""
+    robust: bool = False
+    """Survive a minority of agents that lie. The server then reads each agent's terms."""
     critic: Literal["shared", "own"] | None = None
     """One critic, fitted through sums, or one per agent. Unset: shared, but see the method."""
     critic_hidden: Layers = (64, 64)

@@ -1,6 +1,7 @@
 """Which settings have no effect on a run, so that none is ignored in silence."""
 
 from fednpg.algorithms.catalogue import idle_options, kind_of
+from fednpg.algorithms.private_lean import PrivateLean
 from fednpg.config import NETWORKS, Settings
 
 _OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
@@ -17,6 +18,9 @@ def unused(settings: Settings, served: bool = False, discrete: bool = False) -> 
         "on the local engine": not served
         and settings.engine == "local"
         and (*_OF_RAY, "min_agents"),
+        "with epsilon": bool(settings.epsilon) and (*PrivateLean.ignores, *_OF_OWN_CRITICS, "bits"),
+        "without both epsilon and masks": not (settings.epsilon and settings.secure)
+        and ("honest",),
         "with a shared critic": settings.critic == "shared" and _OF_OWN_CRITICS,
         "with episodes": settings.episodes and ("steps",),
         "without eval_every": not settings.eval_every and ("eval_episodes",),

@@ -77,7 +77,7 @@ def test_its_checkpoint_holds_its_policy(stored, name):
 def test_its_sweep_is_recognised_as_done(stored, command):
     code, out, err = command("sweep", stored / "sweep.toml", "--out", stored / "sweep")
     assert (code, out) == (0, "0 finished, 5 done before, 0 failed\n")
-    assert err.count("mean_gradient = False, not True") == 4
+    assert err.count("mean_gradient = False, not True") == 2
 
 
 def test_its_config_means_what_it_did_wherever_it_is(train, tmp_path):

@@ -51,6 +51,11 @@ class Sealed(ABC, Generic[T]):
 class Sealer(ABC):
     """The agent's side."""
 
+    @property
+    def summed(self) -> int:
+        """How many agents' terms are in the least that the server can read."""
+        return 1
+
     @abstractmethod
     def seal(self, term: T, layout: Layout[T], at: Round) -> Sealed[T]: ...
 
@@ -71,7 +76,7 @@ class Sealer(ABC):
 class Total(Generic[T]):
     sum: T  # in float64
     refused: Mapping[int, str]  # the agents whose terms are not in it, and why
-    # Each agent's term, unless the aggregation hides it. It may be shown, never learned from.
+    # Each agent's term, unless the aggregation hides it. An algorithm never sees it.
     terms: Mapping[int, T]
 
 

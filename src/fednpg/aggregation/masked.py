@@ -178,6 +178,10 @@ class _Masker(Sealer):
         self._peers: dict[int, tuple[str, tuple[bool, bytes]]] = {}  # each one's name and pair
         self._cohort: tuple[Masks, int] | None = None  # and how many it has
 
+    @property
+    def summed(self) -> int:
+        return self._cohort[1] if self._cohort else 1
+
     def introduce(self) -> bytes:
         self._key, self._peers, self._cohort = Key(), {}, None
         card = self._identity.card(self._key.public)

@@ -95,6 +95,8 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         The paper runs it at the start of the agent's next one. With every agent drawn the two are
         the same. Under selection the paper's pairs an old y_i with a newer y, and diverges.
         """
+        if self.learning.robust:  # the duals sum to zero only if every agent's is what it should be
+            return state
         own = sent.term.direction if sent.answer is None else sent.answer
         return Dual(state.dual + self.options.rho * (own - broadcast.direction))  # 6
 
@@ -115,4 +117,6 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         imbalance = state.total - penalty * state.samples * shared.carried.direction.astype(float)
         direction = local.mean + imbalance / (penalty * local.samples)  # 12
         balance = Balance(imbalance + penalty * local.samples * local.mean, float(local.samples))
-        return balance, Proposal(Consensus(direction), float(gradient @ direction))
+        return state if self.learning.robust else balance, Proposal(
+            Consensus(direction), float(gradient @ direction)
+        )

@@ -11,6 +11,7 @@ from fednpg.algorithms.distributed_cg import DistributedCG
 from fednpg.algorithms.guard import Guarded
 from fednpg.algorithms.lean import Lean
 from fednpg.algorithms.ppo import FedPPO
+from fednpg.algorithms.private_lean import PrivateLean
 from fednpg.config import Learning, Options, Settings, validated
 from fednpg.errors import InputError, unknown
 from fednpg.importing import Named, named
@@ -58,7 +59,7 @@ def kind_of(algo: str) -> Kind:
 
 
 def build(learning: Learning, network: PolicyNetwork) -> AnyAlgorithm:
-    kind = kind_of(learning.algo)
+    kind = PrivateLean if learning.epsilon else kind_of(learning.algo)
     if kind.needs_layers:
         network.mlp(learning.algo)
     return (Guarded if isinstance(learning.algo, Named) else kind)(learning, network)

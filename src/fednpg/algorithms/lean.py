@@ -87,7 +87,8 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
     def uplink(self, iteration: int) -> Layout[Sketch]:
         return vectors(Sketch, self.kept, self.model_size if self._refreshes(iteration) else 0)
 
-    downlink = uplink
+    def downlink(self, iteration: int) -> Layout[Sketch]:
+        return self.uplink(iteration)
 
     def largest_uplink(self) -> Layout[Sketch]:
         return vectors(Sketch, self.kept, self.model_size)
@@ -153,7 +154,7 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
     def _root(self, basis: Basis, kept: Array) -> Array:
         return np.asarray(np.sqrt(np.maximum(basis.curvature[kept] + self.options.damping, 1e-12)))
 
-    def _coordinates(self, shared: Shared[Carried], gradient: Array) -> Array:
+    def _coordinates(self, shared: Shared[Any], gradient: Array) -> Array:
         basis, kept = self.basis(shared)
         coordinates = self.options.momentum * basis.coordinates(shared.carried.direction)
         coordinates[kept] += gradient / self._root(basis, kept)

@@ -37,6 +37,9 @@ def join(
     min_sites: Annotated[
         int, typer.Option(help="The smallest sum to add to. With 1 the server may read it.")
     ] = 2,
+    max_epsilon: Annotated[
+        float | None, typer.Option(help="Take part only in a run whose --epsilon is this or less.")
+    ] = None,
     log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Append a JSON line for each message sent.")
     ] = None,
@@ -61,6 +64,7 @@ def join(
                 seed=seed,
                 min_steps=min_steps,
                 min_sites=min_sites,
+                max_epsilon=max_epsilon,
                 log=log,
                 patience=patience,
                 ended=results.append,

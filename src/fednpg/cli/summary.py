@@ -34,6 +34,10 @@ def print_summary(run: "Run") -> None:
         else f"{first:.5g} at first, {recent_return(history):.5g} at last",
         "curve": sparkline(history),
         "by agent": " ".join(f"{latest[agent]:.4g}" for agent in sorted(latest)[:_SHOWN_AGENTS]),
+        "distrusted": "; ".join(f"agent {agent}: {why}" for agent, why in last.distrusted),
+        "privacy": f"ε = {run.settings.epsilon:g} for each episode; see privacy.json"
+        if run.settings.epsilon
+        else "",
         "info": ", ".join(f"{key} {value:.4g}" for key, value in info.items()),
         "best evaluation": f"{max(scores):.5g}, in best.safetensors" if scores else "",
         "steps": f"{last.env_steps:,} in {last.seconds:,.0f} s, {pace:,.0f} a second",

@@ -24,6 +24,8 @@ def chosen_collector(
     measured: Sequence[str | None],
 ) -> Collector:
     """`env` is one that the source has made. Whoever made it closes it."""
+    if learning.epsilon:  # with a seed, a resume or a second attempt would repeat episodes
+        seed = None
     lanes, spaces = learning.envs, spaces_of(env)
     limit = min(time_limit(env) or MAX_EPISODE_STEPS, MAX_STEPS)
     if (functions := functions_of(env)) is not None:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 class Engine(Transport):
     members = "agents"  # what messages call them
+    names: Sequence[str] = ()  # of the sites, in the order of their agents
 
     def __enter__(self) -> Self:
         return self
@@ -69,10 +70,14 @@ def common_spaces(surveys: Sequence[Survey]) -> Spaces:
     return replace(expected, masked=any(it.spaces.masked for it in surveys))
 
 
-def announce(notices: Mapping[int, str | None]) -> None:
+def announce(notices: Mapping[int, str | None], names: Sequence[str] = ()) -> None:
     """One warning for all the agents of which the same is to be said."""
     for notice in dict.fromkeys(filter(None, notices.values())):
-        agents = [str(agent) for agent in sorted(notices) if notices[agent] == notice]
+        agents = [
+            f"{agent} (site {names[agent]!r})" if names else str(agent)
+            for agent in sorted(notices)
+            if notices[agent] == notice
+        ]
         rest = f" and {len(agents) - _NAMED_AGENTS} more" if len(agents) > _NAMED_AGENTS else ""
         plural = "s" * (len(agents) > 1)
         log.warning("agent%s %s%s: %s", plural, ", ".join(agents[:_NAMED_AGENTS]), rest, notice)

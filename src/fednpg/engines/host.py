@@ -23,7 +23,7 @@ from fednpg.federation.rules import Rules
 from fednpg.policy.spaces import Spaces
 
 if TYPE_CHECKING:
-    from fednpg.federation.agent import Agent
+    from fednpg.federation.member import Member
 
 PIECE_SECONDS = 0.2
 
@@ -33,7 +33,7 @@ class Host:
         self._sources: dict[int, Source] = {}
         self._envs: dict[int, Env] = {}
         self._collectors: dict[int, Collector] = {}
-        self._agents: dict[int, Agent] = {}
+        self._agents: dict[int, Member[Any]] = {}
         self._jobs: dict[int, tuple[Iterator[Any], GlobalState]] = {}
         self._rules: Rules | None = None
         self._rehearsed: set[int] = set()  # sizes of batch
@@ -53,14 +53,14 @@ class Host:
     def start(self, agent: int, argument: tuple[Learning, Saved]) -> Piece:
         # They load Numba and JAX, which `play` does without.
         from fednpg.collectors.choice import chosen_collector
-        from fednpg.federation.agent import Agent
+        from fednpg.federation.private_agent import member_for
 
         (learning, saved), env = argument, self._envs[agent]
         self._rules = self._rules or Rules(learning, spaces_of(env))
         self._collectors[agent] = collector = chosen_collector(
             self._sources[agent], env, learning, learning.seed, agent, learning.measured
         )
-        self._agents[agent] = Agent(agent, collector, self._rules, learning.seed)
+        self._agents[agent] = member_for(learning)(agent, collector, self._rules, learning.seed)
         if learning.steps_of(agent) not in self._rehearsed:
             self._rehearsed.add(learning.steps_of(agent))
             self._agents[agent].rehearse()

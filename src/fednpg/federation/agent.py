@@ -1,122 +1,51 @@
-"""An agent: it takes a request as bytes and gives a reply as bytes. Its samples stay here."""
+"""An agent that sends its batch's terms as they are, in as many exchanges as the server needs."""
 
-from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from fednpg import trees
-from fednpg.aggregation.base import Identity, Round, Sealed
+from fednpg.aggregation.base import Round, Sealed
 from fednpg.aggregation.layout import NOTHING, Layout, Nothing
 from fednpg.algorithms.base import Sent, Shared
-from fednpg.arrays import Array, Saved
-from fednpg.collectors.base import Batch, Collector
+from fednpg.arrays import Array
+from fednpg.collectors.base import Batch
 from fednpg.errors import InputError
-from fednpg.federation import messages, moments
+from fednpg.federation import moments
+from fednpg.federation.member import AgentState, Member, Work
 from fednpg.federation.messages import (
-    Begin,
     Contribute,
-    Finish,
-    Grids,
-    Introduce,
-    Meet,
     Probe,
     Proceed,
     Question,
-    Resync,
 )
 from fednpg.federation.rehearsal import made_up
-from fednpg.federation.replica import Replica
-from fednpg.federation.rules import Rules
 from fednpg.federation.terms import TRIAL, Episodes, Reply, Summary, Trial
-from fednpg.learning.calibration import Calibration, Standard
+from fednpg.learning.calibration import Standard
 from fednpg.learning.moments import Increments
-from fednpg.learning.own_critic import OwnCritic
 from fednpg.learning.surrogate import Surrogate
 from fednpg.learning.valuation import Valuation, by_own_critic, by_shared_critic
 from fednpg.streams import Stream
 
 T = TypeVar("T")
 
-_UNTRIED = Trial(0.0, 0.0)
 _HUGE = 1e6  # the KL that stands for an overflow
 
 
-class AgentState(NamedTuple):
-    algorithm: object
-    increments: Increments
-    calibration: Calibration
-
-
-@dataclass
-class Work:
-    """The batch in hand, and how far the exchanges about it have come."""
+@dataclass(kw_only=True)
+class Exchanges(Work):
+    """How far those about the batch have come."""
 
     valuation: Valuation
-    episodes: Episodes
     problem: Surrogate | None = None
-    sealed: Sealed[Any] | None = None  # the last reply
     term: Sealed[Reply[Any]] | None = None  # the algorithm's, until it has settled
     answer: Sealed[Reply[Array]] | None = None
-    trial: Trial = _UNTRIED  # the last
 
 
-class Agent:
-    def __init__(
-        self,
-        index: int,
-        collector: Collector,
-        rules: Rules,
-        seed: int | None,
-        identity: Identity | None = None,
-        min_steps: int = 1,
-    ) -> None:
-        """`seed` fixes its own critic and its algorithm's draws. None keeps them secret."""
-        self._sealer = rules.aggregation.sealer(index, identity or Identity())
-        self._min_steps, self._seed = min_steps, seed
-        self.index, self.rules, self._collector = index, rules, collector
-        features = rules.network.features
-        self._critic = None if rules.critic else OwnCritic(features, rules.learning, index, seed)
-        self._steps = rules.learning.steps_of(index)
-        self.replica = Replica(rules.initial)
-        self.state = AgentState(
-            rules.algorithm.agent_state, Increments.none(features.width), Calibration()
-        )
-        self.work: Work | None = None
-        # The last iteration that it began, and itself as it was before that.
-        self._before: tuple[int, Agent] | None = None
-
-    def handle(self, data: bytes) -> bytes:
-        stamp, request = data[: messages.STAMP_BYTES], messages.unpack(data)
-        sealed, work = None, self.work  # None stands for a request that comes out of turn
-        match request:
-            case Begin() | Resync():
-                shared, self.work = self.replica.caught_up(self.rules, request), None
-                if shared is not None and self._sealer.begin(request.roll):
-                    sealed = self._begin(shared)
-            case Proceed():
-                at = Round(self.replica.shared.iteration, messages.exchange_of(stamp))
-                sealed = self._proceed(work, request, at) if work else None
-            case Grids():
-                sealed = work.sealed.rest(request.steps) if work and work.sealed else None
-            case Introduce():
-                sealed, self.work = self._sealer.introduce(), None
-            case Meet():
-                sealed = b"" if self._sealer.meet(request.cards) else None
-            case Finish():
-                self._follow(self.rules.from_snapshot(request.snapshot))
-                sealed = b""
-            case _:
-                raise InputError(f"an agent takes no {type(request).__name__}")
-        kind = messages.REPLIES[type(request)]
-        return messages.pack(stamp, messages.OutOfSync() if sealed is None else kind(sealed))
-
+class Agent(Member[Exchanges]):
     def rehearse(self) -> None:
-        """Compile what an iteration runs, so that no deadline and no metric counts that."""
+        super().rehearse()
         rules, shared = self.rules, self.rules.initial
-        self._collector.rehearse(rules.behaviour(shared))
         batch, problem = made_up(rules, self._steps)
         if self._critic:
             copy(self._critic).learn(batch, 1)
@@ -127,34 +56,15 @@ class Agent:
             rules.algorithm.answer(state, shared, problem, shared.parameters)
         problem.measure(shared.parameters)
 
-    def save(self, iteration: int) -> Saved:
-        """Its state before this iteration, which an error may have cut short."""
-        if self._before and self._before[0] == iteration:
-            return self._before[1].save(iteration)
-        return {
-            "collector": self._collector.save(),
-            "critic": self._critic.save() if self._critic else {},
-            "state": trees.saved(self.state),
-            "replica": self.replica.save(),
-        }
-
-    def restore(self, saved: Saved) -> Iterator[str | None]:
-        """It pauses after each step that it replays, and says if the replay fails."""
-        if self._critic:
-            self._critic.restore(saved["critic"])
-        self.state = trees.restored(self.state, saved["state"])
-        self.replica = Replica.restored(self.rules, saved["replica"])
-        yield from self._collector.restore(saved.get("collector", {}))
-
     # A new batch.
 
     def _begin(self, shared: Shared[Any]) -> bytes:
-        self._remember(shared.iteration)
-        self._follow(shared)
+        assert not self.rules.learning.epsilon
         batch = self._sample(shared)
         steps = len(batch.rewards) if self.rules.learning.episodes else Nothing()
         episodes = Episodes(len(batch.returns), batch.returns.sum(), steps, batch.measures.ravel())
-        self.work = work = Work(self._valued(batch, shared), episodes)
+        work = Exchanges(episodes, len(batch.rewards), valuation=self._valued(batch, shared))
+        self.work = work
         summary = Summary(
             episodes,
             work.valuation.sizes if self.rules.learning.standardise else Nothing(),
@@ -175,21 +85,6 @@ class Agent:
             if len(episodes) >= wanted and steps >= self._min_steps:
                 break
         return Batch.joined(episodes)
-
-    def _remember(self, iteration: int) -> None:
-        past = copy(self)
-        past._collector, past._critic = copy(self._collector), copy(self._critic)
-        past._before = past.work = None
-        self._before = iteration, past
-
-    def _follow(self, shared: Shared[Any]) -> None:
-        """Drop what belongs to an earlier shared state."""
-        earlier, state = self.replica.shared, self.state
-        if shared.restarts != earlier.restarts:
-            state = state._replace(algorithm=self.rules.algorithm.restarted(state.algorithm))
-        if not all(map(np.array_equal, shared.normaliser, earlier.normaliser)):
-            state = state._replace(increments=Increments.none(len(shared.normaliser.mean)))
-        self.replica, self.state, self.work = Replica(shared), state, None
 
     def _valued(self, batch: Batch, shared: Shared[Any]) -> Valuation:
         batch = batch.normalised(self.rules.behaviour(shared))
@@ -216,7 +111,7 @@ class Agent:
 
     # The exchanges about it.
 
-    def _proceed(self, work: Work, request: Proceed, at: Round) -> bytes | None:
+    def _proceed(self, work: Exchanges, request: Proceed, at: Round) -> bytes | None:
         if request.critic:
             self.replica = replace(self.replica, fitting=(*self.replica.fitting, request.critic))
         if isinstance(request, Contribute):
@@ -227,7 +122,7 @@ class Agent:
             return self._measure(work, request, at)
         return self._seal(work, Nothing(), NOTHING, at, bool(request.critic)).payload
 
-    def _contribute(self, work: Work, request: Contribute, at: Round) -> bytes:
+    def _contribute(self, work: Exchanges, request: Contribute, at: Round) -> bytes:
         rules, shared, valuation = self.rules, self.replica.shared, work.valuation
         standard, batch = (
             Standard(request.centre, request.scale, request.log_change),
@@ -257,7 +152,7 @@ class Agent:
         work.term = self._seal_mean(work, term, rules.algorithm.uplink(at.iteration), at, request)
         return work.term.payload
 
-    def _answer(self, work: Work, request: Question, at: Round) -> bytes | None:
+    def _answer(self, work: Exchanges, request: Question, at: Round) -> bytes | None:
         if work.problem is None or work.term is None:
             return None
         rules, question = self.rules, self.rules.asked(request.payload, *at)
@@ -267,7 +162,7 @@ class Agent:
         work.answer = self._seal_mean(work, answer, rules.vector, at, request)
         return work.answer.payload
 
-    def _measure(self, work: Work, request: Probe, at: Round) -> bytes | None:
+    def _measure(self, work: Exchanges, request: Probe, at: Round) -> bytes | None:
         rules, shared = self.rules, self.replica.shared
         if request.broadcast and work.term is not None:
             broadcast, _, _ = rules.received(shared, request.broadcast)
@@ -284,13 +179,13 @@ class Agent:
         return self._seal_mean(work, work.trial, TRIAL, at, request).payload
 
     def _seal_mean(
-        self, work: Work, mean: T, layout: Layout[T], at: Round, request: Proceed
+        self, work: Exchanges, mean: T, layout: Layout[T], at: Round, request: Proceed
     ) -> Sealed[Reply[T]]:
         """A mean over the batch goes as its sum."""
         return self._seal(work, trees.scaled(mean, self._steps), layout, at, bool(request.critic))
 
     def _seal(
-        self, work: Work, term: T, layout: Layout[T], at: Round, fitting: bool
+        self, work: Exchanges, term: T, layout: Layout[T], at: Round, fitting: bool
     ) -> Sealed[Reply[T]]:
         """With the term for the critic's next stage, if its fit goes on."""
         rules, replica, stage = self.rules, self.replica, len(self.replica.fitting)

@@ -19,13 +19,16 @@ from fednpg.federation.messages import Probe, Proceed, Question
 from fednpg.federation.rules import Rules
 from fednpg.federation.step_size import Step
 from fednpg.federation.terms import TRIAL, Reply, Summary
+from fednpg.federation.vetting import Vetting
 
 T = TypeVar("T")
 
 
 class Dialogue:
-    def __init__(self, rules: Rules, shared: Shared[Any], cohort: Cohort) -> None:
-        self._rules, self._shared, self._cohort = rules, shared, cohort
+    def __init__(
+        self, rules: Rules, shared: Shared[Any], cohort: Cohort, vetting: Vetting | None
+    ) -> None:
+        self._rules, self._shared, self._cohort, self._vetting = rules, shared, cohort, vetting
         self._fitting = bool(rules.stages)
         self._unsent = b""  # the fit's latest message
         self.heard: tuple[bytes, ...] = ()  # its earlier ones, which the members hold
@@ -44,6 +47,16 @@ class Dialogue:
             self.stretch = steps / self._cohort.weight
         self._decide(total)
         return total
+
+    def released(self, sealed: Mapping[int, bytes]) -> Array:
+        """In place of a summary, under `--epsilon`."""
+        iteration = self._shared.iteration
+        layout = self._rules.algorithm.uplink(iteration)
+        return np.asarray(self._total(sealed, layout, Round(iteration, 0), None).sum.asked)
+
+    def tell(self, broadcast: bytes) -> None:
+        """In place of a probe, under `--epsilon`."""
+        self.pooled(lambda riding: Probe(riding, 0.0, broadcast), NOTHING)
 
     def pooled(
         self, request: Callable[[bytes], Proceed], layout: Layout[T], check: Check[T] | None = None
@@ -76,10 +89,15 @@ class Dialogue:
     def _total(
         self, sealed: Mapping[int, bytes], asked: Layout[T], at: Round, check: Check[T] | None
     ) -> Total[Reply[T]]:
-        layout = self._rules.reply(asked, len(self.heard) if self._fitting else None)
-        return self._cohort.total(
-            sealed, layout, at, lambda agents, reply: check(agents, reply.asked) if check else None
+        stage = len(self.heard) if self._fitting else None
+        total = self._cohort.total(
+            sealed,
+            self._rules.reply(asked, stage),
+            at,
+            lambda agents, reply: check(agents, reply.asked) if check else None,
         )
+        riding = NOTHING if stage is None else self._rules.stages[stage].uplink
+        return self._vetting.total(total, asked, riding) if self._vetting else total
 
     def _decide(self, total: Total[Reply[T]]) -> None:
         """The fit's next message."""

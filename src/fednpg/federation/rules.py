@@ -18,6 +18,7 @@ from fednpg.algorithms.base import Shared
 from fednpg.algorithms.catalogue import build
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Behaviour
+from fednpg.combinations import check_combination
 from fednpg.config import MAX_STEPS, Learning
 from fednpg.errors import InputError, require
 from fednpg.federation import moments
@@ -40,6 +41,7 @@ _BROADCAST, _QUESTION, _CRITIC = range(3)  # the server's messages, for the code
 
 class Rules:
     def __init__(self, learning: Learning, spaces: Spaces) -> None:
+        check_combination(learning)
         self.learning, self.spaces = learning, spaces
         self.network = network = PolicyNetwork.build(spaces, learning)
         self._most_steps = _checked_size(learning, network, spaces)

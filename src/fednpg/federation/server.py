@@ -2,53 +2,46 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from fednpg import trees
-from fednpg.aggregation.base import Garbled, Total
+from fednpg.aggregation.base import Garbled
+from fednpg.aggregation.layout import Nothing
 from fednpg.arrays import Saved
 from fednpg.config import Settings
-from fednpg.errors import InputError
-from fednpg.federation import moments, step_size
 from fednpg.federation.catch_up import CatchUp
 from fednpg.federation.cohort import OUT_OF_SYNC, Cohort, Incomplete, Traffic
+from fednpg.federation.deciding import Deciding, Seen
 from fednpg.federation.dialogue import Dialogue
 from fednpg.federation.enrolment import Enrolment
-from fednpg.federation.messages import Contribute, Finish, Update
+from fednpg.federation.messages import Finish, Update
 from fednpg.federation.rules import Rules
 from fednpg.federation.spoilers import GARBLED, MAX_STRIKES, Spoilers
 from fednpg.federation.step_size import Step
-from fednpg.federation.terms import Reply, Summary
 from fednpg.federation.transport import TooFewAgents, Transport
-from fednpg.learning.calibration import Sizes, Standard
-from fednpg.learning.moments import Increments, Moments
+from fednpg.federation.vetting import History, Vetting
+from fednpg.learning.moments import Moments
 from fednpg.policy.saved import Policy
 from fednpg.streams import Stream
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Outcome:
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Seen):
     iteration: int
-    participants: list[int]  # the agents whose reports were accepted
-    samples: int
-    episodes: int
-    mean_return: float | None
-    info: dict[str, float]
     step: Step
     left_out: dict[int, str]
     repaired: list[int]
     traffic: Traffic
-    agent_returns: dict[int, float | None]  # empty under masks
-    wild: list[int]  # the agents that observed a value far beyond the usual, or one of which did
+    distrusted: dict[int, str]  # under `--robust`, and why
 
 
 class ServerState(NamedTuple):
     algorithm: object
     moments: Moments
     restart_due: bool = False  # an agent was lost since the last update
+    history: History | Nothing = Nothing()  # under `--robust`
 
 
 class Server:
@@ -62,7 +55,8 @@ class Server:
                 self.shared, parameters=start.parameters, normaliser=start.normaliser
             )
         seen = Moments.behind(self.shared.normaliser, start.samples if start else 0.0)
-        self.state = ServerState(rules.algorithm.server_state, seen)
+        history = History.none(settings.agents) if settings.robust else Nothing()
+        self.state = ServerState(rules.algorithm.server_state, seen, False, history)
         self._catch_up = CatchUp(rules, from_seed=start is None)
         self._traffic = Traffic()  # with that of any attempts that did not count
         self._enrolment, self._spoilers = Enrolment(transport, settings.agents), Spoilers()
@@ -118,41 +112,38 @@ class Server:
         return Cohort(self._transport, self._rules, self.shared.iteration, drawn, self._traffic)
 
     def _attempt(self, cohort: Cohort) -> Outcome:
-        iteration, dialogue = self.shared.iteration, Dialogue(self._rules, self.shared, cohort)
+        shared, rules, (state, past, _, history) = self.shared, self._rules, self.state
+        vetting = Vetting(rules.learning, history) if isinstance(history, History) else None
+        dialogue = Dialogue(rules, shared, cohort, vetting)
+        deciding = Deciding(self._settings, rules, shared, cohort, dialogue)
         try:
             sealed, repaired = self._sample(cohort)
-            summary = dialogue.summary(sealed)
-            participants, samples = cohort.members, round(dialogue.stretch * cohort.weight)
-            broadcast, step = self._step(dialogue, summary.sum.asked, samples)
-            ending = dialogue.finish() if broadcast else b""
+            decide = deciding.privately if rules.learning.epsilon else deciding.openly
+            decision = decide(sealed, state, past)
         except (TooFewAgents, Incomplete, Garbled):
             self._lose(list(cohort.drawn))
             raise
         finally:
             self._enrolment.forget(cohort.lost)
+        broadcast, history = decision.broadcast, vetting.judged() if vetting else history
         self._lose(list(cohort.lost if broadcast else cohort.drawn))
 
         heard = (broadcast, *dialogue.heard) if broadcast else ()
-        normaliser = self._move_normaliser(summary.sum.asked)
-        update = Update(step.size, normaliser, bool(self.state.restart_due), ending, heard)
-        self._catch_up.record(iteration, update, cohort.members if broadcast else [])
-        self.shared = self._rules.advance(self.shared, update)
-        if update.restart:
-            self.state = ServerState(self._rules.algorithm.server_state, self.state.moments)
+        restart = bool(self.state.restart_due)
+        update = Update(decision.step.size, decision.normaliser, restart, decision.ending, heard)
+        self._catch_up.record(shared.iteration, update, cohort.members if broadcast else [])
+        self.shared = rules.advance(shared, update)
+        state = rules.algorithm.server_state if restart else decision.algorithm
+        self.state = ServerState(state, decision.moments, False, history)
         traffic, self._traffic = self._traffic, Traffic()
-        episodes = summary.sum.asked.episodes
         return Outcome(
-            iteration,
-            participants,
-            samples,
-            int(episodes.ended),
-            episodes.mean_return,
-            episodes.means(self._settings.measured),
-            step,
-            cohort.lost,
-            repaired,
-            traffic,
-            *_shown(summary, participants),
+            **vars(decision.seen),
+            iteration=shared.iteration,
+            step=decision.step,
+            left_out=cohort.lost,
+            repaired=repaired,
+            traffic=traffic,
+            distrusted=history.named() if isinstance(history, History) else {},
         )
 
     def _draw(self) -> list[int]:
@@ -180,42 +171,3 @@ class Server:
             self._lose(repaired)
             sealed |= cohort.deliver(self._catch_up.requests(self.shared, repaired, roll))
         return sealed, repaired
-
-    def _step(self, dialogue: Dialogue, summary: Summary, samples: int) -> tuple[bytes, Step]:
-        """The broadcast, and the step to take along its direction."""
-        rules, shared, sizes = self._rules, self.shared, summary.sizes
-        standard = Standard.of(sizes, samples) if isinstance(sizes, Sizes) else Standard()
-        sendable = [min(max(number, -1e38), 1e38) for number in (*standard, dialogue.stretch)]
-        terms = dialogue.pooled(
-            lambda riding: Contribute(riding, *sendable), rules.algorithm.uplink(shared.iteration)
-        )
-        state, proposal = rules.algorithm.combine(self.state.algorithm, shared, terms, dialogue.ask)
-        broadcast = rules.broadcast(shared, proposal.broadcast)
-        try:
-            rules.received(shared, broadcast)
-        except InputError:
-            return b"", Step(skipped="the direction is too large or not finite")
-        probe = partial(dialogue.probe, broadcast)
-        step = step_size.choose(self._settings, shared.iteration, proposal.curvature, probe)
-        self.state = self.state._replace(algorithm=state)
-        return broadcast, replace(step, metrics=proposal.metrics)
-
-    def _move_normaliser(self, summary: Summary) -> bytes:
-        if not isinstance(summary.increments, Increments):
-            return b""
-        normaliser, bits = self.shared.normaliser, moments.bits(self.shared.iteration)
-        seen = self.state.moments.extended(summary.increments, normaliser, bits)
-        self.state = self.state._replace(moments=seen)
-        return moments.encode(seen.mean, seen.spread, normaliser)
-
-
-def _shown(
-    total: Total[Reply[Summary]], agents: list[int]
-) -> tuple[dict[int, float | None], list[int]]:
-    def is_wild(reply: Reply[Summary]) -> bool:
-        return isinstance(seen := reply.asked.increments, Increments) and seen.wild > 0
-
-    return (
-        {agent: reply.asked.episodes.mean_return for agent, reply in total.terms.items()},
-        [agent for agent in agents if is_wild(total.terms.get(agent, total.sum))],
-    )

@@ -7,7 +7,7 @@ a message of the terms' mean, and everyone hears that message:
     then, three times,
     Descend    the gradient in the factors' eigenbasis, which gives one direction per layer
     Weigh      least squares over those directions and the last two steps, which gives a step
-    Try        the error at some multiples of that step, of which the best is taken
+    Try        the change of the error at some multiples of that step, of which the best is taken
 
 What is heard moves the state in arithmetic that is the same on every CPU.
 """
@@ -217,16 +217,16 @@ class Weigh(Stage[Array, Array]):
 
 class Try(Stage[Array, float]):
     def __init__(self) -> None:
-        self.uplink = Layout(np.asarray, (Slot(len(MULTIPLES), 64),))
+        self.uplink = Layout(np.asarray, (Slot(len(MULTIPLES) - 1, 64),))
         self.downlink = numbers(float, 32)
 
     def term(self, fit: Fit, lesson: "Lesson") -> Array:
         residuals = fit.residuals(lesson).astype(float)
         errors = lesson.squared_errors(fit.trials, fit.state.scale)
-        return np.array([min(residuals @ residuals, 1e30), *errors])
+        return np.asarray(errors - min(residuals @ residuals, 1e30))
 
     def decide(self, fit: Fit, mean: Array) -> float:
-        return MULTIPLES[int(mean.argmin())]
+        return MULTIPLES[int(np.append(0, mean).argmin())]
 
     def hear(self, fit: Fit, message: float) -> Fit:
         if not message:

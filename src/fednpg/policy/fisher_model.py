@@ -17,6 +17,9 @@ class GaussianStates:
     mean: Array
     root: Array  # of the covariance
 
+    def drawn(self, random: np.random.Generator) -> Array:
+        return self.mean + random.standard_normal((SYNTHETIC_STATES, len(self.mean))) @ self.root
+
     @cached_property
     def spectrum(self) -> Spectrum:
         """Of the first layer's A. It is known exactly, and a sample of a wide one is poor."""
@@ -28,9 +31,8 @@ def kronecker_basis(
     network: PolicyNetwork, parameters: Array, model: GaussianStates, random: np.random.Generator
 ) -> Basis:
     mlp, parameters = network.mlp("a Kronecker model"), parameters.astype(float)
-    states = model.mean + random.standard_normal((SYNTHETIC_STATES, len(model.mean))) @ model.root
     layers = mlp.unflatten(parameters)
-    *inputs, outputs = mlp.activations(layers, states)
+    *inputs, outputs = mlp.activations(layers, model.drawn(random))
     scores = mlp.backward(layers, inputs, _output_scores(network, parameters, outputs, random))
     rows = (np.column_stack([it, np.ones(len(it))]) / np.sqrt(len(it)) for it in inputs[1:])
     inner = [model.spectrum, *(Spectrum.of(it.T @ it) for it in rows)]

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fednpg.algorithms.catalogue import ALGORITHMS, Kind, found, kind_of, with_options
+from fednpg.algorithms.private_lean import PrivateLean
 from fednpg.arguments import merged
+from fednpg.combinations import PRIVATE_ALGORITHM, PRIVATE_EPISODES, check_combination
 from fednpg.config import CLASSES, NETWORKS, Settings, read_toml, validated
 from fednpg.errors import InputError, unknown
 from fednpg.importing import named
@@ -52,9 +54,13 @@ class Request:
         `tasks` is what the environments turned out to be, for those that no id names. It imports
         the classes that were named.
         """
-        classes = with_classes(self.chosen)
+        implied: dict[str, Any] = {}
+        if self.chosen.get("epsilon") is not None:
+            implied = {"algo": PRIVATE_ALGORITHM}
+            implied |= {} if "steps" in self.chosen else {"episodes": PRIVATE_EPISODES}
+        classes = with_classes(implied | self.chosen)
         kind = kind_of(classes["algo"])
-        values = dict(kind.defaults)
+        values = dict((PrivateLean if implied else kind).defaults)
         if self.preset is not None:
             tables, env = _read(self.preset), self.chosen.get("env")
             task = tables["env"].get(self._task(tasks))
@@ -64,7 +70,9 @@ class Request:
             values |= _for_algorithm(tables, kind)
             if task is not None:
                 values |= _for_algorithm({"algo": task.pop("algo", {}), "all": task}, kind)
-        return with_options(Settings, values | self.chosen | classes)
+        settings = with_options(Settings, values | implied | self.chosen | classes)
+        check_combination(settings)
+        return settings
 
     def shortfall(self, tasks: Tasks = ()) -> str | None:
         """Why the preset's settings for a task do not apply, if they do not."""

@@ -14,9 +14,9 @@ def settled(settings: Settings, discount: float, spaces: Spaces, served: bool = 
     unset = {
         "gamma": discount,
         "gae_lambda": 0.97 if spaces.action_map.groups else 0.95,
-        "critic": "own" if frugal or too_wide else "shared",
+        "critic": None if settings.epsilon else "own" if frugal or too_wide else "shared",
         "network": "cnn" if has_pictures(spaces.observation) and not kind.needs_layers else "mlp",
-        "secure": served,
+        "secure": served and not settings.robust,
     }
     return settings.model_copy(
         update={name: value for name, value in unset.items() if getattr(settings, name) is None}

@@ -44,6 +44,7 @@ def connect(
     info: str | Sequence[str] = (),
     min_steps: int = 64,
     min_sites: int = 2,
+    max_epsilon: float | None = None,
     log: str | Path | None = None,
     patience: float = math.inf,
 ) -> "Connected":
@@ -63,7 +64,8 @@ def connect(
     spaces = Spaces.from_description(
         Spaces(observation_space, action_space, action_masks).describe()
     )
-    limits = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
+    limits: dict[str, Any] = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
+    limits |= {"max_epsilon": max_epsilon}
     ours = terms.Terms.of(algo, network, info=validated(Settings, {"info": info}).info, **limits)
     first = load(init_policy, ours.network) if isinstance(init_policy, str | Path) else init_policy
     if first is not None and first.spaces != spaces:

@@ -70,6 +70,7 @@ class RunFolder:
         self.start = self.path / "start.safetensors"
         self.curve = self.path / "curve.png"
         self.sites = self.path / "sites.json"
+        self.guarantee = self.path / "privacy.json"
         self.tensorboard = self.path / "tensorboard"
 
     @classmethod
@@ -102,7 +103,7 @@ class RunFolder:
             raise InputError(
                 f"{self.path} already holds a run; choose another folder, or use fednpg resume"
             )
-        early = [self.record, self.start, self.checkpoint, self.private]
+        early = [self.record, self.guarantee, self.start, self.checkpoint, self.private]
         with suppress(InputError, OSError):
             self._record()
             early = []  # they are ours, from a start that was cut short before it had trained

@@ -35,6 +35,7 @@ def join(
     seed: int | None = None,
     min_steps: int = 64,
     min_sites: int = 2,
+    max_epsilon: float | None = None,
     log: str | Path | None = None,
     patience: float = 3600,
     ended: Callable[[Joined], None] | None = None,
@@ -52,6 +53,7 @@ def join(
         seed: Makes the site repeatable, so whoever knows or guesses it can replay the site.
         min_steps: The smallest batch to report on.
         min_sites: The smallest sum to add to. With 1, the server may read this site's terms.
+        max_epsilon: Take part only in a run whose `epsilon` is this or less.
         log: A file that gets a JSON line for each message sent.
         patience: Seconds to keep dialling a server that is down.
         ended: Called with the result, even if an error or Ctrl-C ends the site.
@@ -64,7 +66,8 @@ def join(
     wire.split_address(address)
     own = {"env_args": dict(env_args or {}), "wrapper": wrapper}
     settings = validated(Settings, own | {"agents": 1, "info": info})
-    limits = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
+    limits: dict[str, Any] = {"min_steps": min_steps, "min_sites": min_sites, "patience": patience}
+    limits |= {"max_epsilon": max_epsilon}
     terms = Terms.of(algo, network, seed=seed, info=settings.info, **limits)
     identity, (source,) = credentials.Credentials.read(certs), sources(settings, env)
     with ExitStack() as stack:

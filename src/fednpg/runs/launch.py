@@ -4,10 +4,11 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 from fednpg.collectors.environments import Source
 from fednpg.collectors.survey import Survey
-from fednpg.config import CLASSES, Settings, validated
+from fednpg.config import CLASSES, RESUMABLE, Settings, validated
 from fednpg.engines.base import Engine, common_spaces
 from fednpg.engines.local import LocalEngine
 from fednpg.errors import FedNPGError, InputError, require
@@ -26,6 +27,7 @@ from fednpg.runs.evaluation import Evaluator
 from fednpg.runs.fingerprint import fingerprint
 from fednpg.runs.fitting import check_memory
 from fednpg.runs.folder import Port, RunFolder, RunRecord
+from fednpg.runs.guarantee import write_guarantee
 from fednpg.runs.keeper import Keeper
 from fednpg.runs.loop import Callback, Loop, Run, reason_to_stop
 from fednpg.runs.metrics import Metrics, read_metrics
@@ -67,6 +69,7 @@ def begin(
         notes = {} if settings.env or isinstance(agents, Port) else _of_factories(agents, surveys)
         notes["source"] = source_digest(settings)
         folder.write_record(RunRecord.new(rules.network.size, serve=port, seals=seals, **notes))
+        write_guarantee(folder.guarantee, settings)
         if start is not None:
             start.write(folder.start)
         keeper = Keeper(folder, rules.learning, engine, server)
@@ -117,6 +120,8 @@ def carry_on(
 def _bring_up(
     stack: ExitStack, folder: RunFolder, settings: Settings, agents: Agents
 ) -> tuple[Engine, Evaluator | None]:
+    if settings.epsilon:
+        require("opendp", "privacy")
     if settings.tensorboard:
         require("tensorboardX", "tensorboard")
     engine: Engine
@@ -141,7 +146,8 @@ def _settled(
     spaces = common_spaces(surveys)
     if expected is not None and spaces != expected:
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
-    settings = settled(settings, max(survey.discount for survey in surveys), spaces, served)
+    discounts = [survey.discount for survey in surveys]
+    settings = settled(settings, (median if settings.robust else max)(discounts), spaces, served)
     rules = Rules(settings.learning, spaces)
     if settings.engine == "local" and not served:
         check_memory(settings, rules.network)
@@ -201,9 +207,10 @@ def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None
         now = getattr(settings, name, value)
         if name in CLASSES and value and now:
             now, value = class_name(now), class_name(value)
-        if value is not None and name != "secure" and now != value:
+        free = name == "secure" and not settings.epsilon  # the noise is made to fit it
+        if value is not None and not free and now != value:
             raise InputError(
-                f"{'the resume' if name in CLASSES else folder.config} changes {name}, "
+                f"{'the resume' if name in RESUMABLE else folder.config} changes {name}, "
                 f"but the checkpoint was made with {value}"
             )
     if settings.iterations < saved.done:

@@ -16,6 +16,7 @@ from fednpg.engines.base import Engine, announce
 from fednpg.errors import AgentError
 from fednpg.federation.server import Outcome, Server
 from fednpg.federation.transport import TooFewAgents
+from fednpg.federation.vetting import changes
 from fednpg.learning.moments import WILD
 from fednpg.policy.saved import Policy
 from fednpg.runs.evaluation import Evaluator, usual_trial
@@ -105,6 +106,10 @@ class Loop:
                 metrics = Metrics.after(previous, outcome, clock - before)
                 wild = _WILD + ", at one of these" * bool(self.settings.secure)
                 announce(dict.fromkeys(set(outcome.wild) - self._said_wild, wild))
+                announce(
+                    changes(dict(previous.distrusted if previous else ()), outcome.distrusted),
+                    self.engine.names,
+                )
                 self._said_wild |= set(outcome.wild)
                 try:
                     paused = time.perf_counter()

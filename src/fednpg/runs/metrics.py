@@ -36,6 +36,9 @@ class Metrics:
     agent_returns: tuple[float | None, ...] = ()  # in the order of `agents`; None under masks
     left_out: tuple[tuple[int, str], ...] = ()  # the agents that were lost or refused, and why
     repaired: tuple[int, ...] = ()  # the agents that were out of sync, and were sent θ whole
+    distrusted: tuple[
+        tuple[int, str], ...
+    ] = ()  # under --robust: the agents that count for nothing
     eval_return: float | None = None
     # The task's own measures: means over the episodes that ended with them, and in evaluation.
     info: dict[str, float] = field(default_factory=dict)
@@ -65,6 +68,7 @@ class Metrics:
             agent_returns=tuple(map(outcome.agent_returns.get, outcome.participants)),
             left_out=tuple(sorted(outcome.left_out.items())),
             repaired=tuple(outcome.repaired),
+            distrusted=tuple(outcome.distrusted.items()),
             info=outcome.info,
             algorithm=dict(outcome.step.metrics),
         )

@@ -18,6 +18,7 @@ from fednpg.policy.spaces import Spaces
 from fednpg.runs import trust
 from fednpg.runs.curve import draw_curve
 from fednpg.runs.folder import RunFolder, RunRecord
+from fednpg.runs.guarantee import write_guarantee
 from fednpg.runs.keeper import POLICY_SECONDS
 from fednpg.runs.metrics import Metrics, read_metrics
 from fednpg.runs.watchers import LOG_SECONDS
@@ -25,7 +26,7 @@ from fednpg.storage.files import as_path, check_replaceable
 
 if TYPE_CHECKING:
     from fednpg.algorithms.base import Shared
-    from fednpg.federation.agent import Agent, Work
+    from fednpg.federation.member import Member, Work
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class SiteRecord:
             folder.rewrite_metrics(self.joined.metrics)
             if folder.policy.exists():
                 self.joined.policy = StoredPolicy.read(folder.policy).policy(network)
-        self._agent: Agent | None = None
+        self._agent: Member[Any] | None = None
         self._work: Work | None = None  # the batch that has no line of metrics yet
         self._shared: Shared[Any] | None = None
         self._up = self._down = 0  # since the last line
@@ -72,7 +73,7 @@ class SiteRecord:
     def greeted(self, hello: bytes) -> None:
         self._tally("Hello", len(hello))
 
-    def replied(self, agent: "Agent", request: bytes, reply: bytes) -> None:
+    def replied(self, agent: "Member[Any]", request: bytes, reply: bytes) -> None:
         if agent.work is not self._work:
             self._log_batch()
         if agent is not self._agent:
@@ -92,16 +93,18 @@ class SiteRecord:
         if self._folder and self.joined.metrics:
             draw_curve(self.joined.metrics, self._folder.curve)
 
-    def _describe(self, agent: "Agent") -> None:
+    def _describe(self, agent: "Member[Any]") -> None:
         """As a run of one agent, which `evaluate`, `report` and `--config` can read."""
         if self._folder:
             learning = agent.rules.learning
             alone = {"agents": 1, "steps": learning.steps_of(agent.index), "secure": None}
+            alone |= {"robust": False, "honest": None}
             settings = validated(Settings, learning.values() | alone | self._own)
             seals = trust.seals_of_code(settings)
             self._folder.write_record(
                 RunRecord.new(agent.rules.network.size, site=True, seals=seals)
             )
+            write_guarantee(self._folder.guarantee, learning)
             self._folder.write_settings(settings)
 
     def _take_policy(self, wait: float) -> None:
@@ -132,7 +135,7 @@ class SiteRecord:
                 episodes=int(episodes.ended),
                 kl=work.trial.kl,
                 agents=(agent.index,),
-                env_steps=totals.env_steps + len(work.valuation.advantages),
+                env_steps=totals.env_steps + work.steps,
                 bytes_up=totals.bytes_up + self._up,
                 bytes_down=totals.bytes_down + self._down,
                 seconds=round(totals.seconds + self._clock - before, 4),

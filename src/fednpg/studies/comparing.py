@@ -144,6 +144,7 @@ class _Runs:
         source = self.made[agent]
         own = {"env": source.name, "env_args": source.arguments, "agent_env_args": ()}
         single = {"agents": 1, "steps": (run.steps_of(agent),), "secure": None, "min_agents": None}
+        single |= {"robust": False, "honest": None}
         return run.model_copy(update=own | single)
 
     def _sweep(self, name: str, runs: list[Settings], made: Sequence[Source]) -> Sequence[Path]:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from fednpg.collectors.answers import spaces_of
-from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.choice import chosen_collector
+from fednpg.collectors.environments import Source
 from fednpg.collectors.naming import Env
 from fednpg.config import Settings
-from fednpg.federation.agent import Agent
+from fednpg.federation.private_agent import member_for
 from fednpg.federation.rules import Rules
 from fednpg.federation.server import Outcome, Server
 from fednpg.federation.transport import Transport
@@ -16,20 +17,27 @@ Replies = dict[int, bytes]
 
 
 class Miniature(Transport):
-    def __init__(self, envs: Sequence[Callable[[], Env]], settings: Settings) -> None:
-        """The agents take the factories in turn."""
-        spaces = spaces_of(envs[0]())
+    def __init__(
+        self, envs: Sequence[Callable[[], Env]], settings: Settings, sharing: bool = False
+    ) -> None:
+        """The agents take the factories in turn.
+
+        Unless `sharing`, each has rules of its own, and so borrows no result from another's cache.
+        """
+        sources = [Source(envs[at % len(envs)], {}) for at in range(settings.agents)]
+        made = [source.make(settings.seed, at) for at, source in enumerate(sources)]
+        spaces = spaces_of(made[0])
         self.settings = settings = settled(settings, 0.99, spaces)
-        self.rules, seed = Rules(settings.learning, spaces), settings.seed
-        # Each has rules of its own, so that none borrows a result from another's cache.
+        learning, seed = settings.learning, settings.seed
+        self.rules = Rules(learning, spaces)
         self.agents = [
-            Agent(
-                index,
-                GymnasiumCollector(envs[index % len(envs)](), seed, index, settings.measured),
-                Rules(settings.learning, spaces),
+            member_for(learning)(
+                at,
+                chosen_collector(source, env, learning, seed, at, learning.measured),
+                self.rules if sharing else Rules(learning, spaces),
                 seed,
             )
-            for index in range(settings.agents)
+            for at, (source, env) in enumerate(zip(sources, made, strict=True))
         ]
         self.server = Server(settings, self.rules, self)
         self.tamper: Callable[[Replies], Replies] = lambda replies: replies

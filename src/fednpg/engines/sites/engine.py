@@ -40,10 +40,12 @@ class SitesEngine(Engine):
     def __init__(self, settings: Settings, address: str, certs: Path, roster: Path) -> None:
         """`roster` is the file that lists the sites' names, in the order of their agents."""
         self._settings, self._address, self._roster_file = settings, address, roster
-        self.minimum = settings.min_agents or settings.agents
+        # A liar must not stop a robust run by leaving.
+        most = settings.agents - (settings.agents - 1) // 3 * settings.robust
+        self.minimum = settings.min_agents or most
         credentials = Credentials.read(certs)
         self._hub, self._cards = Hub(credentials, settings.agents), Certified(credentials)
-        self._roster = _read_roster(roster)[: settings.agents]
+        self.names = self._roster = _read_roster(roster)[: settings.agents]
         self._rules: Rules  # set at the start
         self._asked: dict[int, Link] = {}  # the links of this iteration
         self._starting: set[int] = set()  # the agents with no reply since they were welcomed

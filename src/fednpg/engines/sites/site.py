@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from fednpg.collectors.base import Collector
 from fednpg.collectors.survey import Survey
@@ -17,7 +17,8 @@ from fednpg.engines.sites.credentials import Credentials
 from fednpg.engines.sites.dial import Connection, dial, tls_refusal
 from fednpg.engines.sites.terms import Terms, breach
 from fednpg.errors import AgentError, InputError, describe
-from fednpg.federation.agent import Agent
+from fednpg.federation.member import Member
+from fednpg.federation.private_agent import member_for
 from fednpg.federation.rules import Rules
 
 # From the settings, the agent's number, and the entries of `info` to report.
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 class Observer(Protocol):
     def greeted(self, hello: bytes) -> None: ...
 
-    def replied(self, agent: Agent, request: bytes, reply: bytes) -> None:
+    def replied(self, agent: Member[Any], request: bytes, reply: bytes) -> None:
         """Called before the reply is sent."""
 
 
@@ -52,11 +53,12 @@ class Site:
             discount=survey.discount,
             min_steps=terms.min_steps,
             min_sites=terms.min_sites,
+            max_epsilon=terms.max_epsilon,
             process=secrets.token_hex(16),
         )
         # These outlive a connection, so a site that returns keeps its critic and its episode.
         self._welcome: wire.Welcome | None = None
-        self.agent: Agent | None = None
+        self.agent: Member[Any] | None = None
         self._heard = time.monotonic()
 
     def run(self, address: str) -> None:
@@ -105,7 +107,7 @@ class Site:
         finally:
             self._heard = time.monotonic()
 
-    def _take_place(self, welcome: wire.Welcome) -> Agent:
+    def _take_place(self, welcome: wire.Welcome) -> Member[Any]:
         learning, terms, index = welcome.learning, self._terms, welcome.agent
         if why := breach(self._hello, welcome):
             raise InputError(why)
@@ -126,10 +128,13 @@ class Site:
                 )
             with explained("cannot make the environments", self._explain):
                 collector = self._collector(learning, index, measured)
-            self.agent = Agent(index, collector, rules, terms.seed, identity, terms.min_steps)
+            self.agent = member_for(learning)(
+                index, collector, rules, terms.seed, identity, terms.min_steps
+            )
             self.agent.rehearse()
             self._welcome = welcome
         manner = "under masks" if learning.secure else "with no masks"
+        manner += f", at ε = {learning.epsilon:g}" if learning.epsilon else ""
         log.info(
             "joined as agent %d of %d, with %s, %s", index, learning.agents, learning.algo, manner
         )

@@ -1,5 +1,6 @@
 """The terms on which a site takes part."""
 
+import math
 from typing import Any
 
 from pydantic import BaseModel, Field, SkipValidation
@@ -17,6 +18,7 @@ class Terms(BaseModel, frozen=True):
 
     min_steps: int = Field(64, ge=2, le=MAX_STEPS)
     min_sites: int = Field(2, ge=1, le=MAX_AGENTS)
+    max_epsilon: float | None = Field(None, gt=0, allow_inf_nan=False)
     seed: int | None = Field(None, ge=0)  # None keeps its episodes and actions secret
     info: tuple[str, ...] = ()  # the entries of `info` that it reports, if the server logs them
     patience: float = Field(3600, ge=0)  # seconds
@@ -57,6 +59,14 @@ def breach(hello: Hello, welcome: Welcome) -> str | None:
         return (
             f"the server asks for batches of {steps} steps, under this site's --min-steps of "
             f"{hello.min_steps}; a report on so few steps would give them away"
+        )
+    if hello.max_epsilon and not (learning.epsilon or math.inf) <= hello.max_epsilon:
+        has = f"has --epsilon {learning.epsilon:g}" if learning.epsilon else "adds no noise"
+        return f"the server's run {has}, and this site's --max-epsilon is {hello.max_epsilon:g}"
+    if hello.min_sites > 1 and learning.robust:
+        return (
+            "the server runs with --robust, and would read this site's terms; "
+            "to consent to that, join with --min-sites 1"
         )
     if hello.min_sites > 1 and not learning.secure:
         return (

@@ -58,6 +58,7 @@ class Hello(Greeting):
     discount: float = Field(ge=0, le=1)  # the γ that suits the site's time limit
     min_steps: int = Field(ge=2, le=MAX_STEPS)  # the smallest batch that it reports on
     min_sites: int = Field(ge=1, le=MAX_AGENTS)  # the smallest sum that it adds to
+    max_epsilon: float | None = Field(None, gt=0, allow_inf_nan=False)
     # Random, and the same each time that one process dials. It lets that process replace its own
     # broken connection, while a second process with the same certificate is refused.
     process: str = Field(max_length=64)

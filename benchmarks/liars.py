@@ -1,0 +1,102 @@
+"""Agents that lie, for a federation in one process. A lie is told as a term is sealed."""
+
+import numpy as np
+
+from fednpg import trees
+from fednpg.federation.terms import Reply, Summary, Trial
+from fednpg.learning.moments import Increments
+
+
+def each(change, tree):
+    leaves, structure = trees.flattened(tree)
+    return structure.unflatten([change(it) for it in leaves])
+
+
+def is_vector(leaf):
+    return np.size(leaf) >= 64
+
+
+def noise(reply, others, random):
+    """Every vector, the critic's too, is noise of three times its size."""
+
+    def noisy(leaf):
+        if not is_vector(leaf):
+            return leaf
+        return random.normal(0, 3 * np.sqrt(np.mean(np.square(leaf))), np.shape(leaf))
+
+    return (
+        reply._replace(critic=each(noisy, reply.critic)) if is_report(reply) else each(noisy, reply)
+    )
+
+
+def flipped_sign(reply, others, random):
+    """Of the algorithm's vectors alone, so that nothing else gives the agent away."""
+    if is_report(reply):
+        return reply
+    return reply._replace(asked=each(lambda it: -it if is_vector(it) else it, reply.asked))
+
+
+def huge_weight(reply, others, random):
+    """Every sum is that of a thousand batches."""
+    if not is_report(reply):
+        return trees.scaled(reply, 1000)
+    sizes = reply.asked.sizes
+    sizes = sizes._replace(advantages=1000 * sizes.advantages, squares=1000 * sizes.squares)
+    return Reply(reply.asked._replace(sizes=sizes), trees.scaled(reply.critic, 1000))
+
+
+def false_moments(reply, others, random):
+    """The states are said to lie far off, on a side that keeps changing."""
+    if not (is_report(reply) and isinstance(seen := reply.asked.increments, Increments)):
+        return reply
+    shift = 100 * random.choice([-1, 1], len(seen.first))
+    seen = seen._replace(first=seen.samples * shift, second=seen.samples * 2 * shift**2)
+    return reply._replace(asked=reply.asked._replace(increments=seen))
+
+
+def false_trials(reply, others, random):
+    """Every step is said to lose, and to go too far."""
+    if not isinstance(trial := reply.asked, Trial):
+        return reply
+    return reply._replace(asked=Trial(-5 * abs(trial.gain), 10 * trial.kl))
+
+
+def collusion(reply, others, random):
+    """A Little Is Enough (Baruch, Baruch and Goldberg, 2019): one deviation from the honest mean.
+
+    The liars know the honest terms, and each entry is shifted against that mean.
+    """
+    if is_report(reply):
+        return reply
+    columns = iter(zip(*(trees.leaves(it) for it in others), strict=True))
+
+    def shifted(leaf):
+        rows = next(columns)
+        if not is_vector(leaf):
+            return leaf
+        return (mean := np.mean(rows, axis=0)) - np.sign(mean) * np.std(rows, axis=0)
+
+    return each(shifted, reply)
+
+
+LIES = (noise, flipped_sign, huge_weight, false_moments, false_trials, collusion)
+
+
+def is_report(reply):
+    return isinstance(reply.asked, Summary)
+
+
+def corrupt(federation, lie, count):
+    """The last agents lie. They reply after the rest."""
+    honest, random, first = {}, np.random.default_rng(0), len(federation.agents) - count
+    for agent in federation.agents:
+
+        def seal(reply, layout, at, index=agent.index, inner=agent._sealer):
+            if index < first:
+                honest[index] = reply
+            else:
+                reply = lie(reply, list(honest.values()), random)
+            return type(inner).seal(inner, reply, layout, at)
+
+        object.__setattr__(agent._sealer, "seal", seal)
+    return federation

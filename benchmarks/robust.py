@@ -1,0 +1,69 @@
+"""3 liars of 10 under --robust, beside the 7 honest agents alone; and --robust with no liar.
+
+A score is the mean of five evaluations over a run's second half, with deterministic actions. All
+settings are the defaults. Name the tasks, or none for all:
+
+    python benchmarks/robust.py CartPole-v1 Hopper-v5 Pendulum-v1
+"""
+
+import sys
+from functools import partial
+from statistics import mean
+
+from fednpg.engines.process_setup import prepare_this_process
+
+prepare_this_process()
+
+import gymnasium as gym
+import liars
+from studies import SEEDS
+from tables import listed, merge_table
+
+from fednpg.collectors.episodes import Episode, play
+from fednpg.presets import resolve
+from fednpg.runs.evaluation import usual_trial
+from fednpg.studies.miniature import Miniature
+
+ITERATIONS = {"CartPole-v1": 30, "Hopper-v5": 120, "Pendulum-v1": 60}
+GRAVITIES = (4, 6, 8, 10, 12, 14)
+
+
+def run(env, envs, lie, episodes, **settings):
+    """The score, and who was distrusted at the end."""
+    federation, scores = Miniature(envs, resolve(settings), sharing=True), []
+    if lie:
+        liars.corrupt(federation, lie, 3)
+    for tenth in range(10):
+        last = federation.iterate(ITERATIONS[env] // 10)[-1]
+        for make in envs if tenth >= 5 else ():
+            played = play(usual_trial(federation.server.policy(), episodes), make())
+            scores += [it.total for it in played if isinstance(it, Episode)]
+    return mean(scores), sorted(last.distrusted)
+
+
+def row(env, case, envs, lie=None, episodes=3, **settings):
+    scores, named = zip(
+        *(run(env, envs, lie, episodes, seed=it, **settings) for it in SEEDS), strict=True
+    )
+    named = " / ".join(" ".join(map(str, it)) or "none" for it in named)
+    result = {"return": round(mean(scores)), "seeds": listed(scores), "distrusted": named}
+    merge_table("robust", [{"env": env, "case": case} | result], key=("env", "case"))
+
+
+def measure(env):
+    if env == "Pendulum-v1":
+        envs = [partial(gym.make, env, g=g) for g in GRAVITIES]
+        for case, robust in (("plain", False), ("robust", True)):
+            row(env, case, envs, agents=len(envs), steps=1024, delta=0.02, robust=robust)
+        return
+    envs = [partial(gym.make, env)]
+    row(env, "7 honest alone", envs, agents=7)
+    for lie in liars.LIES:
+        row(env, lie.__name__, envs, lie, agents=10, robust=True)
+        if env == "CartPole-v1":
+            row(env, f"{lie.__name__}, without --robust", envs, lie, agents=10)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ITERATIONS:
+        measure(name)

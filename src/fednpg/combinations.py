@@ -1,0 +1,64 @@
+"""Which of masks, noise, robustness, algorithms and critics go together."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fednpg.config import Learning
+from fednpg.errors import InputError
+
+PRIVATE_ALGORITHM = "fednpg-lean"
+PRIVATE_EPISODES = 32  # per agent and iteration, if nothing else is asked for
+ROBUST_AGENTS = range(3, 1001)  # every two terms are compared
+
+
+class Clash(NamedTuple):
+    holds: Callable[[Learning], object]
+    reason: str
+    nearest: str
+
+
+CLASHES = (
+    Clash(
+        lambda it: it.robust and it.secure,
+        "--robust must read each agent's terms, which masks hide",
+        "--robust --no-secure, with each site joining with --min-sites 1",
+    ),
+    Clash(
+        lambda it: it.robust and it.epsilon,
+        "--robust cannot tell a lie from the noise of --epsilon",
+        "one of the two alone",
+    ),
+    Clash(
+        lambda it: it.robust and it.agents not in ROBUST_AGENTS,
+        "--robust needs an honest majority, and compares every two agents",
+        "3 to 1,000 agents",
+    ),
+    Clash(
+        lambda it: it.epsilon and it.algo != PRIVATE_ALGORITHM,
+        "--epsilon needs each episode's term to depend on that episode alone, and in this "
+        "algorithm it depends on the whole batch",
+        f"--algo {PRIVATE_ALGORITHM}",
+    ),
+    Clash(
+        lambda it: it.epsilon and it.critic,
+        "--epsilon takes no critic: an own one would carry an episode into later terms, and the "
+        "shared one's exchanges would each need their own noise",
+        "to leave --critic out",
+    ),
+    Clash(
+        lambda it: it.epsilon and not it.episodes,
+        "--epsilon protects whole episodes, and a batch of steps cuts them",
+        f"--episodes {PRIVATE_EPISODES} in place of --steps",
+    ),
+    Clash(
+        lambda it: it.epsilon and it.info,
+        "--epsilon has no share of its budget for --info",
+        "to give --info to fednpg evaluate",
+    ),
+)
+
+
+def check_combination(learning: Learning) -> None:
+    for clash in CLASHES:
+        if clash.holds(learning):
+            raise InputError(f"{clash.reason}; the nearest that works is {clash.nearest}")
