@@ -20,9 +20,17 @@ from tables import listed, merge_table
 SEEDS = (0, 1, 2)
 EPISODES = range(10_000, 10_100)
 # Each task, its steps, our settings, and the peer's.
+OURS = {"agents": 2, "envs": 16, "thinning": 2}
+PEER = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-3, "ent_coef": 0.01}
+PICTURES = {"steps": 512, "delta": 0.01, "gamma": 0.98, "gae_lambda": 0.9, "cg_steps": 6}
 TASKS = {
-    "pictures": (outside.Breakout, 204_800, {}, {}),
-    "masks": (outside.Taxi, 204_800, {}, {}),
+    "pictures": (outside.Breakout, 204_800, OURS | PICTURES, PEER | {"threads": 2}),
+    "masks": (
+        outside.Taxi,
+        204_800,
+        OURS | {"steps": 2048, "delta_halflife": 5, "thinning": 4},
+        PEER,
+    ),
 }
 
 

@@ -4,12 +4,17 @@ Both learners have 8 environments of 512 steps, layers 64, 64, 10 CG steps and 1
 `shared` has the shared critic in place of those epochs.
 The peer keeps its larger, and so faster, critic minibatch of 128. Its vector environment and thread
 count are chosen by a first trial. The limit is a Gymnasium loop with random actions on every core.
+
+Give the `src` folder of another release, and its defaults take a turn too.
 """
 
+import os
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import median
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -21,7 +26,7 @@ from fednpg.engines.process_setup import cores
 ENVS = ("Swimmer-v4", "Hopper-v4", "Humanoid-v4")
 ROUNDS = 3
 STEPS = 512
-ITERATIONS = 23  # so that the timed ones hold a checkpoint
+ITERATIONS = 21  # so that the timed ones hold a checkpoint
 
 
 def bare_loop(env, seconds=2.0):
@@ -53,6 +58,11 @@ def peer_pace(env, processes, threads, iterations):
     return iterations * batch / seconds
 
 
+def released_pace(env, source):
+    with patch.dict(os.environ, PYTHONPATH=source):
+        return pace(trained(env, steps=STEPS, iterations=ITERATIONS))
+
+
 def measure(env, pool):
     setups = [(processes, threads) for processes in (False, True) for threads in {1, cores()}]
     processes, threads = max(setups, key=lambda setup: peer_pace(env, *setup, 1))
@@ -63,14 +73,14 @@ def measure(env, pool):
         "shared": lambda: pace(trained(env, steps=STEPS, iterations=ITERATIONS)),
         "lean": lambda: pace(trained(env, steps=STEPS, iterations=ITERATIONS, algo="fednpg-lean")),
     }
+    for source in sys.argv[1:]:
+        contenders["released"] = lambda source=source: released_pace(env, source)
     rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]
     middle = {name: median(one[name] for one in rounds) for name in contenders}
     return {
         "env": env,
         **{name: round(value) for name, value in middle.items()},
-        "admm_over_peer": round(middle["admm"] / middle["peer"], 2),
-        "admm_over_limit": round(middle["admm"] / middle["limit"], 2),
-        "lean_over_admm": round(middle["lean"] / middle["admm"], 2),
+        "shared_over_peer": round(middle["shared"] / middle["peer"], 2),
         "peer_setup": f"{'SubprocVecEnv' if processes else 'DummyVecEnv'} threads={threads}",
         **{f"{name}_rounds": listed(one[name] for one in rounds) for name in contenders},
     }

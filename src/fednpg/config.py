@@ -124,7 +124,7 @@ class Learning(Options):
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """λ of the advantages. Unset: 0.95, or 0.97 with discrete actions."""
     thinning: int = Field(1, ge=1, le=MAX_STEPS)
-    """Take only one sample in so many for the Fisher matrix and a shared critic's fit."""
+    """Take only one sample in so many for the Fisher matrix, the KL and a shared critic's fit."""
     bits: int = 32
     """Bits per number in the vectors that travel: 1 to 8, or 32 for no quantisation."""
     secure: bool | None = None

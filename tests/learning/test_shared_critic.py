@@ -72,6 +72,8 @@ def test_thinned_samples_stand_for_the_whole_batch():
     vector = ours.problem.gradient
     assert len(ours.valuation.lesson.states) == 512
     assert vector.tobytes() == theirs.problem.gradient.tobytes()
+    moved = ours.problem.parameters + 0.01 * vector
+    assert ours.problem.measure(moved) == pytest.approx(theirs.problem.measure(moved), rel=0.1)
     for one, other in (
         (ours.problem.fisher(vector), theirs.problem.fisher(vector)),
         (thin.server.shared.critic.factors[0], whole.server.shared.critic.factors[0]),

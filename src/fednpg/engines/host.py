@@ -1,8 +1,9 @@
 """The agents of one process, whichever engine started it."""
 
+import gc
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,18 @@ if TYPE_CHECKING:
 PIECE_SECONDS = 0.2
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports and compilation make many objects that last, which collections would only walk."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Host:
     def __init__(self) -> None:
         self._sources: dict[int, Source] = {}
@@ -51,9 +64,9 @@ class Host:
         return replace(survey, spaces=Spaces.from_description(survey.spaces.describe()))
 
     def start(self, agent: int, argument: tuple[Learning, Saved]) -> Piece:
-        # They load Numba and JAX, which `play` does without.
-        from fednpg.collectors.choice import chosen_collector
-        from fednpg.federation.private_agent import member_for
+        with _uncollected():  # they load Numba and JAX, which `play` does without
+            from fednpg.collectors.choice import chosen_collector
+            from fednpg.federation.private_agent import member_for
 
         (learning, saved), env = argument, self._envs[agent]
         self._rules = self._rules or Rules(learning, spaces_of(env))
@@ -63,7 +76,8 @@ class Host:
         self._agents[agent] = member_for(learning)(agent, collector, self._rules, learning.seed)
         if learning.steps_of(agent) not in self._rehearsed:
             self._rehearsed.add(learning.steps_of(agent))
-            self._agents[agent].rehearse()
+            with _uncollected():
+                self._agents[agent].rehearse()
         return self._paused(agent, self._agents[agent].restore(saved)) if saved else Piece([], True)
 
     def play(self, agent: int, argument: tuple[bytes, int, episodes.Trial]) -> Piece:

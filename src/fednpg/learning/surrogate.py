@@ -60,12 +60,16 @@ class Surrogate:
         weights = np.full(steps, 1 / (count or steps), "f")
         rows = self.inputs, legal, self.choices, advantages, weights
         self.samples = Samples(*map(self._padded, rows))
-        self._curved = self.samples  # those that the Fisher matrix is of
+        gradient, self.policy = self._slope(parameters, self.samples)
+        self.gradient = self._slowed(gradient)
+        # The samples that curvature is measured on, their policy, and what their gradient lacks.
+        self._curved, self._curved_policy, self._rest = self.samples, self.policy, None
         if thinning > 1:
             kept = thinned(steps, -(-self._length // thinning), random)
             thin = Samples._make(it[kept] for it in self.samples)
             self._curved = thin._replace(weights=np.full(len(kept), weights.sum() / len(kept), "f"))
-        self.gradient, self.policy = self._slope(parameters, self.samples)
+            partial_gradient, self._curved_policy = self._slope(parameters, self._curved)
+            self._rest = gradient - partial_gradient
 
     def gradient_at(self, parameters: Array, advantages: Array | None = None) -> Array:
         """mean(∇ log π_θ'(a | s) · Â) at any θ', and with other numbers in place of Â if given."""
@@ -73,7 +77,7 @@ class Surrogate:
         if given.shape != self.advantages.shape:
             raise ValueError(f"advantages have shape {given.shape}, not {self.advantages.shape}")
         samples = self.samples._replace(advantages=self._padded(given))
-        return self._slope(self._flat(parameters), samples)[0]
+        return self._slowed(self._slope(self._flat(parameters), samples)[0])
 
     def log_ratios(self, parameters: Array) -> Array:
         """log(π_θ' / π_θ) of each step's action."""
@@ -113,15 +117,22 @@ class Surrogate:
 
     def measure(self, parameters: Array) -> tuple[float, float]:
         """The surrogate's gain, and the mean KL, of moving to `parameters`."""
-        result = _measure(self.network, self._flat(parameters), self.policy, self.samples)
+        moved = self._flat(parameters)
+        result = _measure(self.network, moved, self._curved_policy, self._curved)
         gain, kl = np.asarray(result).tolist()
-        return gain, kl
+        # With this, the gain of thinned samples is the whole batch's to first order.
+        return gain + (
+            0 if self._rest is None else float(self._rest @ (moved - self.parameters))
+        ), kl
 
     def _slope(self, parameters: Array, samples: Samples) -> tuple[Array, Any]:
         gradient, policy = _gradient(self.network, parameters, samples)
-        gradient = np.array(gradient)
+        return np.asarray(gradient), policy
+
+    def _slowed(self, gradient: Array) -> Array:
+        gradient = gradient.copy()
         gradient[self.network.model.size :] *= self._std_rate
-        return gradient, policy
+        return gradient
 
     def _flat(self, vector: Array) -> Array:
         if np.shape(vector) != self.parameters.shape:

@@ -1,0 +1,207 @@
+"""Many environments, compiled ones and start-up. Run it on an idle machine.
+
+A pace is the median of three rounds, in which the contenders take turns. Name the parts, or none:
+
+    pip install rejax
+    python benchmarks/fast.py compiled vectors physics agents growth start
+"""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+from commands import pace, peak_megabytes, scratch, trained
+from tables import listed, write_table
+
+import fednpg
+from fednpg.collectors.mujoco_stepper import accelerated
+from fednpg.engines.process_setup import cores
+from fednpg.runs.metrics import recent_return
+
+ROUNDS = (0, 1, 2)  # and their seeds
+# Both learners take 16,384 samples an update from 256 environments, through layers of 64, 64.
+OURS = {"agents": 2, "envs": 128, "steps": 8192, "thinning": 16}
+PEER = {"num_envs": 256, "num_steps": 64, "num_minibatches": 16, "num_epochs": 2}
+PEER |= {"learning_rate": 5e-3}
+# The ids, the return that solves it, the updates, and each learner's own settings.
+COMPILED = (
+    ("phys2d/CartPole-v1", "CartPole-v1", 475, 40, {}, {}),
+    (
+        "phys2d/Pendulum-v0",
+        "Pendulum-v1",
+        -250,
+        60,
+        {"gamma": 0.95, "delta_halflife": 10},
+        {"gamma": 0.95},
+    ),
+)
+
+
+def run_ours(env, target, **settings):
+    """Steps a second, the seconds from the command to a solved task, and the last return."""
+    with scratch() as place:
+        began, process, solved = time.time(), place.start("train", env, out="run", **settings), None
+        while process.poll() is None:
+            if solved is None and (recent_return(place.metrics) or -np.inf) >= target:
+                solved = time.time() - began
+            time.sleep(0.05)
+        place.finish(process)
+        return pace(place.metrics), solved or np.inf, recent_return(place.metrics)
+
+
+def run_peer(name, target, updates, seed, settings):
+    job = json.dumps({"name": name, "seed": seed, "updates": updates, "settings": PEER | settings})
+    began, program = time.time(), Path(__file__).with_name("jax_peer.py")
+    output = subprocess.run([sys.executable, program, job], capture_output=True, check=True).stdout
+    ends, scores = json.loads(output).values()
+    solved = next((at for at, score in zip(ends, scores, strict=True) if score >= target), np.inf)
+    samples = PEER["num_envs"] * PEER["num_steps"]
+    return samples * (updates - 3) / (ends[-1] - ends[2]), solved - began, scores[-1]
+
+
+def summary(rounds, *names):
+    columns = dict(zip(names, zip(*rounds, strict=True), strict=True))
+    return {name: f"{median(it):.5g}" for name, it in columns.items()} | {
+        f"{name}_rounds": listed(it) for name, it in columns.items()
+    }
+
+
+def compiled():
+    for env, name, target, updates, ours, theirs in COMPILED:
+        rounds = [
+            (
+                run_ours(env, target, seed=seed, iterations=updates, **OURS | ours),
+                run_peer(name, target, updates, seed, theirs),
+            )
+            for seed in ROUNDS
+        ]
+        for who, own in zip(("fednpg", "rejax"), zip(*rounds, strict=True), strict=True):
+            yield {"env": name, "who": who} | summary(own, "pace", "solved_seconds", "return")
+
+
+def in_turn(env, cases):
+    """Each case's pace, and its training return at the end."""
+
+    def one(settings, seed):
+        metrics = trained(env, seed=seed, **settings)
+        return pace(metrics), recent_return(metrics)
+
+    rounds = [[one(settings, seed) for settings in cases.values()] for seed in ROUNDS]
+    for case, own in zip(cases, zip(*rounds, strict=True), strict=True):
+        yield {"env": env, "case": case} | summary(own, "pace", "return")
+
+
+def vectors():
+    sizes = {"8 × 512": {"iterations": 30}, "2 × 8,192, thinned": OURS | {"iterations": 15}}
+    cases = {
+        f"{name}, envs {envs}": it | {"envs": envs}
+        for name, it in sizes.items()
+        for envs in (1, 64)
+    }
+    return in_turn("CartPole-v1", cases)
+
+
+def agents():
+    cases = {
+        f"{n} × {4096 // n}": {"agents": n, "steps": 4096 // n, "iterations": 20} for n in (8, 64)
+    }
+    return in_turn("Hopper-v5", cases)
+
+
+def raw_steps(env, states, controls, seconds=1.5):
+    """`mj_step` alone from a policy's own states, with MuJoCo's profiling timer off as in ours."""
+    task = accelerated(gym.make(env)).unwrapped
+    steps, spent = 0, 0.0
+    while spent < seconds:
+        for state, episode in zip(states, controls, strict=True):
+            task.reset(seed=0)
+            task.set_state(*state)
+            began = time.perf_counter()
+            for control in episode:
+                task.data.ctrl[:] = control
+                mujoco.mj_step(task.model, task.data, task.frame_skip)
+            steps, spent = steps + len(episode), spent + time.perf_counter() - began
+    return steps / spent
+
+
+def played(env, policy):
+    """The starts and the controls of a few episodes."""
+    task, states, controls = gym.make(env), [], []
+    for seed in range(5):
+        (observation, _), over = task.reset(seed=seed), False
+        states.append((task.unwrapped.data.qpos.copy(), task.unwrapped.data.qvel.copy()))
+        controls.append([])
+        while not over:
+            controls[-1].append(policy.predict(observation, deterministic=False)[0])
+            observation, _, terminated, truncated, _ = task.step(controls[-1][-1])
+            over = terminated or truncated
+    return states, controls
+
+
+def physics():
+    cases = {"defaults": {}, "thinned": {"agents": 2, "steps": 2048, "thinning": 4}}
+    with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
+        for env in ("Swimmer-v5", "Hopper-v5", "Humanoid-v5"):
+            for case, settings in cases.items():
+                rounds = []
+                for seed in ROUNDS:
+                    with scratch() as place:
+                        place.finish(
+                            place.start(
+                                "train", env, out="run", iterations=12, seed=seed, **settings
+                            )
+                        )
+                        jobs = [
+                            [it] * cores()
+                            for it in (env, *played(env, fednpg.load(place.path / "run")))
+                        ]
+                        ours, raw = pace(place.metrics), sum(pool.map(raw_steps, *jobs))
+                        rounds.append((ours, raw, ours / raw, recent_return(place.metrics)))
+                yield {"env": env, "case": case} | summary(rounds, "pace", "raw", "share", "return")
+
+
+def growth():
+    """Each environment keeps its 64 steps."""
+    for env in ("CartPole-v1", "phys2d/CartPole-v1"):
+        for envs in (64, 640):
+            settings = {"agents": 2, "envs": envs, "steps": 64 * envs, "iterations": 6}
+            megabytes, metrics = peak_megabytes(env, **settings)
+            row = {"iteration_seconds": round(128 * envs / pace(metrics), 3)}
+            yield {"env": env, "envs": envs} | row | {"megabytes": round(megabytes)}
+
+
+def start():
+    def first_iteration(env):
+        with scratch() as place:
+            began, process = time.perf_counter(), place.start("train", env, out="run", iterations=2)
+            while not place.metrics and process.poll() is None:
+                time.sleep(0.02)
+            seconds = time.perf_counter() - began
+            place.finish(process)
+        return seconds
+
+    def helped(_):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "fednpg", "--help"], capture_output=True, check=True)
+        return time.perf_counter() - began
+
+    for measure, env in (
+        (helped, "--help"),
+        (first_iteration, "CartPole-v1"),
+        (first_iteration, "Hopper-v5"),
+    ):
+        _, *later = (measure(env) for _ in range(4))
+        yield {"command": env} | summary([[it] for it in later], "seconds")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("compiled", "vectors", "physics", "agents", "growth", "start"):
+        write_table(f"fast-{part}", list(globals()[part]()))
