@@ -7,6 +7,7 @@ A pace is the median of three rounds, in which the contenders take turns. Name t
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -23,23 +24,23 @@ from tables import listed, write_table
 
 import fednpg
 from fednpg.collectors.mujoco_stepper import accelerated
-from fednpg.engines.process_setup import cores
+from fednpg.engines.process_setup import agent_environment, cores
 from fednpg.runs.metrics import recent_return
 
 ROUNDS = (0, 1, 2)  # and their seeds
-# Both learners take 16,384 samples an update from 256 environments, through layers of 64, 64.
-OURS = {"agents": 2, "envs": 128, "steps": 8192, "thinning": 16}
-PEER = {"num_envs": 256, "num_steps": 64, "num_minibatches": 16, "num_epochs": 2}
+# Both learners take 65,536 samples an update from 1,024 environments, through layers of 64, 64.
+OURS = {"agents": 2, "envs": 512, "steps": 32768, "thinning": 64}
+PEER = {"num_envs": 1024, "num_steps": 64, "num_minibatches": 32, "num_epochs": 2}
 PEER |= {"learning_rate": 5e-3}
 # The ids, the return that solves it, the updates, and each learner's own settings.
 COMPILED = (
-    ("phys2d/CartPole-v1", "CartPole-v1", 475, 40, {}, {}),
+    ("phys2d/CartPole-v1", "CartPole-v1", 475, 30, {}, {}),
     (
         "phys2d/Pendulum-v0",
         "Pendulum-v1",
         -250,
-        60,
-        {"gamma": 0.95, "delta_halflife": 10},
+        45,
+        {"gamma": 0.95, "delta": 0.15, "delta_halflife": 5},
         {"gamma": 0.95},
     ),
 )
@@ -52,15 +53,18 @@ def run_ours(env, target, **settings):
         while process.poll() is None:
             if solved is None and (recent_return(place.metrics) or -np.inf) >= target:
                 solved = time.time() - began
-            time.sleep(0.05)
+            time.sleep(0.1)
         place.finish(process)
         return pace(place.metrics), solved or np.inf, recent_return(place.metrics)
 
 
 def run_peer(name, target, updates, seed, settings):
     job = json.dumps({"name": name, "seed": seed, "updates": updates, "settings": PEER | settings})
+    cache = {key: it for key, it in agent_environment().items() if "CACHE" in key}  # as ours has
     began, program = time.time(), Path(__file__).with_name("jax_peer.py")
-    output = subprocess.run([sys.executable, program, job], capture_output=True, check=True).stdout
+    output = subprocess.run(
+        [sys.executable, program, job], capture_output=True, check=True, env=os.environ | cache
+    ).stdout
     ends, scores = json.loads(output).values()
     solved = next((at for at, score in zip(ends, scores, strict=True) if score >= target), np.inf)
     samples = PEER["num_envs"] * PEER["num_steps"]
@@ -88,11 +92,11 @@ def compiled():
 
 
 def in_turn(env, cases):
-    """Each case's pace, and its training return at the end."""
+    """Each case's pace, and its last evaluation."""
 
     def one(settings, seed):
-        metrics = trained(env, seed=seed, **settings)
-        return pace(metrics), recent_return(metrics)
+        metrics = trained(env, seed=seed, eval_every=settings["iterations"], **settings)
+        return pace(metrics), metrics[-1].eval_return
 
     rounds = [[one(settings, seed) for settings in cases.values()] for seed in ROUNDS]
     for case, own in zip(cases, zip(*rounds, strict=True), strict=True):
@@ -100,7 +104,7 @@ def in_turn(env, cases):
 
 
 def vectors():
-    sizes = {"8 × 512": {"iterations": 30}, "2 × 8,192, thinned": OURS | {"iterations": 15}}
+    sizes = {"8 × 512": {"iterations": 30}, "2 × 32,768, thinned": OURS | {"iterations": 10}}
     cases = {
         f"{name}, envs {envs}": it | {"envs": envs}
         for name, it in sizes.items()

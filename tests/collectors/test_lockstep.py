@@ -58,7 +58,8 @@ def test_its_transitions_limits_and_final_observations_are_those_of_single_steps
         places = check_against_single_steps(batch)
         assert len(batch.rewards) == 120
         assert batch.observations[:, 1].max() == LIMIT - 1
-        assert 0 <= len(batch.returns) - len(places) < 4  # a few steps too many are dropped
+        # Three first episodes may go unlogged, and a few steps too many are dropped.
+        assert -3 * (iteration == 1) <= len(batch.returns) - len(places) < 4
         assert batch.measures[:, 0].tolist() == [0, len(batch.returns)]
         starts = batch.observations[batch.observations[:, 1] == 0, 0]
         assert len(set(starts)) == len(starts) > 15
@@ -103,6 +104,16 @@ def test_it_learns_under_masks_and_resumes_exactly(train, env, caplog):
     assert "not exact" not in caplog.text
     assert whole.metrics[-1].env_steps == 12 * 256
     assert fednpg.evaluate(whole.path, env=env).return_mean > 4
+
+
+@pytest.mark.parametrize("env", [JaxWalk, lambda: gym.wrappers.TimeLimit(Walk(), LIMIT)])
+def test_lanes_start_out_of_step_and_their_cut_episodes_are_not_logged(env):
+    collector, behaviour = collector_of(env, LIMIT, steps=LIMIT)
+    behaviour.network.model.matrices(behaviour.parameters)[-1][-1] = 0, 50, 0  # it stands still
+    first = collector.collect(behaviour, LIMIT * LIMIT, 1)
+    assert first.returns == pytest.approx([LIMIT * first.observations[0, 0]])
+    assert first.measures[1, 0] == 1
+    assert len(set(collector.collect(behaviour, LIMIT, 2).observations[:, 1])) >= LIMIT - 1
 
 
 def test_a_compiled_policy_with_pictures_is_the_one_that_learns():

@@ -49,5 +49,5 @@ def chosen_collector(
         return GymnasiumCollector(env, seed, agent, measured)
     elif spaces.masked or (vector := source.native(lanes, seed, agent)) is None:
         envs = [env, *(source.make(seed, agent, lane) for lane in range(1, lanes))]
-        vector = Copies([quickened(it, measured) for it in envs], spaces, measured)
+        vector = Copies([quickened(it, measured) for it in envs], spaces, time_limit(env), measured)
     return VectorCollector(vector, spaces, limit, seed, agent, measured)

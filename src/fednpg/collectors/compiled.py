@@ -16,7 +16,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from fednpg import trees
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Behaviour, Streams
-from fednpg.collectors.lockstep import Lockstep, Steps
+from fednpg.collectors.lockstep import Lockstep, Steps, head_starts
 from fednpg.errors import InputError
 from fednpg.policy.features import Features
 from fednpg.policy.network import PolicyNetwork
@@ -45,7 +45,7 @@ class CompiledCollector(Lockstep):
     ) -> None:
         """`functions` is the `FuncEnv`."""
         super().__init__(lanes, limit, seed, agent)
-        self._spaces = spaces
+        self._spaces, self._time_limit = spaces, time_limit
         self._lanes: Lanes | None = None
         rollout = _Rollout(functions, spaces, time_limit, measured)
         self._start, self._roll = jax.jit(rollout.start), jax.jit(rollout.run, static_argnums=0)
@@ -65,8 +65,10 @@ class CompiledCollector(Lockstep):
             else:
                 yield "the environment's state has changed its form, so new episodes start"
 
-    def _restart(self, random: np.random.Generator) -> None:
-        self._lanes = self._start(self._keys(random))
+    def _restart(self, random: np.random.Generator, staggered: bool) -> Array:
+        early = head_starts(self.lanes, self._time_limit) * staggered
+        self._lanes = self._start(self._keys(random))._replace(time=early.astype(np.int32))
+        return early
 
     def _keys(self, random: np.random.Generator, *shape: int) -> Array:
         """Drawn here, because splitting keys is slow in a compiled loop."""

@@ -1,5 +1,6 @@
 """Between one environment and a vector of them, in both directions."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from fednpg.arrays import Array
 from fednpg.collectors.answers import as_reward, masks_of, measures
+from fednpg.collectors.lockstep import head_starts
 from fednpg.collectors.naming import Env
 from fednpg.errors import InputError
 from fednpg.policy.spaces import Spaces
@@ -25,25 +27,43 @@ class _Lane(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.observation_space = Box(-np.inf, np.inf, (spaces.features,), np.float64)
         self._flatten, self._measured, self.masks = spaces.flatten, measured, masks_of(env)
+        self.left = math.inf  # steps, before this episode is cut
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.left = math.inf
         return self._flatten(self.env.reset(seed=seed)[0])[0], {}
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         found = measures(info, self._measured) if terminated or truncated else {}
-        row = self._flatten(observation)[0]
-        return row, as_reward(reward), bool(terminated), bool(truncated), found
+        row, self.left = self._flatten(observation)[0], self.left - 1
+        return row, as_reward(reward), bool(terminated), bool(truncated or not self.left), found
 
 
 class Copies(SyncVectorEnv):
     """Environments that step in turn. Its observations come flattened."""
 
-    def __init__(self, envs: Sequence[Env], spaces: Spaces, measured: Sequence[str | None]) -> None:
+    def __init__(
+        self,
+        envs: Sequence[Env],
+        spaces: Spaces,
+        time_limit: int | None,
+        measured: Sequence[str | None],
+    ) -> None:
         def lane(env: Env) -> Callable[[], Env]:
             return lambda: _Lane(env, spaces, measured)
 
         super().__init__([lane(it) for it in envs], copy=False)
+        self._time_limit = time_limit
+
+    def stagger(self) -> Array:
+        """Cut the episodes that have just begun. It gives how many steps early."""
+        lanes: Any = self.envs
+        for lane, early in zip(
+            lanes, starts := head_starts(len(lanes), self._time_limit), strict=True
+        ):
+            lane.left = self._time_limit - early if early else math.inf
+        return starts
 
     def close_extras(self, **_: Any) -> None:
         """The first is its owner's to close."""

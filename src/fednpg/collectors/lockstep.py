@@ -1,6 +1,8 @@
 """Batches from many environments that step together. Each is a *lane*.
 
-A batch lists one lane's steps after another's, and the last of each is cut.
+A batch lists one lane's steps after another's, and the last of each is cut. Lanes that all
+began together would show a batch only one stretch of an episode, and learning would forget the
+rest. So where it can be done, their first episodes are cut at different lengths, and not logged.
 """
 
 from abc import abstractmethod
@@ -41,11 +43,11 @@ class Lockstep(Collector):
     def __init__(self, lanes: int, limit: int, seed: int | None, agent: int) -> None:
         """`limit` is the most steps that an episode may have."""
         self.lanes, self._limit, self._seed, self._agent = lanes, limit, seed, agent
-        self._totals: Array | None = None  # of each lane's episode so far; None before a start
+        self._totals: Array | None = None  # of each lane's episode so far; NaN if it is cut early
 
     @abstractmethod
-    def _restart(self, random: np.random.Generator) -> None:
-        """Begin a new episode in every lane."""
+    def _restart(self, random: np.random.Generator, staggered: bool) -> Array:
+        """Begin a new episode in every lane. It gives how many steps early each will be cut."""
 
     @abstractmethod
     def _advance(self, behaviour: Behaviour, count: int, streams: Streams) -> Steps: ...
@@ -58,22 +60,23 @@ class Lockstep(Collector):
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
         streams, parts, missing = Streams.of(self._seed, self._agent, iteration), [], steps
         if self._totals is None or self._stale:
-            self._restart(streams.episodes)
-            self._totals = np.zeros(self.lanes)
+            self._totals = np.where(self._restart(streams.episodes, True), np.nan, 0)
         while missing > 0:
             parts.append(self._advance(behaviour, -(-missing // self.lanes), streams))
             missing -= int(parts[-1].real.sum())
         taken = Steps.joined(parts)
+        firsts = taken.over & (taken.over.cumsum(axis=0) == 1) & np.isnan(self._totals)
+        taken = taken._replace(measures=np.where(firsts[..., None], np.nan, taken.measures))
         returns, self._totals = _returns(taken, self._totals)
         kept = taken.real.copy()
         kept.flat[np.flatnonzero(kept)[steps:]] = False  # the last step can give a few too many
-        return _batch(taken, kept, returns, behaviour)
+        return _batch(taken, kept, returns[~np.isnan(returns)], behaviour)
 
     def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
         """Each lane's first. Those that end first are the short ones, and would be a bias."""
         streams = Streams.of(self._seed, self._agent, iteration)
         while True:
-            self._restart(streams.episodes)
+            self._restart(streams.episodes, False)
             parts, ended = list[Steps](), np.zeros(self.lanes, bool)
             while not ended.all():
                 if len(parts) * min(_ROUND, self._limit) >= self._limit:
@@ -87,6 +90,10 @@ class Lockstep(Collector):
 
     def save(self) -> Saved:
         return {} if self._totals is None else {"totals": self._totals}
+
+
+def head_starts(lanes: int, time_limit: int | None) -> Array:
+    return np.arange(lanes) * (time_limit or 0) // lanes
 
 
 def _returns(steps: Steps, totals: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from fednpg.collectors.acting import actor, rehearse
 from fednpg.collectors.answers import SEEDS, counted_answers, measures
 from fednpg.collectors.base import Behaviour, Streams
 from fednpg.collectors.gymnasium_env import NOT_REPLAYED
-from fednpg.collectors.lanes import Vector, autoreset, info_of, masks_of_lanes, rows_of
+from fednpg.collectors.lanes import Copies, Vector, autoreset, info_of, masks_of_lanes, rows_of
 from fednpg.collectors.lockstep import Lockstep, Steps
 from fednpg.collectors.randomness import GlobalState, seed_globals
 from fednpg.policy.spaces import Spaces
@@ -68,14 +68,18 @@ class VectorCollector(Lockstep):
     def _stale(self) -> bool:
         return self._length >= REPLAYED_EPISODES * self._limit
 
-    def _restart(self, random: np.random.Generator) -> None:
-        self._reset(int(random.integers(SEEDS - self.lanes)))  # each lane adds its number
+    def _restart(self, random: np.random.Generator, staggered: bool) -> Array:
+        seed = int(random.integers(SEEDS - self.lanes))  # each lane adds its number
+        return self._reset(seed, staggered)
 
-    def _reset(self, seed: int) -> None:
+    def _reset(self, seed: int, staggered: bool = True) -> Array:
         seed_globals(seed)
         self._rows = rows_of(self._vector, self._spaces, self._vector.reset(seed=seed)[0])
         self._first_seed, self._length, self._history = seed, 0, ()
         self._waiting, self._globals = np.zeros(self.lanes, bool), GlobalState.now()
+        if staggered and isinstance(self._vector, Copies):  # no other vector can end one lane
+            return self._vector.stagger()
+        return np.zeros(self.lanes)
 
     @counted_answers()
     def _advance(self, behaviour: Behaviour, count: int, streams: Streams) -> Steps:
