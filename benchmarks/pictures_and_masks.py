@@ -28,7 +28,7 @@ TASKS = {
     "masks": (
         outside.Taxi,
         204_800,
-        OURS | {"steps": 2048, "delta_halflife": 5, "thinning": 4},
+        OURS | {"steps": 2048, "delta_halflife": 10, "damping": 0.05},
         PEER,
     ),
 }

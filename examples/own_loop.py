@@ -3,7 +3,7 @@
 Make certificates, and then use three terminals:
 
 fednpg certs --out certs --host localhost north south
-fednpg serve --listen localhost:7070 --certs certs/server --agents 2 --gamma 0.9 --iterations 20
+fednpg serve --listen localhost:7070 --certs certs/server --agents 2 --gamma 0.8 --iterations 30
 python own_loop.py localhost:7070 certs/north
 python own_loop.py localhost:7070 certs/south
 """
@@ -25,8 +25,9 @@ with fednpg.connect(address, readings, valve, certs=certs, out=f"{certs}-policy"
     while site.running:
         (opening,) = site.act([level, demand])
         time.sleep(0.001)  # the plant's own pace
-        level = min(max(level + 0.2 * (opening - demand), 0), 2)
-        demand = min(max(demand + random.gauss(0, 0.05), 0.1), 0.9)
+        level = min(max(level + 0.5 * (opening - demand * level), 0), 2)
+        if random.random() < 0.05:
+            demand = random.uniform(0.1, 0.9)
         errors.append(abs(level - 1))
         shift_is_over = len(errors) % 200 == 0
         site.observe(-errors[-1], [level, demand], False, shift_is_over)

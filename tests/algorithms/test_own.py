@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from brought import Rich
 from checks import outcome
-from deployments import Deployment, says
+from deployments import Deployment
 from federations import Federation
 from momentum import Momentum
 from toys import SMALL, SMALL_FLAGS, Counter
@@ -21,6 +21,8 @@ from variance_reduced import VarianceReduced
 import fednpg
 from fednpg import InputError
 from fednpg.algorithms.admm import ADMM
+from fednpg.config import Learning
+from fednpg.engines.sites.terms import Terms
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -222,15 +224,29 @@ def test_the_digest_of_a_class_in_a_script_follows_its_code():
     assert first != digest(source.replace("= 0.5", "= 0.6") + "RATE = 1")
 
 
+@pytest.mark.parametrize(
+    ("asked", "held", "message"),
+    [
+        ({"algo": "absent:Momentum"}, {}, "no server makes a site import"),
+        ({"network": "absent:Linear"}, {}, "name it with --network"),
+        ({"algo": "absent:Other"}, {"algo": Momentum}, "but this site's is momentum:Momentum"),
+        ({}, {"algo": Momentum}, "the server's algo is 'fednpg-admm'"),
+    ],
+)
+def test_a_site_runs_only_the_classes_that_it_named(asked, held, message):
+    with pytest.raises(InputError, match=message):
+        Terms.of(held.get("algo"), None).with_own_code(Learning(**asked))
+
+
 @pytest.mark.slow
 def test_sites_name_the_code_themselves_and_train_as_one_machine(train, spawn, tmp_path):
     own = ["--algo=brought:Rich", "--network=brought:Linear"]
-    deployment = Deployment(tmp_path, spawn, "abc")
+    deployment = Deployment(tmp_path, spawn, "ab")
     server = deployment.serve(*own, "--iterations=3", "--rates=0.03")
-    sites = [deployment.join("a", *own, "--seed=0", "--out=home"), deployment.join("b", own[0])]
-    says(sites[1], "network is 'brought:Linear', and no server makes a site import")
-    assert sites.pop().wait(60) == 2
-    sites.append(deployment.join("b", *own, "--seed=0"))
+    sites = [
+        deployment.join("a", *own, "--seed=0", "--out=home"),
+        deployment.join("b", *own, "--seed=0"),
+    ]
     assert [it.wait(120) for it in (server, *sites)] == [0, 0, 0]
     local = train(algo=Rich, network="brought:Linear", iterations=3, rates=0.03, secure=True)
     for folder in (deployment.run, tmp_path / "home"):

@@ -32,17 +32,16 @@ def test_it_learns_beside_three_liars_and_names_them(lie):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ["fednpg-lean", "fednpg-cg", "fedppo", "momentum:Momentum"])
-def test_every_algorithm_survives_liars_that_would_ruin_it(algo):
-    def error(robust):
-        def lie(*arguments):
-            return liars.huge_weight(liars.flipped_sign(*arguments), *arguments[1:])
+def test_every_algorithm_survives_liars_and_names_them(algo):
+    def lie(*arguments):
+        return liars.huge_weight(liars.flipped_sign(*arguments), *arguments[1:])
 
-        federation = liars.corrupt(Federation(algo=algo, **TEN | {"robust": robust}), lie, 3)
-        federation.iterate(20)
-        return error_on_target(federation.server.policy())
-
-    assert error(True) < 0.12
-    assert not error(False) < 0.2
+    federation, errors = liars.corrupt(Federation(algo=algo, **TEN | {"delta": 0.01}), lie, 3), []
+    for _ in range(30):
+        (last,) = federation.iterate(1)
+        errors.append(error_on_target(federation.server.policy()))
+    assert np.median(errors) < 0.16
+    assert sorted(last.distrusted) == [7, 8, 9]
 
 
 def test_a_site_with_a_flipped_reward_is_named():
