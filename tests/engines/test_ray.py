@@ -68,12 +68,18 @@ def test_a_run_whose_head_has_gone_resumes_on_another_cluster_or_locally(
     assert caplog.text.count("goes on in local processes") == 1
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", [*ALGORITHMS, "momentum:Momentum"])
 def test_it_gives_the_local_engines_run(train, cluster, algo):
     # Wide enough that a broadcast goes through the object store.
     settings = {"algo": algo, "agents": 4, "participation": 0.75, "hidden": (32, 32)}
     remote = train(engine="ray", ray_address=cluster.address, **settings)
     assert outcome(remote.path) == outcome(train(**settings).path)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "lockstep_toys:JaxWalk"])
+def test_it_gives_the_local_run_with_many_environments(train, cluster, env):
+    remote = train(env, envs=4, engine="ray", ray_address=cluster.address)
+    assert outcome(remote.path) == outcome(train(env, envs=4).path)
 
 
 @pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])

@@ -217,6 +217,12 @@ def test_it_learns_and_states_its_guarantee(train):
         fednpg.resume(run.path, env=Target, secure=False, iterations=26)
 
 
+def test_a_policy_that_it_starts_from_keeps_its_normaliser(train):
+    first = train()
+    run = train(epsilon=1, episodes=2, init_policy=first.path)
+    assert all(map(np.array_equal, run.policy.normaliser, first.policy.normaliser))
+
+
 @pytest.mark.slow
 def test_a_site_enforces_its_own_limit_and_keeps_the_statement(spawn, tmp_path):
     deployment = Deployment(tmp_path, spawn, "ab")

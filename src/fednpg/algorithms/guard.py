@@ -104,13 +104,20 @@ class Guarded(AnyAlgorithm):
             try:
                 if not self.answers:
                     raise self._broken("combine calls ask, so give the class a method answer")
-                return ask(self._shaped("what combine asks", shared.parameters, vector))
+                return self._narrow(
+                    ask(self._shaped("what combine asks", shared.parameters, vector))
+                )
             except Exception as error:
                 self._passing = error
                 raise
 
         state, proposal = self._pair(
-            "combine", "(state, Proposal)", _copied(state), self._copy(shared), terms, asked
+            "combine",
+            "(state, Proposal)",
+            _copied(state),
+            self._copy(shared),
+            self._narrow(terms),
+            asked,
         )
         if not isinstance(proposal, Proposal):
             raise self._broken("combine must give (state, fednpg.Proposal(broadcast))")
@@ -128,6 +135,15 @@ class Guarded(AnyAlgorithm):
         finite = {key: it for key, it in metrics.items() if math.isfinite(it)}
         state = self._stored("server_state", self.server_state, state)
         return state, Proposal(broadcast, curvature, finite)
+
+    def _narrow(self, pooled: Pooled[Any]) -> Pooled[Any]:
+        """JAX has no float64 by default, and optax warns of each one. Our `combine` needs it."""
+        if type(self.inner).combine.__module__.startswith("fednpg."):
+            return pooled
+        arrays = (
+            np.asarray(it, np.float32 if np.ndim(it) else float) for it in trees.leaves(pooled.mean)
+        )
+        return replace(pooled, mean=trees.rebuilt(pooled.mean, arrays))
 
     def _layout(self, method: str, *arguments: int) -> Layout[Any]:
         if not isinstance(layout := self._call(method, *arguments), Layout):

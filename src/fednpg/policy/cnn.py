@@ -38,13 +38,16 @@ class Convolution(NamedTuple):
         (height, width, _), stride, reach = self.outputs, self.stride, self.side // self.stride
         count, rows, columns = len(pictures), height + reach - 1, width + reach - 1
         cut = pictures[:, : rows * stride, : columns * stride]
-        tiles = cut.reshape(count, rows, stride, columns, stride * self.inputs[2])
-        tiles = tiles.transpose(0, 1, 3, 2, 4).reshape(
-            count, rows, columns, stride**2 * self.inputs[2]
-        )
-        shifted = [tiles[:, i : i + height, j : j + width] for i, j in np.ndindex(reach, reach)]
-        windows = xp.concatenate(shifted, axis=-1).reshape(-1, len(layer.weights))
-        result: Array = xp.maximum(windows @ layer.weights + layer.bias, 0)
+        shifts = [np.s_[:, i : i + height, j : j + width] for i, j in np.ndindex(reach, reach)]
+        if stride == 1:
+            windows = xp.concatenate([cut[it] for it in shifts], axis=-1)
+            sums = windows.reshape(-1, len(layer.weights)) @ layer.weights
+        else:  # each tile meets every part of the kernel at once, and is never copied
+            tiles = cut.reshape(count, rows, stride, columns, stride * self.inputs[2])
+            kernel = layer.weights.reshape(len(shifts), stride, -1, self.channels)
+            parts = xp.tensordot(tiles, kernel, ((2, 4), (1, 2)))
+            sums = sum(parts[it][..., at, :] for at, it in enumerate(shifts))
+        result: Array = xp.maximum(sums + layer.bias, 0)
         return result.reshape(count, *self.outputs)
 
     def kernel(self, layer: Layer) -> Array:

@@ -56,7 +56,9 @@ def begin(
         surveys = engine.open(expected)
         settings = request.settings([survey.task for survey in surveys])
         if start is not None:
-            settings = validated(Settings, settings.values() | start.network.architecture)
+            # Under ε a normaliser moves only before a policy has learned to rely on it.
+            frozen = {"normalise": False} if settings.epsilon else {}
+            settings = validated(Settings, settings.values() | start.network.architecture | frozen)
         settings, rules = _settled(settings, surveys, expected, engine.remote)
         _warn_of_unused(request, settings, surveys, served=port is not None)
         engine.start(rules, {})

@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+from brought import Linear, Mixed
 from checks import logged, wait_until
 from deployments import Deployment, free_port
 from toys import Target, error_on_target
@@ -80,6 +81,19 @@ def test_a_program_with_its_own_loop_learns_and_ends_with_the_run(spawn, tmp_pat
     assert server.wait(30) == 0
     digests = {it.digest for it in (site.policy, *map(fednpg.load, (place["out"], deployment.run)))}
     assert (len(digests), error_on_target(site.policy) < 0.08) == (1, True)
+
+
+def test_it_acts_within_its_masks_with_a_network_of_its_own(spawn, tmp_path):
+    deployment, env = Deployment(tmp_path, spawn, "a"), Mixed()
+    server = deployment.serve("--agents=1", "--iterations=2", "--network=brought:Linear")
+    own = {"certs": deployment.certs / "a", "min_sites": 1, "network": Linear, "action_masks": True}
+    observation, _ = env.reset(seed=0)
+    with fednpg.connect(deployment.address, env.observation_space, env.action_space, **own) as site:
+        while site.running:
+            observation, reward, *_ = env.step(site.act(observation, env.action_masks()))
+            site.observe(reward, observation, False, False)
+    assert server.wait(60) == 0
+    assert fednpg.load(deployment.run, network=Linear).spaces.masked
 
 
 def test_it_keeps_acting_while_the_server_is_away_and_learns_when_that_is_back(spawn, tmp_path):
