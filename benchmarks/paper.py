@@ -20,9 +20,12 @@ from fednpg.studies.statistics import final_return
 TIER = "standard"
 
 
-def plan(task, names):
+def plan(task, names, seeds):
     tier = tiers.plan(TIER)
-    return {name: [it for it in tier[name] if it.env == task] for name in names or tier}
+    return {
+        name: [it for it in tier[name] if it.env == task and it.seed < seeds]
+        for name in names or tier
+    }
 
 
 def every_seed(records):
@@ -39,8 +42,8 @@ def every_seed(records):
     ]
 
 
-def make(task, names):
-    prefix, done = f"paper-{task.lower()}", carry_out(plan(task, names))
+def make(task, names, seeds):
+    prefix, done = f"paper-{task.lower()}", carry_out(plan(task, names, seeds))
     for name, records in done.items():
         if records and name != "uplink":  # its runs last one iteration
             write_table(f"{prefix}-{name}-seeds", every_seed(records))
@@ -55,4 +58,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("task")
     parser.add_argument("names", nargs="*", metavar="experiment")
+    parser.add_argument("--seeds", type=int, default=3)
     make(**vars(parser.parse_args()))
