@@ -16,8 +16,7 @@ import fednpg
 POLE = {"episodes": 16, "iterations": 30}
 TASKS = {
     "CartPole-v1": {1: {"episodes": 32, "envs": 32, "iterations": 30}},
-    # Without noise it is fednpg-lean as it stands, which needs fewer iterations.
-    "InvertedPendulum-v5": {1: POLE, 2: POLE, 4: POLE, None: POLE | {"iterations": 14}},
+    "InvertedPendulum-v5": dict.fromkeys((1, 2, 4, None), POLE),
 }
 
 if __name__ == "__main__":

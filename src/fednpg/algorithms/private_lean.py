@@ -32,9 +32,7 @@ SURVEY = 3  # the first iterations
 MOST_CORRELATED = 16  # features; with more, the model has only their variances
 REACH = 2.0  # of a measure: in units of its guessed spread, and in the logarithm of that
 _WEIGHTS = np.array([[2.0], [1.0]]) / (REACH * math.sqrt(20))  # which give the measures a norm of 1
-CUT = (
-    1.5  # times the usual norm; a lower cut would favour the many short gradients over the few long
-)
+CUT = 1.5  # times the usual norm; a lower cut would favour the many short gradients
 # The most that the norm of each of the three parts can be.
 _SURVEYING, _LEARNING = np.sqrt([0, 0.15, 0.85]), np.sqrt([0.7, 0.1, 0.2])
 
@@ -63,8 +61,8 @@ class PrivateLean(Lean):
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
         # With more, the noise would outweigh that of sampling.
-        affordable = learning.agents * (learning.episodes or 0)
-        affordable /= noise.deviation(learning, learning.agents) ** 2  # type: ignore[assignment]
+        episodes = learning.agents * (learning.episodes or 0)
+        affordable = episodes / noise.deviation(learning, learning.agents) ** 2
         self.kept = min(self.kept, max(FEWEST_COORDINATES, int(affordable)))
         self._tracked = (
             self.lower if self.features <= MOST_CORRELATED else np.eye(self.features, dtype=bool)

@@ -80,7 +80,9 @@ class Source:
     @property
     def _takes_a_count(self) -> bool:
         assert callable(self.recipe)
-        return "num_envs" in inspect.signature(self.recipe).parameters
+        with suppress(ValueError):  # a compiled extension's callable has no signature
+            return "num_envs" in inspect.signature(self.recipe).parameters
+        return False
 
     def _begin(self, seed: int | None, *indices: int) -> Arguments:
         seed_globals(int(Stream.CONSTRUCTION.generator(seed, *indices).integers(2**63)))
