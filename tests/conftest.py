@@ -19,6 +19,7 @@ TESTS = Path(__file__).parent
 prepare_this_process()
 # A shell starts background jobs with Ctrl-C ignored, and our commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as nohup ignores this
 # Most tests compile the same few small functions.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(TESTS.parent / ".jax_cache")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
