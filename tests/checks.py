@@ -29,3 +29,7 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return result
+
+
+def weights(policy):
+    return b"".join(it.tobytes() for it in (policy.parameters, *policy.normaliser))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import psutil
 import pytest
-from checks import logged, wait_until
+from checks import logged, wait_until, weights
 from deployments import free_port
 from toys import SMALL, Counter, Target
 
@@ -49,7 +49,7 @@ def test_a_server_and_its_sites_may_be_threads_of_one_process(tmp_path):
         joining = [pool.submit(fednpg.join, address, Target, certs=it, patience=60) for it in sites]
         spaces = Target.observation_space, Target.action_space
         run = fednpg.serve(address, server, out=tmp_path / "run", spaces=spaces, **SMALL)
-    assert [it.result().policy.digest for it in joining] == [run.policy.digest] * 2
+    assert [weights(it.result().policy) for it in joining] == [weights(run.policy)] * 2
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ import re
 import signal
 
 import pytest
-from checks import logged, outcome, wait_until
+from checks import logged, outcome, wait_until, weights
 
 import fednpg
 from fednpg.presets import resolve
@@ -106,7 +106,10 @@ def test_a_new_timeout_and_a_replaced_starting_policy_apply(command, train, tmp_
     (folder,) = sweep("2", 150)
     assert folder.read_settings().timeout == 150
     second.save(tmp_path / "start.safetensors")
-    assert [fednpg.load(it.start).digest for it in sweep("2", 150)] == [first.digest, second.digest]
+    assert [weights(fednpg.load(it.start)) for it in sweep("2", 150)] == [
+        weights(first),
+        weights(second),
+    ]
     assert len(grouped(find_records([tmp_path / "out"]))) == 2
 
 

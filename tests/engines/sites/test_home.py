@@ -5,7 +5,7 @@ import time
 
 import pytest
 from brought import Linear, Mixed
-from checks import logged, wait_until
+from checks import logged, wait_until, weights
 from deployments import Deployment, free_port
 from toys import Target, error_on_target
 
@@ -26,7 +26,7 @@ def test_a_site_keeps_the_final_policy_and_its_own_metrics(spawn, command, tmp_p
         deployment.join("b", "--env-arg=offset=1000", **scored),
     ]
     assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
-    assert fednpg.load(tmp_path / "home").digest == fednpg.load(deployment.run).digest
+    assert weights(fednpg.load(tmp_path / "home")) == weights(fednpg.load(deployment.run))
     own = logged(tmp_path / "home")
     assert [(it.iteration, it.episodes, it.env_steps) for it in own] == [
         (k, 8, 64 * k) for k in range(1, 6)
@@ -79,7 +79,9 @@ def test_a_program_with_its_own_loop_learns_and_ends_with_the_run(spawn, tmp_pat
     with fednpg.connect(deployment.address, *SPACES, **place) as site:
         run_plant(site, until=lambda: False)
     assert server.wait(30) == 0
-    digests = {it.digest for it in (site.policy, *map(fednpg.load, (place["out"], deployment.run)))}
+    digests = {
+        weights(it) for it in (site.policy, *map(fednpg.load, (place["out"], deployment.run)))
+    }
     assert (len(digests), error_on_target(site.policy) < 0.08) == (1, True)
 
 
