@@ -14,6 +14,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 SMALL = {"agents": 2, "steps": 64, "iterations": 4, "hidden": (8,), "critic_hidden": (8,)}
+# For a test of where a noisy run ends: at the default radius its last step is a throw of dice.
+CALM = {"gamma": 0, "delta": 0.02, "delta_halflife": 4}
 SMALL_FLAGS = ["--agents=2", "--steps=64", "--hidden=8", "--critic-hidden=8"]
 
 

@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 from checks import outcome
 from federations import Federation
-from toys import Counter, error_on_target
+from toys import CALM, Counter, error_on_target
 
 import fednpg
 from fednpg.algorithms.catalogue import ALGORITHMS
@@ -16,14 +16,14 @@ pytestmark = pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.slow
 @pytest.mark.parametrize("participation", [1, 0.5])
 def test_it_finds_a_known_continuous_optimum(train, algo, participation):
-    run = train(algo=algo, agents=4, iterations=80, participation=participation, gamma=0)
+    run = train(algo=algo, agents=4, iterations=80, participation=participation, **CALM)
     assert error_on_target(run.policy) < 0.06
     assert {len(metrics.agents) for metrics in run.metrics} == {4 * participation}
 
 
 @pytest.mark.slow
 def test_it_learns_through_the_codec_with_fewer_bytes(train, algo):
-    coarse = train(algo=algo, agents=4, iterations=80, bits=4, gamma=0)
+    coarse = train(algo=algo, agents=4, iterations=80, bits=4, **CALM)
     exact = train(algo=algo, agents=4, bits=32)
     assert error_on_target(coarse.policy) < 0.1
     assert coarse.metrics[3].bytes_total < exact.metrics[3].bytes_total / 2

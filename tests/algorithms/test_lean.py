@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from federations import Federation
-from toys import error_on_target
+from toys import CALM, error_on_target
 
 LEAN = {"algo": "fednpg-lean", "hidden": (64, 64), "agents": 4, "gamma": 0, "critic": "own"}
 
@@ -43,7 +43,7 @@ def test_an_agent_whose_arithmetic_differs_in_the_last_bits_costs_few_bytes(monk
         values, vectors = eigh(jitter(matrix))
         return jitter(values), jitter(vectors) * random.choice([-1, 1], len(values))
 
-    same, mixed = (Federation(**LEAN | {"critic": critic}) for _ in range(2))
+    same, mixed = (Federation(**LEAN | CALM | {"critic": critic}) for _ in range(2))
     handle = mixed.agents[1].handle
 
     def on_another_cpu(request):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from checks import logged, outcome
 from federations import Federation
-from toys import SMALL_FLAGS, Counter, Halved, Target, error_on_target
+from toys import CALM, SMALL_FLAGS, Counter, Halved, Target, error_on_target
 
 import fednpg
 from fednpg import InputError
@@ -245,7 +245,7 @@ class Uneven(Target):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_whole_episodes_learn(algo):
     critic = "own" if algo in ("fedppo", "fednpg-cg") else "shared"
-    federation = Federation(Uneven, algo=algo, episodes=14, gamma=0, critic=critic, ppo_lr=0.003)
+    federation = Federation(Uneven, algo=algo, episodes=14, critic=critic, ppo_lr=0.003, **CALM)
     results = federation.iterate(30)
     assert {it.episodes for it in results} == {28}
     assert results[-1].samples == sum(len(it.work.problem.inputs) for it in federation.agents)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from checks import outcome
 from federations import Federation
-from toys import error_on_target
+from toys import CALM, error_on_target
 
 import fednpg
 from fednpg.algorithms.catalogue import ALGORITHMS
@@ -47,7 +47,7 @@ def test_it_takes_the_plain_steps_and_shows_no_agents_return(algo):
 
 @pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])
 def test_it_learns_at_three_bits_with_some_agents_drawn(algo):
-    federation = Federation(algo=algo, agents=4, participation=0.75, bits=3, gamma=0, secure=True)
+    federation = Federation(algo=algo, agents=4, participation=0.75, bits=3, secure=True, **CALM)
     federation.iterate(50)
     assert error_on_target(federation.server.policy()) < 0.08
 
