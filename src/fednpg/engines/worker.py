@@ -1,5 +1,6 @@
 """The main loop of a local worker process."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -36,8 +37,14 @@ class _Interruptible:
             raise KeyboardInterrupt
 
 
+def _unraisable(error: Any) -> None:
+    """An interrupt can land in JAX's hook for collections. The call in hand then just finishes."""
+    if error.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(error)
+
+
 def main(connection: Connection) -> None:
-    sys.stdout = sys.stderr
+    sys.stdout, sys.unraisablehook = sys.stderr, _unraisable
 
     from fednpg.engines.host import Host
 
@@ -47,5 +54,7 @@ def main(connection: Connection) -> None:
             method, arguments = connection.recv()
             for agent, argument in arguments.items():
                 connection.send(call(method, agent, argument))
+            if method == "start":
+                gc.freeze()  # or each full collection would pause to walk all that was imported
     except (EOFError, ConnectionError):
         return
