@@ -67,6 +67,7 @@ class PrivateLean(Lean):
         self._tracked = (
             self.lower if self.features <= MOST_CORRELATED else np.eye(self.features, dtype=bool)
         )
+        self._full_trace = learning.model_copy(update={"gae_lambda": 1.0})
         guesses = np.array([[0.0, 50.0, 0.0, 0.0], [10.0, 50.0, 10.0, 4.0]])
         self.carried = Guesses(*self.carried, guesses)  # type: ignore[assignment]
 
@@ -102,8 +103,7 @@ class PrivateLean(Lean):
         norm = float(np.linalg.norm(gradient))
         log_norm = np.log(norm) + np.log(largest) if norm else centres[3]
         gradient *= np.exp(min(0, log_norm - centres[3] - np.log(CUT))) / (norm or 1)
-        full = self.learning.model_copy(update={"gae_lambda": 1.0})
-        value = centres[2] + advantages(episode, values, after, full).mean()
+        value = centres[2] + advantages(episode, values, after, self._full_trace).mean()
         gaps = (np.array([episode.rewards.sum(), steps, value, log_norm]) - centres) / spreads
         measures = np.array([gaps, np.log(np.abs(gaps) + 1e-9)]).clip(-REACH, REACH) * _WEIGHTS
         if surveying := self._surveys(shared.iteration):

@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fednpg.arguments import Arguments, merged, redacted
 from fednpg.collectors import naming
+from fednpg.collectors.answers import layers
 from fednpg.collectors.functional import is_functional, stepped
 from fednpg.collectors.lanes import FirstLane, Vector
 from fednpg.collectors.naming import Env, EnvLike, Origin, Recipe
@@ -139,10 +140,9 @@ def stored_names(made: Sequence[Source]) -> str | tuple[str, ...] | None:
 def time_limit(env: Env) -> int | None:
     """The most steps that an episode can have, whether an id or a wrapper sets that."""
     limits = [env.unwrapped.spec.max_episode_steps] if env.unwrapped.spec else []
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
+    limits += [
+        it._max_episode_steps for it in layers(env) if isinstance(it, gym.wrappers.TimeLimit)
+    ]
     return min(filter(None, limits), default=None)
 
 

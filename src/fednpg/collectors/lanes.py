@@ -79,7 +79,7 @@ class FirstLane(gym.Env[Any, Any]):
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         if _has_masks(vector):
-            self.action_masks = lambda: self._masks()[0]
+            self.action_masks = lambda: _own_masks(vector)[0]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self._first(self.vector.reset(seed=seed)[0]), {}
@@ -106,13 +106,10 @@ class FirstLane(gym.Env[Any, Any]):
     def _first(self, observations: Any) -> Any:
         return next(iter(iterate(self.vector.observation_space, observations)))
 
-    def _masks(self) -> Any:
-        return _own_masks(self.vector)
-
     def _first_legal(self) -> list[Any]:
         """An action for each of the other lanes."""
         spaces, count = Spaces(self.observation_space, self.action_space), self.vector.num_envs
-        mapping, masks = spaces.action_map, np.reshape(self._masks(), (count, -1))
+        mapping, masks = spaces.action_map, np.reshape(_own_masks(self.vector), (count, -1))
         picks = [it.argmax(axis=1) for it in np.hsplit(masks, np.cumsum(mapping.groups)[:-1])]
         draws = np.zeros((count, len(mapping.centre) - len(picks)))
         return list(map(spaces.as_action, mapping(np.column_stack([draws, *picks]))[1:]))
