@@ -1,7 +1,7 @@
 """The fednpg command, with a site that misbehaves or is watched. The first argument says how.
 
 die:KIND:K    it is killed by a request of that kind in iteration K
-drop          every third iteration it hangs up, each time one exchange later
+drop          it hangs up once at each kind of reply, each time after three reports
 late:S        from iteration 3 on, each report takes S seconds
 rubbish       from iteration 3 on, its reports have the right size and random content
 watch:FILE    it writes each part of a mask, and each batch's cohort, to the file
@@ -53,10 +53,9 @@ def odd_send(stream, reply):
     stream.reports = getattr(stream, "reports", 0) + (
         reply[3] == messages.KINDS.index(messages.Report)
     )
-    stream.since = getattr(stream, "since", 0) + (stream.reports >= 3)
-    if stream.since == 1 + len(dropped):
-        dropped.append(reply)
-        print("dropped at", messages.kind(reply).__name__, file=sys.stderr, flush=True)
+    if stream.reports >= 3 and (kind := messages.kind(reply).__name__) not in dropped:
+        dropped.append(kind)
+        print("dropped at", kind, file=sys.stderr, flush=True)
         raise ConnectionError
     send(stream, reply)
 

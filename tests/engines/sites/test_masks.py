@@ -99,14 +99,14 @@ def test_no_mask_and_no_batch_serves_twice(spawn, tmp_path):
 @pytest.mark.parametrize(
     ("odd", "why", "attempts"),
     [
-        ("late:1.5", "failed 3 attempts in a row", 3),
+        ("late:4", "failed 3 attempts in a row", 3),
         ("rubbish", "are rubbish", 4),
         ("die:Grids:3", "left", 1),
     ],
 )
 def test_a_bad_site_costs_the_others_a_few_attempts(spawn, tmp_path, odd, why, attempts):
     deployment = Deployment(tmp_path, spawn)
-    server = deployment.serve("--timeout=1", *ENDLESS)
+    server = deployment.serve("--timeout=3", *ENDLESS)
     deployment.join("c", odd=odd)
     says(server, "site 'c' joined")
     for name in "ab":
@@ -123,14 +123,13 @@ def test_a_bad_site_costs_the_others_a_few_attempts(spawn, tmp_path, odd, why, a
 def test_a_site_may_hang_up_at_every_exchange_in_turn(spawn, tmp_path):
     deployment = Deployment(tmp_path, spawn)
     server = deployment.serve("--critic=own", *ENDLESS)
-    sites = [deployment.join(name, SLOWLY, odd="drop" if name == "c" else None) for name in "cab"]
-    says(sites[0], "dropped at Measure")
-    deployment.next_iteration(lambda it: len(it.agents) == 3)
-    dropped = [
-        line.split()[-1] for line in sites[0].log.read_text().splitlines() if "dropped" in line
-    ]
-    assert set(dropped) == {"Report", "Contribution", "Vectors", "Answer", "Measure"}
-    assert server.log.read_text().count("a masked sum failed") <= len(dropped) + 1
+    site, *_ = [deployment.join(it, SLOWLY, odd="drop" if it == "c" else None) for it in "cab"]
+    kinds = "Report", "Contribution", "Vectors", "Answer", "Measure"
+    for kind in kinds:
+        says(site, f"dropped at {kind}")
+    deployment.next_iteration(lambda it: len(it.agents) == 3 and not it.skipped)
+    failures = server.log.read_text().count("a masked sum failed")
+    assert 0 < failures <= site.log.read_text().count("dropped at") + 1
 
 
 @pytest.mark.slow
