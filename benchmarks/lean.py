@@ -6,7 +6,7 @@ the two are compared at its own final return. On Humanoid the return is at least
 baseline stops short of that, its whole run is counted, and a factor is a lower bound.
 Name the tables to make, or none for all:
 
-    python benchmarks/lean.py tasks half ablation humanoid
+    python benchmarks/lean.py tasks against-fedppo half ablation humanoid
 """
 
 import sys
@@ -24,12 +24,8 @@ ADMM, PPO = "fednpg-admm", "fedppo, 1 bit"
 # With own critics, which cost no bytes, and the settings that were tuned for that.
 OWN = {"critic": "own", "mean_gradient": False}
 BASELINE = OWN | {"gae_lambda": 0.9, "delta": 0.04, "rho": 0.1, "damping": 0.03, "std_rate": 0.3}
-METHODS = {
-    ADMM: BASELINE,
-    "fednpg-lean": LEAN,
-    # At this length it has spent more bytes than a whole run of fednpg-lean.
-    PPO: {"algo": "fedppo", "critic": "own", "bits": 1, "eta": 2, "iterations": 100},
-}
+# At this length it has spent more bytes than a whole run of fednpg-lean.
+FEDPPO = {"algo": "fedppo", "critic": "own", "bits": 1, "eta": 2, "iterations": 100}
 LEAST_TARGET = {"Humanoid-v5": 3000}
 # It learns Ant slowly, so it gets the best setting that we know for it.
 TUNED = {("Ant-v5", ADMM): {"log_std": -1.5}}
@@ -44,7 +40,8 @@ ABLATION = {
     "fednpg-lean, no momentum": SHORT | LEAN | {"momentum": 0},
 }
 TABLES = {
-    "tasks": (TASKS, METHODS),
+    "tasks": (TASKS, {ADMM: BASELINE, "fednpg-lean": LEAN}),
+    "against-fedppo": (TASKS, {PPO: FEDPPO, "fednpg-lean": LEAN}),
     "half": (["Hopper-v5", "HalfCheetah-v5"], {ADMM: BASELINE | HALF, "fednpg-lean": LEAN | HALF}),
     # On HalfCheetah, which of two gaits a seed falls into would hide every other difference.
     "ablation": (["Hopper-v5"], ABLATION),
@@ -101,17 +98,16 @@ def draw(name, records, envs, axes=("bytes", "iterations")):
 
 
 def make(table):
-    records = carry_out(plan(table))
+    """A table's first method is its baseline."""
+    records, (baseline, *_) = carry_out(plan(table)), TABLES[table][1]
     rows = [
-        {"env": env, "method": method} | row(seeds, records[env, ADMM])
+        {"env": env, "method": method} | row(seeds, records[env, baseline])
         for (env, method), seeds in records.items()
     ]
     write_table(f"lean-{table}", rows)
     if table in ("tasks", "humanoid"):
         draw(f"lean-{table}", records, TABLES[table][0])
     if table == "tasks":
-        against = [{"env": e} | row(records[e, "fednpg-lean"], records[e, PPO]) for e in TASKS]
-        write_table("lean-against-fedppo", against)
         draw("headline", records, ["Hopper-v5", "HalfCheetah-v5"], ["bytes"])
 
 

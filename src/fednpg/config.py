@@ -111,8 +111,8 @@ class Learning(Options):
     """The activation of the hidden layers, in the policy and the critics."""
     squash: bool = False
     """Put a tanh on the mean of a Gaussian policy."""
-    log_std: float = Field(-0.5, ge=-10, le=3)
-    """A Gaussian policy's initial log standard deviation, with actions scaled to [-1, 1]."""
+    log_std: float | None = Field(None, ge=-10, le=3)
+    """The initial log standard deviation, with actions scaled to [-1, 1]. Unset: -0.5 to -1."""
     std_rate: float = Field(0.7, ge=0, le=1)
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
     normalise: bool = True
@@ -122,7 +122,7 @@ class Learning(Options):
     gamma: float | None = Field(None, ge=0, le=1)
     """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """λ of the advantages. Unset: 0.95, or 0.97 with discrete actions."""
+    """λ of the advantages. Unset: 0.97, or 0.95 with four or more continuous actions."""
     thinning: int = Field(1, ge=1, le=MAX_STEPS)
     """Take only one sample in so many for the Fisher matrix, the KL and a shared critic's fit."""
     bits: int = 32
@@ -230,8 +230,8 @@ class Settings(Learning):
     """The number of iterations."""
     participation: float = Field(1.0, gt=0, le=1)
     """The share of the agents drawn each iteration."""
-    delta: float = Field(0.05, gt=0, le=10)
-    """δ, the KL radius of the first step."""
+    delta: float | None = Field(None, gt=0, le=10)
+    """δ, the KL radius of the first step. Unset: 0.025 to 0.1, by the number of actions."""
     delta_halflife: float = Field(100, ge=0)
     """The radius after k iterations is δ / (1 + k / this). 0 keeps it at δ."""
     eta: float = Field(1.0, gt=0, le=10)

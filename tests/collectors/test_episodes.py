@@ -144,4 +144,4 @@ def test_a_federation_has_one_discount_and_trace_and_saves_them(train):
     mixed = train([limited(50), limited(250)])
     assert (by_id.settings.gamma, mixed.settings.gamma) == (0.97, 0.98)
     assert outcome(mixed.path) == outcome(train([limited(50), limited(250)], gamma=0.98).path)
-    assert "gamma = 0.98\ngae_lambda = 0.95\n" in (mixed.path / "config.toml").read_text()
+    assert "gamma = 0.98\ngae_lambda = 0.97\n" in (mixed.path / "config.toml").read_text()

@@ -113,7 +113,7 @@ def test_when_no_step_passes_the_line_search_the_parameters_stay():
 
 @pytest.mark.parametrize(("curvature", "why"), [(0.0, "zero"), (-1.0, "against the gradient")])
 def test_a_direction_with_no_ascent_is_skipped_with_its_reason(curvature, why):
-    step = step_size.choose(Settings(), 1, curvature, lambda size: Step(size, 1.0, 0.0))
+    step = step_size.choose(Settings(delta=0.05), 1, curvature, lambda size: Step(size, 1.0, 0.0))
     assert step.size == 0
     assert why in step.skipped
 

@@ -73,11 +73,11 @@ def test_a_sweep_says_when_a_kept_run_had_other_defaults(command, train, tmp_pat
     sweep.write_text(SETTINGS.replace("200", "1") + "[grid]\nseed = [1, 2]")
     same, other = (tmp_path / "out" / folder_name(run) for run in read_sweep(sweep))
     train("toys:Faulty-v0", out=same, seed=1, iterations=1)
-    train("toys:Faulty-v0", out=other, seed=2, iterations=1, delta=0.5)
+    train("toys:Faulty-v0", out=other, seed=2, iterations=1, rho=0.5)
     code, out, err = command("sweep", "sweep.toml", "--out=out")
     assert code == 0
     assert "2 done before" in out
-    assert f"{other.name} has delta = 0.5, not 0.05. Move" in err
+    assert f"{other.name} has rho = 0.5, not 0.05. Move" in err
     assert same.name not in err
 
 

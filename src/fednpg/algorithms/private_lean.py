@@ -55,7 +55,7 @@ class Reading(NamedTuple):
 
 
 class PrivateLean(Lean):
-    defaults: ClassVar[dict[str, Any]] = Lean.defaults | {"delta_halflife": 10}
+    defaults: ClassVar[dict[str, Any]] = Lean.defaults | {"delta": 0.05, "delta_halflife": 10}
     ignores = ("standardise", "thinning", "critic_hidden")
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:

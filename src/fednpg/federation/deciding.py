@@ -89,6 +89,7 @@ class Deciding:
 
         step = Step(skipped="the first iterations only set the normaliser")
         if reading.signal:
+            assert self.settings.delta is not None
             wary = self.settings.model_copy(update={"delta": self.settings.delta * reading.signal})
             step = replace(
                 step_size.choose(wary, shared.iteration, reading.curvature, probe), gain=0.0

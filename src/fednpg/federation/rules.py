@@ -57,6 +57,7 @@ class Rules:
             self.aggregation = masked.Masked(learning.bits, learning.seed, learning.agents)
         self.vector: Layout[Array] = Layout(np.asarray, (Slot(network.size),))
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
+        assert learning.log_std is not None  # a run settles it before it starts
         network.log_std(parameters)[:] = learning.log_std
         network.model.check(network.unflatten(parameters).weights)
         self.initial: Shared[Any] = Shared(

@@ -23,6 +23,7 @@ class Step:
 
 def radius(settings: Settings, iteration: int) -> float:
     """The KL that a step aims at. It ignores `iterations`, so extending a run changes nothing."""
+    assert settings.delta is not None  # a run settles it before it starts
     halflife = settings.delta_halflife or math.inf
     return settings.eta**2 * settings.delta / (1 + (iteration - 1) / halflife)
 

@@ -14,7 +14,7 @@ _ZERO = np.array(0.0)
 LATER_SETTINGS = {"critic": "own", "mean_gradient": False, "network": "mlp"}  # as it behaved
 # Where ours differ, and of the algorithms' settings, which every run had.
 DEFAULTS = {"rho": 0.1, "damping": 0.03, "std_rate": 0.3, "delta": 0.04, "cg_steps": 10}
-DEFAULTS |= {"coordinates": 0.08, "momentum": 0.5}
+DEFAULTS |= {"log_std": -0.5, "coordinates": 0.08, "momentum": 0.5}
 DEFAULTS |= {"ppo_lr": 1e-3, "ppo_epochs": 10, "ppo_batch": 64, "ppo_clip": 0.2}
 OF_ALGORITHMS = {"fednpg-lean": {"damping": 0.002}}
 # Every config that it wrote has these, and nobody would type them all.

@@ -89,7 +89,7 @@ def folder_name(run: Settings, older: bool = False) -> str:
     identity = run.model_dump(mode="json", exclude=omitted, exclude_defaults=True)
     for key, default in DEFAULTS.items() if older else ():
         identity[key] = getattr(run, key, default)
-        if identity[key] == default:
+        if identity[key] in (None, default):
             del identity[key]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     task = re.sub(r"[^\w-]+", "-", run.env if isinstance(run.env, str) else "mixed")[:60]

@@ -15,7 +15,8 @@ from fednpg.presets import resolve
 pytestmark = pytest.mark.slow
 
 GRAVITY = 7.31
-SETTINGS = resolve({"agents": 1, "seed": 5, "gamma": 0.99, "gae_lambda": 0.9, "critic": "own"})
+SETTLED = {"gamma": 0.99, "gae_lambda": 0.9, "log_std": -0.5, "delta": 0.05, "critic": "own"}
+SETTINGS = resolve({"agents": 1, "seed": 5} | SETTLED)
 
 
 def first_report(deployment, *flags):

@@ -1,0 +1,47 @@
+"""The settings that follow a task's actions."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete, Tuple
+
+from fednpg.federation.rules import Rules
+from fednpg.policy.spaces import Spaces
+from fednpg.presets import resolve
+from fednpg.presets.settling import settled
+
+
+def box(size):
+    return Box(-1, 1, (size,))
+
+
+def chosen(actions, **given):
+    spaces = Spaces(box(2), actions)
+    settings = settled(resolve(given), 0.99, spaces)
+    rules = Rules(settings.learning, spaces)
+    return settings, np.exp(rules.network.log_std(rules.initial.parameters))
+
+
+@pytest.mark.parametrize("count", [3, 5, 7])
+def test_more_actions_share_the_same_noise_and_each_gets_the_same_kl(count):
+    settings, deviations = chosen(box(count))
+    assert np.linalg.norm(deviations) == pytest.approx(1, abs=0.01)
+    assert settings.delta / count == pytest.approx(0.0125)
+
+
+@pytest.mark.parametrize(
+    ("actions", "expected"),
+    [
+        (box(1), (-0.5, 0.025, 0.97)),
+        (box(40), (-1, 0.1, 0.95)),
+        (Discrete(40), (-0.5, 0.05, 0.97)),
+        (Tuple([Discrete(40), box(1)]), (-0.5, 0.05, 0.97)),
+    ],
+)
+def test_they_stay_within_bounds_and_only_continuous_actions_count(actions, expected):
+    settings, _ = chosen(actions)
+    assert (settings.log_std, settings.delta, settings.gae_lambda) == expected
+
+
+def test_what_is_given_stands_even_if_it_is_zero():
+    settings, deviations = chosen(box(8), log_std=0, delta=0.01, gae_lambda=0)
+    assert (set(deviations), settings.delta, settings.gae_lambda) == ({1}, 0.01, 0)
