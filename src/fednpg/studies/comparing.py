@@ -125,11 +125,11 @@ class _Runs:
             "delta_halflife": whole.delta_halflife and whole.delta_halflife + handover,
         }
         total = sum(map(whole.steps_of, range(whole.agents)))
+        reached = radius(RunFolder(starts[0]).read_settings(), handover + 1) / whole.eta**2
         paths: dict[tuple[str, int], Sequence[Path]] = {}
         for agent in self.agents:
             # A gradient's noise grows as its batch shrinks, and long steps would undo the policy.
-            share = whole.steps_of(agent) / total
-            schedule["delta"] = share * radius(whole, handover + 1) / whole.eta**2
+            schedule["delta"] = reached * whole.steps_of(agent) / total
             alone, source = [self._alone(it, agent) for it in shared], [self.made[agent]]
             tuned = [
                 it.model_copy(update=schedule | {"init_policy": str(start)})
