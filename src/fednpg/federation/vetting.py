@@ -113,8 +113,8 @@ class Vetting:
             # Even the noise of honest gradients lies in a few directions that all have in common.
             self._score(_UNRELATED, _verdicts(np.abs(cosines) < FAINT * np.median(np.abs(cosines))))
             self._score(_COPIED, _verdicts(copies > 1))
-        # An honest agent's gradients can be longer than the rest, but then they agree with them.
-        agrees = self._history.standing[_AGAINST, self._agents] > EVIDENCE
+        # An honest agent's gradients can be longer than the rest, but then they tend to agree.
+        agrees = self._history.standing[_AGAINST, self._agents] > ACQUITTAL
         self._score(_FAR, _verdicts(weights < np.where(agrees, GROSS, 0.5)))
         return copies
 
