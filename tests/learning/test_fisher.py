@@ -91,6 +91,14 @@ def test_products_equal_the_dense_fisher_matrix_and_the_hessian_of_the_kl(name):
         np.testing.assert_allclose(matrix, dense, atol=2e-5)
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_kl_in_numpy_is_the_surrogates(name):
+    problem = make_problem(NETWORKS[name])
+    moved = problem.parameters + np.random.default_rng(1).normal(0, 0.2, len(problem.parameters))
+    found = NETWORKS[name].kl(problem.parameters, moved, problem.inputs)
+    assert found == pytest.approx(problem.measure(moved)[1], rel=1e-4)
+
+
 @pytest.mark.parametrize("name", ["gaussian", "masked"])
 def test_a_weighted_gradient_at_another_point_is_the_slope_of_the_gain_there(name):
     problem = make_problem(EVERY[name])

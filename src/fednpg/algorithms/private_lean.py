@@ -12,15 +12,15 @@ set the normaliser, and take no step, and after them it stays.
 """
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
 from fednpg.aggregation import noise
-from fednpg.aggregation.layout import Layout, Slot
+from fednpg.aggregation.layout import Layout, Nothing, Slot
 from fednpg.algorithms.base import Shared
-from fednpg.algorithms.lean import Lean, Sketch
-from fednpg.arrays import Array, on_grid, symmetric
+from fednpg.algorithms.shared_basis import InSharedBasis, Sketch
+from fednpg.arrays import Array, symmetric
 from fednpg.collectors.base import Batch
 from fednpg.config import Learning
 from fednpg.learning import scores
@@ -54,8 +54,13 @@ class Reading(NamedTuple):
     normaliser: tuple[Array, Array] | None  # its next mean and scale, if it moves
 
 
-class PrivateLean(Lean):
-    defaults: ClassVar[dict[str, Any]] = Lean.defaults | {"delta": 0.05, "delta_halflife": 10}
+class PrivateLean(InSharedBasis[Array, Nothing, Guesses]):
+    """Its halves are `term` and `read`, and the noise goes between them."""
+
+    defaults: ClassVar[dict[str, Any]] = InSharedBasis.defaults | {
+        "delta": 0.05,
+        "delta_halflife": 10,
+    }
     ignores = ("standardise", "thinning", "critic_hidden")
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
@@ -69,23 +74,27 @@ class PrivateLean(Lean):
         )
         self._full_trace = learning.model_copy(update={"gae_lambda": 1.0})
         guesses = np.array([[0.0, 50.0, 0.0, 0.0], [10.0, 50.0, 10.0, 4.0]])
-        self.carried = Guesses(*self.carried, guesses)  # type: ignore[assignment]
+        self.carried = Guesses(*self._first(), guesses)
 
-    def uplink(self, iteration: int) -> Layout[Array]:  # type: ignore[override]
+    def uplink(self, iteration: int) -> Layout[Array]:
         second = self.features if self._surveys(iteration) else int(self._tracked.sum())
         return noise.layout(self.kept + 8 + self.features + second)
 
-    def largest_uplink(self) -> Layout[Array]:  # type: ignore[override]
+    def largest_uplink(self) -> Layout[Array]:
         return self.uplink(SURVEY + 1)
 
     def downlink(self, iteration: int) -> Layout[Sketch]:
         return Layout(Sketch, (Slot(self.kept, 32), Slot(8 + self.model_size, 64)))
 
-    def direction(self, shared: Shared[Guesses], broadcast: Sketch) -> tuple[Array, Guesses]:  # type: ignore[override]
-        basis, _ = self.basis(shared)
-        direction = on_grid(basis.vector(self._coordinates(shared, broadcast.gradient)))
+    def direction(self, shared: Shared[Guesses], broadcast: Sketch) -> tuple[Array, Guesses]:
+        direction = self._direction(shared, broadcast.gradient)
         measures, model = np.split(broadcast.correction, [8])
         return direction, Guesses(direction, model.astype(np.float32), measures.reshape(2, 4))
+
+    def contribute(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("under epsilon, no term leaves an agent without its noise")
+
+    combine = contribute
 
     def term(self, shared: Shared[Guesses], episode: Batch) -> Array:
         """Of one episode, as it was collected."""
@@ -98,8 +107,7 @@ class PrivateLean(Lean):
         largest = np.abs(estimates).max() or 1.0  # taken out, so that float32 holds any reward
         gradient = scores.gradient(self.network, shared.parameters, seen, estimates / largest)
         gradient[self.network.model.size :] *= self.learning.std_rate
-        basis, kept = self.basis(shared)
-        gradient = basis.coordinates(gradient)[kept] / self._root(basis, kept)
+        gradient = self._sketched(shared, gradient)
         norm = float(np.linalg.norm(gradient))
         log_norm = np.log(norm) + np.log(largest) if norm else centres[3]
         gradient *= np.exp(min(0, log_norm - centres[3] - np.log(CUT))) / (norm or 1)
@@ -144,23 +152,7 @@ class PrivateLean(Lean):
     def kl(self, shared: Shared[Guesses], parameters: Array) -> float:
         """Of a step, on states from the model. Its curvature alone can be a hundred times off."""
         random = Stream.SYNTHETIC_STATES.generator(self.learning.seed, shared.iteration, 1)
-        states, network = (
-            self._states(shared.carried.state_model.tobytes()).drawn(random),
-            self.network,
-        )
-        old, new = (
-            network.outputs(it.astype(float), states) for it in (shared.parameters, parameters)
-        )
-        before, after = map(network.log_std, (shared.parameters, parameters))
-        shift = (new - old)[:, : network.draws] * np.exp(-after)
-        kls = np.sum(shift**2 + np.expm1(2 * (before - after)) - 2 * (before - after), axis=1) / 2
-        for span in network.spans:
-            p, q = (
-                it[:, span] - np.logaddexp.reduce(it[:, span], 1, keepdims=True)
-                for it in (old, new)
-            )
-            kls += np.sum(np.exp(p) * (p - q), axis=1)
-        return float(kls.mean())
+        return self.network.kl(shared.parameters, parameters, self._states(shared).drawn(random))
 
     def _surveys(self, iteration: int) -> bool:
         return self.learning.normalise and iteration <= SURVEY
@@ -187,13 +179,13 @@ class PrivateLean(Lean):
 
     def _misfit(self, shared: Shared[Guesses], states: Array) -> Array:
         """The first two moments in the model's own units, less what the model has for them."""
-        model = self._states(shared.carried.state_model.tobytes())
+        model = self._states(shared)
         white = np.linalg.solve(model.root, (states - model.mean).T)
         second = white @ white.T / len(states) - np.eye(self.features)
         return np.asarray(np.r_[white.mean(axis=1), second[self._tracked]])
 
     def _refitted(self, shared: Shared[Guesses], misfit: Array, blur: Any) -> Array:
-        model = self._states(shared.carried.state_model.tobytes())
+        model = self._states(shared)
         gain, second = 0.7 / (1 + 4 * self.features * blur**2), np.zeros(self.lower.shape)
         second[self._tracked] = misfit[self.features :]
         values, axes = np.linalg.eigh(symmetric(second[self.lower], self.lower))

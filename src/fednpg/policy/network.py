@@ -116,6 +116,20 @@ class PolicyNetwork(Model[Parameters]):
     def log_std(self, parameters: Array) -> Array:
         return parameters[self.model.size :]
 
+    def kl(self, parameters: Array, moved: Array, inputs: Array) -> float:
+        """From the policy at θ to a moved one, in float64, as a mean over the inputs."""
+        old, new = (self.outputs(it.astype(float), inputs) for it in (parameters, moved))
+        before, after = map(self.log_std, (parameters, moved))
+        shift = (new - old)[:, : self.draws] * np.exp(-after)
+        kls = np.sum(shift**2 + np.expm1(2 * (before - after)) - 2 * (before - after), axis=1) / 2
+        for span in self.spans:
+            p, q = (
+                it[:, span] - np.logaddexp.reduce(it[:, span], 1, keepdims=True)
+                for it in (old, new)
+            )
+            kls += np.sum(np.exp(p) * (p - q), axis=1)
+        return float(kls.mean())
+
     def noise(self, parameters: Array, count: int, random: np.random.Generator) -> Array:
         """What to add to `count` rows of outputs so that their modes are draws from the policy."""
         spread = np.exp(self.log_std(parameters))
