@@ -20,10 +20,15 @@ from fednpg.studies.statistics import final_return
 TIER = "standard"
 
 
-def plan(task, names, seeds):
+def plan(task, names, seeds, algos, critic_hidden):
     tier = tiers.plan(TIER)
+    changed = {"critic_hidden": tuple(critic_hidden)} if critic_hidden else {}
     return {
-        name: [it for it in tier[name] if it.env == task and it.seed < seeds]
+        name: [
+            it.model_copy(update=changed)
+            for it in tier[name]
+            if it.env == task and it.seed < seeds and it.algo in (algos or [it.algo])
+        ]
         for name in names or tier
     }
 
@@ -42,8 +47,8 @@ def every_seed(records):
     ]
 
 
-def make(task, names, seeds):
-    prefix, done = f"paper-{task.lower()}", carry_out(plan(task, names, seeds))
+def make(task, **chosen):
+    prefix, done = f"paper-{task.lower()}", carry_out(plan(task, **chosen))
     for name, records in done.items():
         if records and name != "uplink":  # its runs last one iteration
             write_table(f"{prefix}-{name}-seeds", every_seed(records))
@@ -59,4 +64,6 @@ if __name__ == "__main__":
     parser.add_argument("task")
     parser.add_argument("names", nargs="*", metavar="experiment")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--algos", nargs="+", help="only these")
+    parser.add_argument("--critic-hidden", nargs="+", type=int, help="in place of the preset's")
     make(**vars(parser.parse_args()))
