@@ -6,7 +6,7 @@ the two are compared at its own final return. On Humanoid the return is at least
 baseline stops short of that, its whole run is counted, and a factor is a lower bound.
 Name the tables to make, or none for all:
 
-    python benchmarks/lean.py tasks against-fedppo half ablation humanoid
+    python benchmarks/lean.py tasks critics against-fedppo half ablation humanoid
 """
 
 import sys
@@ -41,6 +41,10 @@ ABLATION = {
 }
 TABLES = {
     "tasks": (TASKS, {ADMM: BASELINE, "fednpg-lean": LEAN}),
+    "critics": (
+        ["Hopper-v5", "Walker2d-v5"],
+        {"shared critic": LEAN | {"critic": "shared"}, "fednpg-lean": LEAN},
+    ),
     "against-fedppo": (TASKS, {PPO: FEDPPO, "fednpg-lean": LEAN}),
     "half": (["Hopper-v5", "HalfCheetah-v5"], {ADMM: BASELINE | HALF, "fednpg-lean": LEAN | HALF}),
     # On HalfCheetah, which of two gaits a seed falls into would hide every other difference.
