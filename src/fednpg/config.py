@@ -28,7 +28,7 @@ from fednpg.importing import Named
 from fednpg.storage.files import as_path
 
 NETWORKS = ("mlp", "cnn")
-BITS = (1, 2, 3, 4, 5, 6, 7, 8, 32)
+BITS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32)
 MAX_AGENTS = 10_000
 MAX_ENVS = 65_536
 MAX_STEPS = 1_000_000
@@ -131,10 +131,10 @@ class Learning(Options):
     """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """λ of GAE. Unset: 0.97, or 0.95 with four or more continuous actions."""
-    thinning: int = Field(1, ge=1, le=MAX_STEPS)
-    """Take only one sample in so many for the Fisher matrix, the KL and a shared critic's fit."""
-    bits: int = 32
-    """Bits per number in the vectors that travel: 1 to 8, or 32 for no quantisation."""
+    thinning: int | None = Field(None, ge=1, le=MAX_STEPS)
+    """Take one sample in so many for the Fisher matrix, KL and shared critic. Unset: keep 2,048."""
+    bits: int | None = None
+    """Bits per number in vectors: 1 to 8, 16, or 32 for floats. Unset: 16 for ADMM, or else 32."""
     secure: bool | None = None
     """Use secure aggregation, so that the server learns only sums. Unset: on for serve alone."""
     epsilon: float | None = Field(None, ge=0.01, le=50)
@@ -226,9 +226,9 @@ class Learning(Options):
 
     @field_validator("bits")
     @classmethod
-    def _supported_bits(cls, bits: int) -> int:
-        if bits not in BITS:
-            raise ValueError(f"bits must be 1 to 8, or 32, not {bits}")
+    def _supported_bits(cls, bits: int | None) -> int | None:
+        if bits not in (None, *BITS):
+            raise ValueError(f"bits must be 1 to 8, 16 or 32, not {bits}")
         return bits
 
 

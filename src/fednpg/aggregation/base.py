@@ -29,16 +29,18 @@ class Participants(NamedTuple):
     attempt: int
     threshold: int  # the fewest agents that must add to a figure for it to be released
     agents: Sequence[int]
+    guesses: bytes = b""  # the server's, of how large the vectors will be
 
     def pack(self) -> bytes:
-        present = np.isin(range(max(self.agents) + 1), self.agents)
-        return struct.pack("<IH", self.attempt, self.threshold) + np.packbits(present).tobytes()
+        present = np.packbits(np.isin(range(max(self.agents) + 1), self.agents))
+        head = struct.pack("<IHH", self.attempt, self.threshold, len(present))
+        return head + present.tobytes() + self.guesses
 
     @classmethod
     def unpack(cls, data: bytes) -> "Participants":
-        present = np.unpackbits(np.frombuffer(data[6:], np.uint8))
-        attempt, threshold = struct.unpack("<IH", data[:6].ljust(6, b"\0"))
-        return cls(attempt, threshold, np.flatnonzero(present).tolist())
+        attempt, threshold, size = struct.unpack("<IHH", data[:8].ljust(8, b"\0"))
+        present = np.unpackbits(np.frombuffer(data[8 : 8 + size], np.uint8))
+        return cls(attempt, threshold, np.flatnonzero(present).tolist(), data[8 + size :])
 
 
 class Encoded(NamedTuple):
@@ -92,6 +94,10 @@ class Stage:
     def receive(self, terms: Incoming) -> Incoming:
         """At the server."""
         return terms
+
+    def guesses(self) -> bytes:
+        """At the server, what this stage at the agents is to be told with their next list."""
+        return b""
 
     def size(self, slots: Sequence[Slot]) -> int:
         """The most bytes of a payload, if this stage is the one that encodes."""

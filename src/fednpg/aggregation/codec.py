@@ -1,4 +1,4 @@
-"""A message's numbers as bytes: floats, or a random rotation, a quantiser and packed bits.
+"""A message's numbers as bytes: floats, 16-bit whole numbers, or a rotation and a quantiser.
 
 The quantiser follows DRIVE and EDEN (Vargaftik et al., 2021 and 2022). A rotation makes any
 vector look Gaussian, each entry takes the nearest Lloyd-Max level of a Gaussian, and one scale is
@@ -44,13 +44,15 @@ class Codec:
         return layout.tree(self.unpack(payload, layout.slots, key))
 
     def size(self, slots: Sequence[Slot]) -> int:
-        return sum(payload_size(slot.numbers, slot.bits or self.bits) for slot in slots)
+        return sum(payload_size(slot.length, slot.bits or self.bits) for slot in slots)
 
     def pack(self, arrays: Sequence[Array], slots: Sequence[Slot], key: Key) -> bytes:
         parts = []
         for at, (slot, array) in enumerate(zip(slots, arrays, strict=True)):
             if (bits := slot.bits or self.bits) <= 8:
                 parts.append(quantise(np.ravel(array), bits, self._random(key, at)))
+            elif bits == 16 and slot.length:
+                parts.append(_rounded(np.ravel(array)))
             else:
                 with np.errstate(over="ignore"):  # the receiver checks
                     parts.append(np.asarray(array, f"<f{bits // 8}").tobytes())
@@ -61,9 +63,11 @@ class Codec:
             raise InputError(f"a payload has {len(payload):,} bytes instead of {size:,}")
         arrays, rest = [], memoryview(payload)
         for at, slot in enumerate(slots):
-            size = payload_size(slot.numbers, bits := slot.bits or self.bits)
+            size = payload_size(slot.length, bits := slot.bits or self.bits)
             if bits <= 8:
                 values = dequantise(rest[:size], slot.numbers, bits, self._random(key, at))
+            elif bits == 16 and slot.length:
+                values = _unrounded(rest[:size])
             else:
                 values = np.frombuffer(rest[:size], f"<f{bits // 8}")
             limit = MAX_NUMBER if slot.exact else MAX_MAGNITUDE ** (2 if slot.bits else 1)
@@ -105,10 +109,22 @@ class Quantise(Stage):
         return self.codec.size(slots)
 
 
-def payload_size(length: int, bits: int) -> int:
-    if bits > 8 or length == 0:
-        return length * bits // 8
-    return 4 + (length * bits + 7) // 8
+def payload_size(length: int | None, bits: int) -> int:
+    """A quantised vector starts with its scale."""
+    if length is None:
+        return bits // 8
+    return 4 * (length and bits <= 16) + (length * bits + 7) // 8
+
+
+def _rounded(vector: Array) -> bytes:
+    with np.errstate(all="ignore"):  # the receiver checks
+        scale = np.float32(max(np.abs(vector).max(), 1e-30) / 32767)
+        return scale.tobytes() + np.rint(vector / scale).astype("<i2").tobytes()
+
+
+def _unrounded(payload: memoryview) -> Array:
+    with np.errstate(all="ignore"):
+        return np.frombuffer(payload, "<i2", offset=4) * np.frombuffer(payload, "<f4", 1)
 
 
 def quantise(vector: Array, bits: int, random: np.random.Generator) -> bytes:

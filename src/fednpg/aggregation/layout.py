@@ -23,7 +23,7 @@ class Nothing(NamedTuple):
 
 class Slot(NamedTuple):
     length: int | None  # None for one number
-    bits: int | None = None  # 1 to 8, or 16, 32 or 64 for floats; None for the run's `bits`
+    bits: int | None = None  # None for the run's `bits`; a number, or over 16 bits, is a float
     unlike: bool = False  # its entries differ in scale, so that no one grid suits them
     # What a robust total must know of it.
     per: int = 0  # the slot so many places on counts what it sums; 0 if it sums over the steps

@@ -23,15 +23,17 @@ T = TypeVar("T")
 Check = Callable[[Sequence[int], T], None]  # raises `InputError` if their total cannot be this
 
 
-def stages(learning: Learning, keys: "KeyRing | None", past: Reputation | Nothing) -> list[Stage]:
+def stages(
+    learning: Learning, keys: "KeyRing | None", past: Reputation | Nothing, guesses: bytes
+) -> list[Stage]:
     """In the order in which both sides run them. Only an agent has `keys`."""
     chosen: list[Stage] = []
     if learning.epsilon:
         chosen += [Clip(), Noise(learning)]
     if learning.secure:
-        chosen += [require("fednpg.aggregation.secure", "sites").SecureSum(learning, keys)]
+        chosen += [require("fednpg.aggregation.secure", "sites").SecureSum(learning, keys, guesses)]
     else:
-        chosen += [Quantise(Codec(learning.bits, learning.seed))]
+        chosen += [Quantise(Codec(learning.bits or 32, learning.seed))]
         chosen += [RobustSum(learning, past) if learning.robust else Sum()]
     return chosen
 
@@ -64,13 +66,14 @@ class Aggregation:
         agent: int | None = None,
         identity: "Identity | None" = None,
         reputation: Reputation | Nothing = Nothing(),  # noqa: B008
+        guesses: bytes = b"",
     ) -> None:
-        """`agent` is None at the server."""
+        """`agent` is None at the server, which gives the last two from its last iteration."""
         self._agent, self.hides = agent, bool(learning.secure)
         self.keys: KeyRing | None = None
         if self.hides and agent is not None:
             self.keys = require("fednpg.aggregation.masks", "sites").KeyRing(agent, identity)
-        self.stages = stages(learning, self.keys, reputation)
+        self.stages = stages(learning, self.keys, reputation, guesses)
         self.linear = all(stage.linear for stage in self.stages)
 
     @property
@@ -81,6 +84,10 @@ class Aggregation:
     def reputation(self) -> Reputation | Nothing:
         """At the server, after the totals so far."""
         return next((it.reputation() for it in self.stages if isinstance(it, RobustSum)), Nothing())
+
+    def guesses(self) -> bytes:
+        """At the server, after the totals so far: how large a secure sum's vectors will be."""
+        return b"".join(stage.guesses() for stage in self.stages)
 
     def send(self, term: T, layout: Layout[T], at: Exchange) -> Encoded:
         assert self._agent is not None

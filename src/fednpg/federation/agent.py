@@ -15,10 +15,10 @@ from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Batch, Behaviour, Collector
 from fednpg.errors import InputError
-from fednpg.federation.messages import Contribute
+from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.spec import Spec
-from fednpg.federation.step_size import Effect
-from fednpg.learning.advantages import Estimate, by_own_critic, by_shared_critic
+from fednpg.federation.step_size import Effect, Effects, Line, multiples
+from fednpg.learning.advantages import Estimate, Targets, by_own_critic, by_shared_critic
 from fednpg.learning.calibration import Calibration, Normalisation
 from fednpg.learning.moments import Increments
 from fednpg.learning.own_critic import OwnCritic
@@ -43,7 +43,8 @@ class Work:
 
     figures: Array
     steps: int
-    effect: Effect = field(default_factory=Effect)  # of the last step that it measured
+    effect: Effect = field(default_factory=Effect)  # of the step, on this batch
+    line: Line | None = None  # the last sizes that it measured
 
 
 class Agent:
@@ -127,15 +128,22 @@ class Agent:
         self.keep(increments=nothing, figures=np.zeros_like(self.state.figures))
         return secrets.randbits(62)
 
-    def estimate(self, shared: SharedState, batch: Batch) -> Estimate:
-        """The advantages, by GAE, in the federation's unit of reward."""
+    def targets(self, shared: SharedState, batch: Batch) -> Targets | None:
+        """For a shared critic, from a normalised batch. `estimate` gives them their returns."""
+        if self._critic:
+            return None
+        random = Stream.MINIBATCHES.generator(self._seed, self.index, shared.iteration)
+        states = self.spec.network.features.expanded(batch.observations)
+        return Targets(states, self.spec.learning.thinning or 1, random)
+
+    def estimate(self, shared: SharedState, batch: Batch, targets: Targets | None) -> Estimate:
+        """A normalised batch's advantages, by GAE, in the federation's unit of reward."""
         spec, calibration = self.spec, self.state.calibration
-        batch = batch.normalised(self.behaviour(shared))
         if self._critic:
             return by_own_critic(self._critic, batch, calibration, shared.iteration)
-        random = Stream.MINIBATCHES.generator(self._seed, self.index, shared.iteration)
+        assert targets is not None
         fit, features = spec.states.fit(shared, ()), spec.network.features
-        return by_shared_critic(fit, features, batch, calibration, spec.learning, random)
+        return by_shared_critic(fit, targets, features, batch, calibration, spec.learning)
 
     def surrogate(
         self, shared: SharedState, estimate: Estimate, request: Contribute, weight: int
@@ -158,7 +166,7 @@ class Agent:
             Stream.LOCAL_UPDATE.generator(self._seed, self.index, shared.iteration),
             learning.std_rate,
             learning.padded_length(self.index, steps),
-            learning.thinning,
+            learning.thinning or 1,
             weight / self._steps,
             self._residual,
         )
@@ -178,11 +186,20 @@ class Agent:
                 self._pull = None
         return lambda _: None
 
-    def measure(self, problem: Surrogate, parameters: Array) -> Effect:
-        effect = Effect.of(*problem.measure(parameters))
+    def measure(self, problem: Surrogate, direction: Array, probe: Probe) -> tuple[Effects, float]:
+        """It also gives the KL that it expects of the step, whose size is not yet chosen."""
+        sizes = (probe.size * multiples(bool(probe.aim))).astype(np.float32)
+        effects = Effects.of(*problem.measure_each(problem.parameters + sizes[:, None] * direction))
+        line = Line(probe.size, effects)
+        effect = line.at(line.size_for(probe.aim) if probe.aim else probe.size)
         if self.work:
-            self.work.effect = effect
-        return effect
+            self.work.effect, self.work.line = effect, line
+        return effects, effect.kl
+
+    def stepped(self, size: float) -> None:
+        """The size that was chosen for its last batch's step."""
+        if self.work and self.work.line:
+            self.work.effect = self.work.line.at(size)
 
     def follow(self, earlier: SharedState, shared: SharedState) -> None:
         """Drop what belongs to an earlier shared state."""

@@ -20,8 +20,7 @@ from fednpg.errors import InputError
 from fednpg.federation.cohort import Cohort
 from fednpg.federation.messages import Proceed, Question, Totals
 from fednpg.federation.spec import Spec
-from fednpg.learning import shared_critic
-from fednpg.learning.shared_critic import Fit
+from fednpg.learning.shared_critic import STEPS, FitStep
 
 if TYPE_CHECKING:
     from fednpg.learning.advantages import Targets
@@ -64,13 +63,12 @@ class AgentChannel:
         self.at = Exchange(shared.iteration, 0)
         self.heard: tuple[bytes, ...] = ()  # the messages of the critic's fit
         self.steps = self.weight = 1  # of its batch, and how many steps that counts as
-        self._fit: Generator[object, Fit, None] | None = None
-        self._served = 0  # how many of the fit's terms it has sent
+        self._targets: Targets | None = None
+        self._served = self._allowed = 0  # how many of the fit's terms it has sent, and can
 
-    def fit_critic(self, targets: "Targets | None") -> None:
-        """From the next reply on. With an own critic there are no targets, and no fit."""
-        if targets is not None:
-            self._fit = shared_critic.agent_fit(self._spec.states.fit(self._shared, ()), targets)
+    def fit_critic(self, targets: "Targets | None", steps: int = STEPS) -> None:
+        """From the next reply on, up to that step. With an own critic there are no targets."""
+        self._targets, self._allowed = targets, steps
 
     def sum(self, term: T, layout: Layout[T]) -> Conversation[Proceed]:
         """Send a term as it is. It gives the next request."""
@@ -104,12 +102,15 @@ class AgentChannel:
     def _encoded(self, term: T, layout: Layout[T]) -> tuple[Encoded, Layout[Reply[T]]]:
         riding: object = Nothing()
         uplink: Layout[object] = NOTHING
-        if self._fit and self._spec.critic and len(self.heard) == self._served:
-            if self._served == len(self._spec.critic.steps):
-                raise InputError("a request is for a step that the critic's fit does not have")
+        if len(self.heard) >= STEPS:
+            raise InputError("a request is for a step that the critic's fit does not have")
+        if self._targets and len(self.heard) == self._served < self._allowed:
             fit = self._spec.states.fit(self._shared, self.heard)
-            riding = self.weighted(self._fit.send(fit) if self._served else next(self._fit))
-            uplink, self._served = self._spec.critic.steps[self._served].uplink, self._served + 1
+            step = fit.critic.steps(fit.iteration)[self._served]
+            # Before the census no weight is capped, so in a secure sum all count alike.
+            weight = 1 if self.aggregation.hides and not self._served else self.weight
+            riding, uplink = trees.scaled(step.term(fit, self._targets), weight), step.uplink
+            self._served += 1
         whole = Reply.layout(layout, uplink)
         return self.aggregation.send(Reply(term, riding, self.weight), whole, self.at), whole
 
@@ -122,14 +123,14 @@ class ServerChannel:
     ) -> None:
         """`first` is the replies to the requests to sample."""
         self._spec, self.cohort, self._shared, self.first = spec, cohort, shared, first
-        self._fit: Generator[object, object, None] | None = None
+        self._steps = spec.critic.steps(shared.iteration) if spec.critic else []  # of its fit
+        self._allowed = 0
         self.heard: tuple[bytes, ...] = ()  # the messages of the critic's fit that were sent
         self.unsent = b""  # its latest; at the end its last, or empty if it came to nothing
 
-    def fit_critic(self) -> None:
-        """From the next exchange on."""
-        if self._spec.critic:
-            self._fit = shared_critic.server_fit()
+    def fit_critic(self, steps: int = STEPS) -> None:
+        """From the next exchange on, up to that step."""
+        self._allowed = steps
 
     def sum(
         self, request: Proceed | None, layout: Layout[T], check: Check[T] | None = None
@@ -138,11 +139,9 @@ class ServerChannel:
         spec, cohort = self._spec, self.cohort
         at, replies = Exchange(self._shared.iteration, 0), self.first
         if request is not None:
-            if self._fit and self.unsent:
-                request, self.heard = (
-                    replace(request, critic=self.unsent),
-                    (*self.heard, self.unsent),
-                )
+            if self._steps and self.unsent:
+                request = replace(request, critic=self.unsent)
+                self.heard, self.unsent = (*self.heard, self.unsent), b""
             at, replies = cohort.next, cohort.deliver(dict.fromkeys(cohort.members, request))
 
         def checked(agents: Sequence[int], reply: Reply[T]) -> None:
@@ -151,10 +150,11 @@ class ServerChannel:
             if check:
                 check(agents, reply.asked)
 
-        step = spec.critic.steps[len(self.heard)] if spec.critic and self._fit else None
+        step = next(iter(self._steps[len(self.heard) : self._allowed]), None)
         whole = Reply.layout(layout, step.uplink if step else NOTHING)
         total = cohort.total(replies, whole, at, checked)
-        self._advance_fit(trees.scaled(total.sum.critic, 1 / total.sum.weight))
+        if step:
+            self._advance_fit(step, trees.scaled(total.sum.critic, 1 / total.sum.weight))
         return total
 
     def mean(
@@ -176,18 +176,17 @@ class ServerChannel:
 
     def finish_critic(self) -> None:
         """Run what is left of the fit."""
-        while self._fit:
+        while self._steps:
             self.sum(Proceed(b""), NOTHING)
 
-    def _advance_fit(self, mean: object) -> None:
-        if not (self._fit and self._spec.critic):
-            return
-        next(self._fit)
-        states, message = self._spec.states, self._fit.send(mean)
-        self.unsent = states.fit_message(self._shared, len(self.heard), message)
-        if len(self.heard) + 1 == len(self._spec.critic.steps):
-            self._fit = None
+    def _advance_fit(self, step: FitStep, mean: object) -> None:
+        states, shared, heard = self._spec.states, self._shared, self.heard
         try:
-            states.fit(self._shared, (*self.heard, self.unsent))
+            with np.errstate(all="ignore"):
+                message = step.message(states.fit(shared, heard), mean)
+            self.unsent = states.fit_message(shared, len(heard), message)
+            states.fit(shared, (*heard, self.unsent))
         except (InputError, np.linalg.LinAlgError):  # its numbers are too large; the critic stays
-            self.unsent, self._fit = b"", None
+            self.unsent = b""
+        if not self.unsent or len(heard) + 1 == STEPS:
+            self._steps = []

@@ -86,6 +86,8 @@ class Client:
         keys, kind = self._aggregation.keys, messages.REPLIES[type(request)]
         match request:
             case Begin() | Resync() if shared := self.replica.caught_up(self._spec.states, request):
+                if isinstance(request, Begin) and self.replica.broadcast:
+                    self.agent.stepped(request.updates[0].size)
                 if request.participants is None:
                     self._follow(shared)
                     self.agent.collector.follow(self.agent.behaviour(shared))

@@ -13,7 +13,7 @@ from fednpg.errors import InputError
 from fednpg.federation.agent import Agent
 from fednpg.federation.client import Client
 from fednpg.federation.cohort import TooFewAgents, Transport
-from fednpg.federation.messages import Contribute
+from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.server import Server
 from fednpg.federation.spec import Spec
 from fednpg.policy.spaces import Spaces
@@ -65,14 +65,17 @@ def warm_up(agent: Agent) -> None:
     agent.collector.warm_up(spec.behaviour(shared))
     if spec.private:
         return
-    estimate = twin.estimate(shared, _MadeUp(spec.spaces).collect(spec.behaviour(shared), steps, 0))
-    if estimate.targets:
-        estimate.targets.at(spec.states.fit(shared, ()).layers)
+    behaviour = spec.behaviour(shared)
+    batch = _MadeUp(spec.spaces).collect(behaviour, steps, 0).normalised(behaviour)
+    if targets := twin.targets(shared, batch):
+        targets.at(spec.states.fit(shared, ()))
+    estimate = twin.estimate(shared, batch, targets)
     problem = twin.surrogate(shared, estimate, Contribute(b"", 0.0, 1.0), steps)
     state, _ = spec.algorithm.contribute(twin.state.algorithm, shared, problem, agent.index)
     if spec.algorithm.answers:
         spec.algorithm.answer(state, shared, problem, shared.parameters)
-    problem.measure(shared.parameters)
+    for aim in (0.0, 1.0):
+        twin.measure(problem, shared.parameters, Probe(b"", 0.0, b"", aim))
     if spec.learning.personal:
         problem.solve(shared.parameters, 1.0, 1)
 

@@ -127,8 +127,9 @@ class Question(Proceed):
 class Probe(Proceed):
     """Try this step size. An iteration's first has the broadcast."""
 
-    size: Number
+    size: Annotated[Number, Field(ge=0)]
     broadcast: Bytes
+    aim: Annotated[Number, Field(ge=0)] = 0.0  # if a KL is aimed at, try some sizes round it too
 
 
 @dataclass(frozen=True, config=_CHECKED)

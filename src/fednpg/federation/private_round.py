@@ -6,6 +6,8 @@ The stages of aggregation clip each episode's term, and add the noise.
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
+
 from fednpg.aggregation import noise
 from fednpg.aggregation.base import Exchange
 from fednpg.aggregation.layout import NOTHING, Nothing
@@ -18,7 +20,7 @@ from fednpg.federation.messages import Probe
 from fednpg.federation.round import Decision
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import Logged
-from fednpg.federation.step_size import Effect, Step
+from fednpg.federation.step_size import Effects, Step, multiples
 from fednpg.learning import moments
 
 if TYPE_CHECKING:
@@ -65,8 +67,9 @@ def private_server_round(
     cohort.total(cohort.deliver(dict.fromkeys(members, request)), NOTHING, at, lambda *_: None)
 
     # 3. Size the step, on states from a model. Nothing shows its gain, so it is taken to have some.
-    def probe(size: float) -> Effect:
-        return Effect(1.0, method.kl(known, spec.states.received(shared, broadcast).stepped(size)))
+    def probe(size: float, aim: float) -> Effects:
+        stepped, rungs = spec.states.received(shared, broadcast).stepped, multiples(bool(aim))
+        return Effects.of(rungs, np.array([method.kl(known, stepped(size * it)) for it in rungs]))
 
     step = Step(float(reading.prunes), skipped=reading.skipped)
     if not reading.skipped:

@@ -10,6 +10,8 @@ Under `--epsilon` an iteration is the shorter pair in `private_round.py`.
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fednpg.algorithms.base import Pooled, Sent, SharedState
 from fednpg.arrays import Array
 from fednpg.config import Settings
@@ -18,7 +20,7 @@ from fednpg.federation.channel import AgentChannel, Conversation, ServerChannel,
 from fednpg.federation.messages import Contribute, Probe, Question
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import Logged
-from fednpg.federation.step_size import EFFECT, Effect, Step
+from fednpg.federation.step_size import Effects, Step
 from fednpg.learning.moments import Moments
 
 if TYPE_CHECKING:  # it loads JAX and Numba, which a server does without
@@ -30,11 +32,13 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
 
     # 1. Sample a batch under the shared policy, and find how it compares with the others'.
     batch = agent.sample(shared)
+    normalised = batch.normalised(agent.behaviour(shared))
+    server.fit_critic(targets := agent.targets(shared, normalised), steps=1)
     census = yield from statistics.agent_census(agent, shared, batch, server)
 
     # 2. Estimate its advantages, and normalise them by the whole federation's.
-    estimate = agent.estimate(shared, batch)
-    server.fit_critic(estimate.targets)
+    estimate = agent.estimate(shared, normalised, targets)
+    server.fit_critic(targets)
     request = yield from statistics.agent_report(agent, shared, estimate, census, server)
     problem = agent.surrogate(shared, estimate, expected(Contribute, request), server.weight)
 
@@ -55,12 +59,12 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     # 5. With a personal part, find its direction from what the common one leaves of the gradient.
     step_personally = agent.personal_step(problem, request.size * broadcast.direction)
 
-    # 6. Size the step: measure each size that the server tries. The last one sizes the personal
-    # step too, and no message says which is the last.
+    # 6. Size the step: measure the sizes that the server tries. The last ones size the personal
+    # step too, and no message says which are the last.
     while isinstance(request, Probe):
-        effect = agent.measure(problem, broadcast.stepped(request.size))
-        step_personally(effect.kl)
-        request, _ = yield from server.mean(effect, EFFECT)
+        effects, kl = agent.measure(problem, broadcast.direction, request)
+        step_personally(kl)
+        request, _ = yield from server.mean(effects, Effects.layout(bool(request.aim)))
 
     # 7. The step itself comes as an update, with the next iteration's first request.
     yield from server.finish_critic()
@@ -91,6 +95,7 @@ def server_round(
     algorithm = spec.algorithm
 
     # 1. The agents have sampled. Count their steps.
+    agents.fit_critic(steps=1)
     request, samples = statistics.server_census(spec, agents)
 
     # 2. They estimate their advantages. Pool those, the episodes' figures and the moments.
@@ -108,12 +113,12 @@ def server_round(
         step = Step(skipped="the direction is too large or not finite")
         return Decision(report.logged, step, b"", normaliser, state, moments)
 
-    # 4 to 6. Size the step. The direction travels with the first size that is tried.
+    # 4 to 6. Size the step. The direction travels with the first sizes that are tried.
     unsent = [broadcast]
 
-    def probe(size: float) -> Effect:
-        request = Probe(b"", size, unsent.pop() if unsent else b"")
-        return agents.mean(request, EFFECT, Effect.check).mean
+    def probe(size: float, aim: float) -> Effects:
+        request = Probe(b"", size, unsent.pop() if unsent else b"", float(np.float32(aim)))
+        return agents.mean(request, Effects.layout(bool(request.aim)), Effects.check).mean
 
     step = step_size.choose(settings, shared.iteration, proposal.curvature, probe)
 

@@ -46,7 +46,8 @@ class KeyExchange:
         cohort.check_members()
         cohort.listed = members = cohort.members
         cohort.threshold = min(self._transport.min_sites, len(members))
-        return Participants(next(self._attempts), cohort.threshold, members).pack()
+        guesses = cohort.aggregation.guesses()
+        return Participants(next(self._attempts), cohort.threshold, members, guesses).pack()
 
     def _since(self, seen: int) -> PeerKeys:
         return PeerKeys(tuple((agent, key) for agent, (at, key) in self._keys.items() if at > seen))

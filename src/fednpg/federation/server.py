@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from fednpg import trees
 from fednpg.aggregation.base import CorruptSum
 from fednpg.aggregation.layout import Nothing
@@ -55,6 +57,7 @@ class ServerState(NamedTuple):
     moments: Moments
     restart_due: bool  # an agent was lost since the last update
     reputation: Reputation | Nothing
+    guesses: Array = np.zeros(0, np.uint8)  # the bytes of a secure sum's
 
 
 class Server:
@@ -177,7 +180,8 @@ class Server:
             self._transport.post(self._traffic.packed(posts, stamp(self.shared.iteration, POST)))
 
     def _cohort(self, drawn: list[int]) -> Cohort:
-        aggregation = Aggregation(self._spec.learning, reputation=self.state.reputation)
+        past = self.state.reputation, self.state.guesses.tobytes()
+        aggregation = Aggregation(self._spec.learning, None, None, *past)
         iteration, needed = self.shared.iteration, self._needed(drawn)
         return Cohort(self._transport, aggregation, iteration, drawn, needed, self._traffic)
 
@@ -214,7 +218,8 @@ class Server:
             seen = seen._replace(
                 samples=past.reputation.remembered(past.moments.samples, seen.samples, f)
             )
-        self.state = ServerState(state, seen, False, reputation)
+        guesses = np.frombuffer(cohort.aggregation.guesses(), np.uint8)
+        self.state = ServerState(state, seen, False, reputation, guesses)
         traffic, self._traffic = self._traffic, Traffic()
         return Outcome(
             **vars(decision.logged),

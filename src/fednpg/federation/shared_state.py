@@ -19,7 +19,7 @@ from fednpg.config import Learning
 from fednpg.errors import InputError
 from fednpg.federation.messages import Update
 from fednpg.learning import moments
-from fednpg.learning.shared_critic import CriticState, Fit, SharedCritic
+from fednpg.learning.shared_critic import STEPS, CriticState, Fit, SharedCritic
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
@@ -50,7 +50,7 @@ class StateMachine:
         codec: Codec,
     ) -> None:
         self._method, self._critic, self._codec = method, critic, codec
-        self.fit_steps = len(critic.steps) if critic else 0
+        self.fit_steps = STEPS if critic else 0
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
         assert learning.log_std is not None  # a run chooses it before it starts
         network.log_std(parameters)[:] = learning.log_std
@@ -100,7 +100,7 @@ class StateMachine:
 
     def fit_message(self, shared: SharedState, step: int, message: object) -> bytes:
         assert self._critic is not None
-        layout = self._critic.steps[step].downlink
+        layout = self._critic.steps(shared.iteration)[step].downlink
         return self._codec.encode(message, layout, (shared.iteration, _CRITIC, step))
 
     def _fit(self, shared: SharedState, heard: tuple[bytes, ...]) -> Fit:
@@ -109,11 +109,11 @@ class StateMachine:
         if not (critic and isinstance(state, CriticState)) or len(heard) > self.fit_steps:
             raise InputError("a message is for a step that the critic's fit does not have")
         if not heard:
-            return Fit(critic, state)
+            return Fit(critic, state, shared.iteration)
         at = len(heard) - 1
-        key = shared.iteration, _CRITIC, at
-        message = self._codec.decode(heard[at], critic.steps[at].downlink, key)
-        return critic.steps[at].apply(self.fit(shared, heard[:at]), message)
+        step = critic.steps(shared.iteration)[at]
+        message = self._codec.decode(heard[at], step.downlink, (shared.iteration, _CRITIC, at))
+        return step.apply(self.fit(shared, heard[:at]), message)
 
     # The state whole.
 

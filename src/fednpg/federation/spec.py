@@ -39,7 +39,7 @@ class Spec:
         self.method = cast(AnyMethod, self.private or build(learning, network))
         shares = learning.critic == "shared"
         self.critic = SharedCritic(network.history.width, learning) if shares else None
-        self.codec = Codec(learning.bits, learning.seed)
+        self.codec = Codec(learning.bits or 32, learning.seed)
         self.vector: Layout[Array] = vectors(np.asarray, network.size)
         self.states = StateMachine(learning, network, self.method, self.critic, self.codec)
 

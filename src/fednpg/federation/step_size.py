@@ -8,11 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fednpg.aggregation.layout import Layout, Slot
+from fednpg.arrays import Array
 from fednpg.config import Settings
 from fednpg.errors import InputError
 
 SHRINK, TRIES = 0.8, 10
 MARGIN = 0.95  # aim this far inside the radius, so that the line search's first try can pass
+# The multiples of a size that one exchange measures. Line 13's is mostly too long.
+LADDER = np.array([0.16, 0.4, 1.0, 2.5])
+_SMOOTH = 1.6, 2.5  # the powers of the size between which a KL may grow, and be interpolated
 _HUGE = 1e6  # the KL that stands for an overflow
 
 
@@ -22,17 +26,68 @@ class Effect(NamedTuple):
     gain: float = 0.0
     kl: float = 0.0
 
+
+class Effects(NamedTuple):
+    """Of some multiples of a step. Each is divided by its multiple, and a KL by the square."""
+
+    gains: Array
+    kls: Array
+
     @classmethod
-    def of(cls, gain: float, kl: float) -> "Effect":
-        """As it can be sent."""
-        return cls(gain, max(kl, 0.0)) if kl < _HUGE and abs(gain) < 1e30 else cls(0.0, _HUGE)
+    def of(cls, gains: Array, kls: Array) -> "Effects":
+        """As they can be sent."""
+        rungs, sound = multiples(len(kls) > 1), (kls < _HUGE) & (np.abs(gains) < 1e30)
+        kls = np.where(sound, np.maximum(kls, 0), _HUGE)
+        return cls(np.where(sound, gains, 0) / rungs, kls / rungs**2)
+
+    @staticmethod
+    def layout(ladder: bool) -> "Layout[Effects]":
+        return Layout(Effects, (Slot(len(multiples(ladder)), 32, True, watched="effect"),) * 2)
 
     def check(self) -> None:
-        if self.kl < 0:
+        if self.kls.min() < 0:
             raise InputError("a KL is negative")
 
 
-EFFECT = Layout(Effect, (Slot(None, 32, watched="effect"),) * 2)
+def multiples(ladder: bool) -> Array:
+    return LADDER if ladder else np.ones(1)
+
+
+class Line(NamedTuple):
+    """A step's effect at any size, interpolated between those that were measured round one."""
+
+    size: float
+    effects: Effects
+
+    def at(self, size: float) -> Effect:
+        if not (size and self.size):
+            return Effect()
+        multiple, (gains, kls) = size / self.size, self.effects
+        log_kl = np.interp(math.log(multiple), self._log_rungs, self._log_kls)
+        gain = np.interp(multiple, multiples(len(kls) > 1), gains)
+        return Effect(float(gain) * multiple, math.exp(log_kl) * multiple**2 if kls.any() else 0.0)
+
+    def size_for(self, kl: float) -> float:
+        """Beyond the ladder, a KL is taken to be quadratic in the size."""
+        logs, wanted = np.maximum.accumulate(self._log_kls + 2 * self._log_rungs), math.log(kl)
+        beyond = max((wanted - float(np.clip(wanted, logs[0], logs[-1]))) / 2, math.log(1e-3))
+        return self.size * math.exp(np.interp(wanted, logs, self._log_rungs) + beyond)
+
+    def covers(self, size: float) -> bool:
+        """Whether it is all but the size that was asked for, or lies on a smooth stretch."""
+        rungs, place = self._log_rungs, math.log(size / self.size)
+        if not 0 < (above := int(np.searchsorted(rungs, place))) < len(rungs):
+            return False
+        power = 2 + (np.diff(self._log_kls) / np.diff(rungs))[above - 1]
+        return abs(place) < 0.025 or bool(_SMOOTH[0] < power < _SMOOTH[1])
+
+    @property
+    def _log_rungs(self) -> Array:
+        return np.asarray(np.log(multiples(len(self.effects.kls) > 1)))
+
+    @property
+    def _log_kls(self) -> Array:
+        return np.asarray(np.log(np.maximum(self.effects.kls, 1e-30, dtype=float)))
 
 
 @dataclass(frozen=True)
@@ -52,22 +107,30 @@ def radius(settings: Settings, iteration: int) -> float:
 
 
 def choose(
-    settings: Settings, iteration: int, curvature: float | None, probe: Callable[[float], Effect]
+    settings: Settings,
+    iteration: int,
+    curvature: float | None,
+    probe: Callable[[float, float], Effects],
 ) -> Step:
-    """`probe` measures a step on the agents' data. It always runs: it carries the broadcast."""
+    """`probe` measures a size on the agents' data, and the whole ladder if it is given an aim.
 
-    def attempt(size: float) -> Step:
+    It always runs, since it carries the broadcast.
+    """
+    lines: list[Line] = []
+
+    def attempt(size: float, aim: float = 0.0) -> Step:
         size = float(np.float32(min(size, 1e30)))  # as it travels
-        gain, kl = probe(size)
-        return Step(size, float(gain), float(kl))
+        if not (size and lines and lines[-1].covers(size)):
+            lines.append(Line(size, probe(size, aim)))
+        return Step(size, *lines[-1].at(size))
 
     if not settings.eta:
-        probe(0.0)
+        attempt(0.0)
         return Step(skipped="the critic is first fitted to the cloned policy")
     if curvature is None:
         return attempt(settings.eta)
     if not curvature > 0:
-        probe(0.0)
+        attempt(0.0)
         return Step(
             skipped="the direction goes against the gradient"
             if curvature
@@ -75,17 +138,16 @@ def choose(
         )
 
     limit = radius(settings, iteration)
+    aim = settings.true_curvature * (limit * MARGIN if settings.line_search else limit)
     # Line 13 has sqrt(2Nδ / (Σg_i)ᵀy). The curvature here is a mean over agents, so N cancels.
-    step = attempt(math.sqrt(2 * limit / curvature))
-    if settings.true_curvature:
-        aim = limit * MARGIN if settings.line_search else limit
-        for tolerance in (1.05, 2.0, 2.0):  # KL is quadratic in the size, but only nearby
-            if step.kl == 0 or 1 / tolerance < step.kl / aim < tolerance:
-                break
-            step = attempt(step.size * max(math.sqrt(aim / step.kl), 1e-3))
+    step = attempt(math.sqrt(2 * limit / curvature), aim)
+    for _ in range(3 if aim else 0):
+        if step.kl == 0 or math.isclose(step.kl, aim, rel_tol=1e-3):
+            break
+        step = attempt(lines[-1].size_for(aim), aim)
     tries = 1
     while settings.line_search and not (step.gain > 0 and step.kl <= limit):
         if tries == TRIES:
             return Step(skipped="no step passed the line search")
-        step, tries = attempt(step.size * SHRINK), tries + 1
+        step, tries = attempt(step.size * SHRINK, aim * SHRINK ** (2 * tries)), tries + 1
     return step

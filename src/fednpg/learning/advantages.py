@@ -10,10 +10,8 @@ from fednpg.arrays import Array, thinned
 from fednpg.collectors.base import Batch
 from fednpg.config import Learning
 from fednpg.learning.calibration import AdvantageSums, Calibration
-from fednpg.learning.shared_critic import Fit
-from fednpg.learning.value_scale import ValueScale
+from fednpg.learning.shared_critic import ROUNDS, Fit
 from fednpg.models.kernels import activate, backpropagate, compiled
-from fednpg.models.mlp import MLP, Layer
 from fednpg.policy.features import Features
 
 if TYPE_CHECKING:
@@ -65,7 +63,6 @@ _ROWS = 256  # at a time, so that the layers' values stay in the CPU's cache
 class Estimate:
     batch: Batch  # normalised
     advantages: Array  # in the federation's unit of reward
-    targets: "Targets | None" = None  # for the shared critic
     lever: float = 0.0  # how far the mean advantage falls when the agent's offset rises by one
 
     @cached_property
@@ -81,50 +78,42 @@ def by_own_critic(
 
 def by_shared_critic(
     fit: Fit,
+    targets: "Targets",
     features: Features,
     batch: Batch,
     calibration: Calibration,
     learning: Learning,
-    random: np.random.Generator,
 ) -> Estimate:
-    states, final_states = map(features.expanded, (batch.observations, batch.final_observations))
-    paid = batch._replace(rewards=batch.rewards / calibration.unit)
-    state, mlp = fit.state, fit.mlp
-    values, final_values = (
-        state.scale.unscaled(outputs(mlp, fit.layers, inputs)[0])
-        for inputs in (states, final_states)
-    )
+    """It also gives the targets their returns."""
+    paid, scale = batch._replace(rewards=batch.rewards / calibration.unit), fit.state.scale
+    states = np.concatenate([targets.states, features.expanded(batch.final_observations)])
+    values, final_values = np.split(scale.unscaled(_outputs(fit, states)), [len(targets.states)])
     offset = calibration.offset
     estimates = errors = advantages(paid, values + offset, final_values + offset, learning)
-    if (clipped := state.scale.without_glitches(paid, offset)) is not paid:
+    if (clipped := scale.without_glitches(paid, offset)) is not paid:
         errors = advantages(clipped, values + offset, final_values + offset, learning)
     unpaid = batch._replace(rewards=np.zeros(len(values)))
     raised = advantages(unpaid, np.ones(len(values)), np.ones(len(final_values)), learning)
-    targets = Targets(mlp, states, state.scale.bounded(values + errors))
-    if learning.thinning > 1:
-        kept = thinned(len(values), -(-len(values) // learning.thinning), random)
-        targets = Targets(mlp, states[kept], targets.returns[kept], len(values) / len(kept))
-    return Estimate(batch, estimates, targets, -float(raised.mean()))
+    targets.returns = scale.bounded(values + errors)
+    return Estimate(batch, estimates, -float(raised.mean()))
 
 
-def _activations(mlp: MLP, layers: list[Layer], states: Array) -> list[Array]:
-    """What each layer gets, and the outputs, for a stack of networks."""
-    values = [states[None]]
-    for weights, biases in layers[:-1]:
+def _activations(fit: Fit, states: Array) -> list[Array]:
+    """What each layer gets, and the outputs."""
+    values, relu = [states], fit.mlp.activation == "relu"
+    for weights, bias in fit.layers[:-1]:
         values.append(values[-1] @ weights)
-        activate(values[-1], biases, mlp.activation == "relu")
-    return [*values, (values[-1] @ layers[-1][0])[..., 0] + layers[-1][1]]
+        activate(values[-1], bias, relu)
+    return [*values, values[-1] @ fit.layers[-1].weights[:, 0] + fit.layers[-1].bias]
 
 
-def outputs(mlp: MLP, layers: list[Layer], states: Array) -> Array:
-    """A row for each network of the stack."""
-    starts = range(0, len(states) or 1, _ROWS)
-    parts = [_activations(mlp, layers, states[at : at + _ROWS])[-1] for at in starts]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+def _outputs(fit: Fit, states: Array) -> Array:
+    starts = range(0, len(states), _ROWS)
+    return np.concatenate([_activations(fit, states[at : at + _ROWS])[-1] for at in starts])
 
 
 class Linearised(NamedTuple):
-    inputs: list[Array]  # of each layer
+    inputs: list[Array]  # of each layer, with a column of ones for its bias
     slopes: list[Array]  # the derivative of the value at each layer's outputs
     outputs: Array
 
@@ -132,30 +121,28 @@ class Linearised(NamedTuple):
 class Targets:
     """One agent's states and their λ-returns, to which the shared critic is fitted."""
 
-    def __init__(self, mlp: MLP, states: Array, returns: Array, weight: float = 1.0) -> None:
-        """`weight` is how many samples each stands for."""
-        self._mlp, self.states, self.returns, self.weight = mlp, states, returns, weight
+    def __init__(self, states: Array, thinning: int, random: np.random.Generator) -> None:
+        self.states, self.returns = states, np.empty(0)
+        # Each round of the fit has its own share of the samples.
+        count = -(-len(states) // thinning)
+        self.rows = [thinned(len(states), count, random) for _ in range(ROUNDS)]
         self._last: tuple[object, Linearised] | None = None
-        self._scaled: tuple[ValueScale, Array] | None = None
 
-    def at(self, layers: list[Layer]) -> Linearised:
-        """For a stack of one."""
-        if self._last is None or self._last[0] is not layers:
-            *inputs, last = (it[0] for it in _activations(self._mlp, layers, self.states))
-            slopes = [np.ones((len(last), 1), np.float32)]
-            for (weights, _), values in zip(layers[:0:-1], inputs[:0:-1], strict=True):
+    def at(self, fit: Fit) -> Linearised:
+        if self._last is None or self._last[0] is not fit.layers:
+            *inputs, last = _activations(fit, self.states[self.rows[fit.round]])
+            slopes = [ones := np.ones((len(last), 1), np.float32)]
+            for (weights, _), values in zip(fit.layers[:0:-1], inputs[:0:-1], strict=True):
                 single = len(slopes) == 1
-                slopes.append(slopes[-1] * weights[0].T if single else slopes[-1] @ weights[0].T)
-                backpropagate(slopes[-1], values, self._mlp.activation == "relu")
-            self._last = layers, Linearised(inputs, slopes[::-1], last)
+                slopes.append(slopes[-1] * weights.T if single else slopes[-1] @ weights.T)
+                backpropagate(slopes[-1], values, fit.mlp.activation == "relu")
+            inputs = [np.concatenate([it, ones], axis=1) for it in inputs]
+            self._last = fit.layers, Linearised(inputs, slopes[::-1], last)
         return self._last[1]
 
-    def scaled(self, scale: ValueScale) -> Array:
-        if self._scaled is None or self._scaled[0] != scale:
-            self._scaled = scale, scale.scaled(self.returns)
-        return self._scaled[1]
-
-    def squared_errors(self, layers: list[Layer], scale: ValueScale) -> Array:
-        with np.errstate(over="ignore", invalid="ignore"):
-            errors = self.scaled(scale) - outputs(self._mlp, layers, self.states)
-            return np.asarray(np.fmin(np.einsum("ij,ij->i", errors, errors, dtype=float), 1e30))
+    def residuals(self, fit: Fit) -> Array:
+        """In the values' scale. They are zero until there is one."""
+        scale, outputs = fit.state.scale, self.at(fit).outputs
+        if not scale.scale:
+            return np.zeros_like(outputs)
+        return np.asarray(scale.scaled(self.returns[self.rows[fit.round]]) - outputs)

@@ -37,7 +37,7 @@ def leftover(problem: Surrogate, step: Array) -> Array:
     which needs no further compilation.
     """
     weights, short = problem.importance, 0.1 * step
-    before, after = (problem.gradient_at(problem.parameters + it, weights) for it in (0, short))
+    before, after = (problem.mean_score(problem.parameters + it) for it in (0, short))
     product: Array = before.astype(float) - after
     # The advantages are centred on the federation's. What is left of their mean would only add
     # noise, and with steps of an earlier policy a bias, which would pass for evidence.

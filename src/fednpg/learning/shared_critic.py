@@ -1,20 +1,19 @@
 """One critic for the whole federation, fitted to the batches' λ-returns through sums alone.
 
 The fit is a Gauss-Newton method with Kronecker-factored curvature (K-FAC: Martens and Grosse,
-2015). `agent_fit` and `server_fit` have its steps in order. In each, the agents send a term, the
-server makes a message of the terms' mean, and everyone applies that message, in arithmetic that is
-the same on every CPU.
+2015). `SharedCritic.steps` has its steps in order. In each, the agents send a term, the server
+makes a message of the terms' mean, and everyone applies that message, in arithmetic that is the
+same on every CPU.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fednpg import trees
-from fednpg.aggregation.layout import NUMBER, Layout, Slot
+from fednpg.aggregation.layout import Layout, Slot
 from fednpg.arrays import Array, on_grid, symmetric
 from fednpg.config import Learning
 from fednpg.learning.value_scale import ValueScale
@@ -25,44 +24,21 @@ from fednpg.streams import Stream
 if TYPE_CHECKING:  # it loads Numba, which a server does without
     from fednpg.learning.advantages import Targets
 
-ROUNDS = 3
+ROUNDS = 2
+STEPS = 1 + 2 * ROUNDS
+MEMORY = 4  # earlier steps, which a step may repeat or undo
 DAMPING = 0.01
-MULTIPLES = (0.0, 0.1, 0.25, 0.5, 1.0)
+STRUCTURAL_DAMPING = 0.03
 QUANTISED_SHARE = 0.2  # of the gradient's coordinates, which travel when `bits` is below 32
-
-
-def agent_fit(fit: "Fit", targets: "Targets") -> Generator[object, "Fit", None]:
-    """It yields each term, a sum over its samples, and is sent the fit that follows."""
-
-    def whole(term: object) -> object:
-        return term if targets.weight == 1 else trees.scaled(term, targets.weight)
-
-    fit = yield whole(_curvature(fit, targets))
-    for _ in range(ROUNDS):
-        fit = yield whole(_gradient(fit, targets))
-        fit = yield whole(_gram_matrix(fit, targets))
-        fit = yield whole(_changes_of_error(fit, targets))
-
-
-def server_fit() -> Generator[object, object, None]:
-    """It is sent each mean of the terms, and yields the message."""
-    curvature = yield None
-    yield curvature  # everyone takes its eigenbasis
-    for _ in range(ROUNDS):
-        gradient = yield None
-        yield gradient  # everyone divides it by the curvature, which gives a direction per layer
-        gram_matrix = yield None
-        yield _least_squares(np.asarray(gram_matrix))  # those directions' weights in a step
-        changes_of_error = yield None
-        yield MULTIPLES[int(np.append(0, np.asarray(changes_of_error)).argmin())]  # of that step
+FRESH_ITERATIONS = 3  # at first the normaliser and the critic move too far to keep any factor
 
 
 class FitStep(NamedTuple):
-    """What one step's term and message look like, and what everyone does with the message."""
-
+    term: "Callable[[Fit, Targets], object]"  # at an agent, as a mean over its samples
     uplink: Layout[object]
+    message: "Callable[[Fit, Any], object]"  # at the server, from the terms' mean
     downlink: Layout[object]
-    apply: "Callable[[Fit, Any], Fit]"
+    apply: "Callable[[Fit, Any], Fit]"  # at everyone
 
 
 class SharedCritic:
@@ -72,38 +48,54 @@ class SharedCritic:
         sides = [side for it in mlp.template for side in (len(it.weights) + 1, len(it.bias))]
         self.lower = [np.tri(side, dtype=bool) for side in sides]  # of each Kronecker factor
         self.places = list(map(np.flatnonzero, self.lower))
-        share = 1.0 if learning.bits == 32 else QUANTISED_SHARE
+        self._bits = learning.bits or 32
+        share = 1.0 if self._bits == 32 else QUANTISED_SHARE
         self.coordinates = min(mlp.size, max(64, round(share * mlp.size)))
         self.initial = CriticState(
             mlp.flatten(mlp.init(Stream.CRITIC.generator(learning.seed))),
             ValueScale(),
             [np.zeros((side, side), np.float32) for side in sides],
-            np.zeros((2, mlp.size), np.float32),
+            np.zeros((MEMORY, mlp.size), np.float32),
         )
+        self.spectrum = lru_cache(2 * len(sides))(_spectrum)
+        self._steps = cache(self._steps_with)
 
-        def array(length: int, bits: int | None = None) -> Layout[Array]:
-            return Layout(np.asarray, (Slot(length, bits),))
+    def steps(self, iteration: int) -> list[FitStep]:
+        return self._steps(self.due(iteration))
 
+    def due(self, iteration: int) -> tuple[bool, ...]:
+        """Which factors are measured anew. They are most of the bytes, and A ages slower than G."""
+        period = 1 if self._bits > 8 else 3
+        early = iteration <= FRESH_ITERATIONS
+        each_layer = early or iteration % (2 * period) == 0, early or iteration % period == 0
+        return each_layer * (len(self.lower) // 2)
+
+    def _steps_with(self, due: tuple[bool, ...]) -> list[FitStep]:
         # Below 3 bits, the factors' quantisation error would feed on itself and grow.
-        factors = (Slot(len(it), max(learning.bits, 3)) for it in self.places)
+        sizes = (len(it) * fresh for it, fresh in zip(self.places, due, strict=True))
+        factors = [Slot(it, max(self._bits, 3)) for it in sizes]
+        changes = Layout(lambda *arrays: list(arrays), tuple(factors))
         curvature = Layout(
-            lambda shift, square, *changes: Curvature(shift, square, list(changes)),
-            (Slot(None, 64), Slot(None, 64), *factors),
+            lambda weight, *arrays: Curvature(weight, list(arrays)), (Slot(None, 32), *factors)
         )
-        count = len(mlp.widths) + 1  # a direction for each layer, and the last two steps
+        gradient = Layout(np.asarray, (Slot(self.coordinates),))
+        count = len(self.mlp.widths) - 1 + MEMORY  # a direction for each layer, and earlier steps
+        size = Slot(None, 64), Slot(None, 64)
+        gram_matrix = Layout(Sized, (*size, Slot((count + 1) * (count + 2) // 2, 64)))
+        weights = Layout(Sized, (*size, Slot(count, 32)))
         each_round = [
-            FitStep(array(self.coordinates), array(self.coordinates), _with_direction),
-            FitStep(array((count + 1) * (count + 2) // 2, 64), array(count, 32), _with_step),
-            FitStep(array(len(MULTIPLES) - 1, 64), NUMBER, _moved),
+            FitStep(_gradient, gradient, lambda _, mean: mean, gradient, _with_direction),
+            FitStep(_gram_matrix, gram_matrix, _least_squares, weights, _moved),
         ]
-        self.steps = [FitStep(curvature, curvature, _with_curvature), *each_round * ROUNDS]
+        first = FitStep(_curvature, curvature, _changes, changes, _with_curvature)
+        return [first, *each_round * ROUNDS]
 
 
 class CriticState(NamedTuple):
     parameters: Array
     scale: ValueScale
     factors: list[Array]  # A and G of each layer, as last heard
-    steps: Array  # the last two
+    steps: Array  # the last few, the latest first
 
 
 class Preconditioner(NamedTuple):
@@ -118,9 +110,10 @@ class Fit:
 
     critic: SharedCritic
     state: CriticState
+    iteration: int
+    round: int = 0
     preconditioner: Preconditioner | None = None
     direction: Array | None = None
-    step: Array | None = None
     known: list[Layer] | None = None  # its `layers`, if an earlier fit had the same
 
     @property
@@ -129,71 +122,71 @@ class Fit:
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return self.known or self.mlp.stacked([self.state.parameters])
+        return self.known or self.mlp.unflatten(self.state.parameters)
 
     @cached_property
-    def candidates(self) -> list[Layer]:
-        """The direction, and the last two steps."""
+    def candidates(self) -> list[Array]:
+        """For each layer, a stack of its block of the direction, and of each earlier step."""
         assert self.direction is not None
-        return self.mlp.stacked([self.direction, *self.state.steps])
-
-    @cached_property
-    def trials(self) -> list[Layer]:
-        assert self.step is not None
-        with np.errstate(over="ignore", invalid="ignore"):
-            moved = [self.state.parameters + np.float32(it) * self.step for it in MULTIPLES[1:]]
-        return self.mlp.stacked(moved)
-
-    def residuals(self, targets: "Targets") -> Array:
-        return np.asarray(targets.scaled(self.state.scale) - targets.at(self.layers).outputs)
+        blocks = map(self.mlp.matrices, (self.direction, *self.state.steps))
+        return [np.array(it) for it in zip(*blocks, strict=True)]
 
 
-# The curvature: each layer's two Kronecker factors, and the size of the targets.
+# The curvature: each layer's two Kronecker factors. They need no reward, and so can go first.
 
 
 class Curvature(NamedTuple):
-    shift: float  # of the targets from the offset
-    square: float
-    # Of each factor since it was last heard, as a lower triangle. A change corrects the last
-    # one's quantisation error too. In a basis that whitens the factors, that error would grow.
+    weight: float  # 1, so that its total is that of the agents' weights
+    # Of each factor since it was last heard, as a lower triangle; empty if it is not due. A change
+    # corrects the last one's quantisation error too. In a whitening basis, that error would grow.
     changes: list[Array]
 
 
 def _curvature(fit: Fit, targets: "Targets") -> Curvature:
-    state, at, count = fit.state, targets.at(fit.layers), len(targets.states)
-    ones = np.ones((count, 1), np.float32)
-    rows = (it for a, g in zip(*at[:2], strict=True) for it in (np.hstack([a, ones]), g))
-    parts = zip(rows, state.factors, fit.critic.places, strict=True)
-    changes = [(it.T @ it - count * old).take(lower) for it, old, lower in parts]
-    distances = targets.returns - state.scale.offset
-    return Curvature(distances.sum(), float(distances @ distances), changes)
+    critic, at = fit.critic, targets.at(fit)
+    rows = (it for pair in zip(at.inputs, at.slopes, strict=True) for it in pair)
+    parts = zip(rows, critic.due(fit.iteration), fit.state.factors, critic.places, strict=True)
+    changes = [
+        (it.T @ it / len(it) - old).take(lower) if due else np.empty(0, "f")
+        for it, due, old, lower in parts
+    ]
+    return Curvature(1.0, changes)
 
 
-def _with_curvature(fit: Fit, message: Curvature) -> Fit:
-    critic, state, mlp, factors, spectra = fit.critic, fit.state, fit.mlp, [], []
-    for triangle, old, lower in zip(message.changes, state.factors, critic.lower, strict=True):
-        factors.append(on_grid(old + symmetric(triangle, lower), bits=14))
-        values, vectors = Spectrum.of(factors[-1].astype(float))
-        spectra.append(Spectrum(np.maximum(values, 0), vectors))
+def _changes(fit: Fit, mean: Curvature) -> list[Array]:
+    return [it / mean.weight for it in mean.changes]
+
+
+def _with_curvature(fit: Fit, changes: list[Array]) -> Fit:
+    critic, mlp = fit.critic, fit.mlp
+    factors = [
+        on_grid(old + symmetric(triangle, lower), bits=14) if len(triangle) else old
+        for triangle, old, lower in zip(changes, fit.state.factors, critic.lower, strict=True)
+    ]
+    spectra = [critic.spectrum(it.tobytes(), len(it)) for it in factors]
     basis = Basis.of(mlp, list(zip(spectra[::2], spectra[1::2], strict=True)), np.empty(0))
     kept = slice(None) if critic.coordinates == mlp.size else basis.steepest(critic.coordinates)
     preconditioner = Preconditioner(basis, kept, np.sqrt(basis.curvature[kept] + DAMPING))
-    scale = state.scale.tracking(message.shift, message.square)
-    parameters = state.scale.carried_to(scale, mlp, state.parameters)
-    return Fit(critic, CriticState(parameters, scale, factors, state.steps), preconditioner)
+    state = fit.state._replace(factors=factors)
+    return replace(fit, state=state, preconditioner=preconditioner, known=fit.layers)
 
 
-# The gradient of the squared error, in the factors' eigenbasis.
+def _spectrum(factor: bytes, side: int) -> Spectrum:
+    values, vectors = Spectrum.of(np.frombuffer(factor, "f").reshape(side, side).astype(float))
+    return Spectrum(np.maximum(values, 0), vectors)
+
+
+# The gradient of the squared error, in the factors' eigenbasis. Divided by the curvature, it gives
+# a direction for each layer.
 
 
 def _gradient(fit: Fit, targets: "Targets") -> Array:
-    at, residuals = targets.at(fit.layers), fit.residuals(targets)[:, None]
-    gradient = np.empty(fit.mlp.size, np.float32)
-    for block, inputs, slopes in zip(fit.mlp.matrices(gradient), *at[:2], strict=True):
-        block[:-1], block[-1] = inputs.T @ (residuals * slopes), residuals[:, 0] @ slopes
     assert fit.preconditioner is not None
-    basis, kept, root = fit.preconditioner
-    return np.asarray(basis.coordinates(gradient)[kept] / root)
+    (basis, kept, root), at = fit.preconditioner, targets.at(fit)
+    residuals, gradient = targets.residuals(fit)[:, None], np.empty(fit.mlp.size, np.float32)
+    for block, inputs, slopes in zip(fit.mlp.matrices(gradient), *at[:2], strict=True):
+        np.matmul(inputs.T, residuals * slopes, out=block)
+    return np.asarray(basis.coordinates(gradient)[kept] / (len(residuals) * root))
 
 
 def _with_direction(fit: Fit, message: Array) -> Fit:
@@ -205,58 +198,66 @@ def _with_direction(fit: Fit, message: Array) -> Fit:
     return replace(fit, direction=direction, known=fit.layers)
 
 
-# The Gram matrix of the candidates' effects on the values, and of the residuals.
+# The Gram matrix of the candidates' effects on the values, and of the residuals. Least squares
+# gives the candidates' weights in a step.
 
 
-def _gram_matrix(fit: Fit, targets: "Targets") -> Array:
-    at, depth = targets.at(fit.layers), len(fit.layers)
-    rows = np.zeros((depth + 3, len(at.outputs)))
-    for row, ((weights, biases), inputs, slopes) in enumerate(
-        zip(fit.candidates, *at[:2], strict=True)
-    ):
-        effects = np.einsum("kij,ij->ki", inputs @ weights, slopes) + biases @ slopes.T
-        rows[row] = effects[0]
-        rows[depth : depth + 2] += effects[1:]
-    rows[-1] = fit.residuals(targets)
-    return np.asarray((rows @ rows.T)[np.tri(len(rows), dtype=bool)])
+class Sized(NamedTuple):
+    """With the size of the targets, which the values' scale follows after each step."""
+
+    shift: float  # of the targets from the offset
+    square: float
+    numbers: Array
 
 
-def _least_squares(triangle: Array) -> Array:
-    whole = symmetric(triangle, np.tri(int((2 * len(triangle)) ** 0.5), dtype=bool))
-    gram, products = whole[:-1, :-1], whole[-1, :-1]
+def _gram_matrix(fit: Fit, targets: "Targets") -> Sized:
+    at, depth = targets.at(fit), len(fit.layers)
+    rows = np.zeros((depth + MEMORY + 1, len(at.outputs)))
+    for layer, (blocks, inputs, slopes) in enumerate(zip(fit.candidates, *at[:2], strict=True)):
+        effects = np.einsum("kij,ij->ki", inputs @ blocks, slopes)
+        rows[layer] = effects[0]
+        rows[depth:-1] += effects[1:]
+    rows[-1] = targets.residuals(fit)
+    distances = targets.returns - fit.state.scale.offset
+    triangle = (rows @ rows.T)[_triangle(len(rows))] / len(at.outputs)
+    return Sized(distances.mean(), float(distances @ distances) / len(distances), triangle)
+
+
+@cache
+def _triangle(side: int) -> Array:
+    return np.tri(side, dtype=bool)
+
+
+def _least_squares(fit: Fit, mean: Sized) -> Sized:
+    """The values are linear in a step only while it changes the hidden units' inputs little.
+
+    So that change is penalised (structural damping: Martens and Sutskever, 2011), and the more
+    where the residuals have outgrown their scale.
+    """
+    depth = len(fit.layers)
+    whole = symmetric(mean.numbers, _triangle(depth + MEMORY + 1))
+    gram, products, error = whole[:-1, :-1], whole[-1, :-1], whole[-1, -1]
+    hidden = zip(fit.candidates[:-1], fit.state.factors[::2], strict=False)
+    for layer, (blocks, factor) in enumerate(hidden):
+        moves = np.tensordot(factor @ blocks, blocks, ((1, 2), (1, 2))) / blocks.shape[2]
+        places = np.r_[layer, depth : depth + MEMORY]
+        gram[np.ix_(places, places)] += STRUCTURAL_DAMPING * max(error, 1) * moves
     # A candidate with next to no effect would get a weight that only blows up rounding.
     squares = gram.diagonal()
-    useful = squares > 1e-14 * max(whole[-1, -1], 1e-14)
+    useful = squares > 1e-14 * max(error, 1e-14)
     inverse = np.where(useful, np.where(useful, squares, 1) ** -0.5, 0)
     alike = gram * np.outer(inverse, inverse) + 1e-4 * np.eye(len(gram))
-    return np.asarray(inverse * np.linalg.lstsq(alike, inverse * products)[0])
+    return mean._replace(numbers=inverse * np.linalg.lstsq(alike, inverse * products)[0])
 
 
-def _with_step(fit: Fit, weights: Array) -> Fit:
+def _moved(fit: Fit, message: Sized) -> Fit:
     assert fit.direction is not None
-    step = fit.direction.copy()
+    state, step, weights = fit.state, fit.direction.copy(), message.numbers
     for block, weight in zip(fit.mlp.matrices(step), weights, strict=False):
         block *= weight
-    for earlier, weight in zip(fit.state.steps, weights[-2:], strict=True):
+    for earlier, weight in zip(state.steps, weights[-MEMORY:], strict=True):
         step += weight * earlier
-    return replace(fit, step=step, known=fit.layers)
-
-
-# The line search: the change of the error at each multiple of that step.
-
-
-def _changes_of_error(fit: Fit, targets: "Targets") -> Array:
-    residuals = fit.residuals(targets).astype(float)
-    errors = targets.squared_errors(fit.trials, fit.state.scale)
-    return np.asarray(errors - min(residuals @ residuals, 1e30))
-
-
-def _moved(fit: Fit, multiple: float) -> Fit:
-    if not multiple:
-        return fit
-    assert fit.step is not None
-    state, step = fit.state, np.float32(multiple) * fit.step
-    state = state._replace(
-        parameters=state.parameters + step, steps=np.array([step, state.steps[0]])
-    )
-    return Fit(fit.critic, state, fit.preconditioner)
+    scale = state.scale.tracking(message.shift, message.square, ROUNDS)
+    parameters = state.scale.carried_to(scale, fit.mlp, state.parameters + step)
+    state = CriticState(parameters, scale, state.factors, np.array([step, *state.steps[:-1]]))
+    return Fit(fit.critic, state, fit.iteration, fit.round + 1, fit.preconditioner)

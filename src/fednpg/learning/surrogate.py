@@ -78,8 +78,9 @@ class Surrogate:
         self.gradient = self._slowed(gradient)
         # The samples that curvature is measured on, their policy, and what their gradient lacks.
         self._curved, self._curved_policy, self._rest = self.samples, self.policy, None
+        self._kept: Array | slice = slice(None)
         if thinning > 1:
-            kept = thinned(steps, -(-self._length // thinning), random)
+            self._kept = kept = thinned(steps, -(-self._length // thinning), random)
             thin = Samples._make(it[kept] for it in self.samples)
             self._curved = thin._replace(weights=np.full(len(kept), weights.sum() / len(kept), "f"))
             partial_gradient, self._curved_policy = self._slope(self._own, self._curved)
@@ -129,11 +130,21 @@ class Surrogate:
 
     def measure(self, parameters: Array) -> tuple[float, float]:
         """The surrogate's gain, and the mean KL, of moving to `parameters`."""
-        moved = self._personal(parameters)
-        result = _measure(self.network, moved, self._curved_policy, self._curved)
-        gain, kl = np.asarray(result).tolist()
+        gains, kls = self.measure_each(self._flat(parameters)[None])
+        return float(gains[0]), float(kls[0])
+
+    def measure_each(self, rows: Array) -> tuple[Array, Array]:
+        """The same for each row of parameters."""
+        moved = rows if self._residual is None else rows + self._residual
+        gains, kls = np.asarray(_measure(self.network, moved, self._curved_policy, self._curved)).T
         # With this, the gain of thinned samples is the whole batch's to first order.
-        return gain + (0 if self._rest is None else float(self._rest @ (moved - self._own))), kl
+        return gains + (0 if self._rest is None else (moved - self._own) @ self._rest), kls
+
+    def mean_score(self, parameters: Array) -> Array:
+        """mean(∇ log π_θ'(a | s)) over the samples that curvature is measured on."""
+        importance = self._padded(self.importance.astype(np.float32))[self._kept]
+        samples = self._curved._replace(advantages=importance)
+        return self._slowed(self._slope(self._personal(parameters), samples)[0])
 
     def _slope(self, parameters: Array, samples: Samples) -> tuple[Array, Any]:
         gradient, policy = _gradient(self.network, parameters, samples)
@@ -213,8 +224,12 @@ def _log_ratios(network: PolicyNetwork, parameters: Any, old: Any, samples: Any)
 
 
 @partial(jax.jit, static_argnums=0)
-def _measure(network: PolicyNetwork, parameters: Any, old: Any, samples: Any) -> Any:
+def _measure(network: PolicyNetwork, rows: Any, old: Any, samples: Any) -> Any:
     inputs, legal, choices, advantages, weights = samples
-    new = distribution(network, network.unflatten(parameters), inputs, legal)
-    ratios = jnp.expm1(new.log_probability(choices) - old.log_probability(choices))
-    return jnp.where(weights > 0, jnp.array([ratios * advantages, old.kl(new)]), 0) @ weights
+
+    def effect(parameters: Any) -> Any:
+        new = distribution(network, network.unflatten(parameters), inputs, legal)
+        ratios = jnp.expm1(new.log_probability(choices) - old.log_probability(choices))
+        return jnp.where(weights > 0, jnp.array([ratios * advantages, old.kl(new)]), 0) @ weights
+
+    return jax.lax.map(effect, rows)

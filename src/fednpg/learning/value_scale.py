@@ -48,9 +48,12 @@ class ValueScale(NamedTuple):
             return batch
         return batch._replace(rewards=batch.rewards.clip(-reach, reach))
 
-    def tracking(self, shift: float, square: float) -> "ValueScale":
-        """From the targets' mean distance to the offset, and its mean square."""
-        weight = _TRACKING if self.scale else 1.0
+    def tracking(self, shift: float, square: float, parts: int = 1) -> "ValueScale":
+        """From the targets' mean distance to the offset, and its mean square.
+
+        `parts` is how often it is called for each batch.
+        """
+        weight = _TRACKING / parts if self.scale else 1.0
         move = weight * shift
         around = max(square - 2 * move * shift + move**2, 0)
         variance = (1 - weight) * self.scale**2 + weight * around

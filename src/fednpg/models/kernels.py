@@ -119,18 +119,16 @@ def act(
 
 
 @compiled
-def activate(sums: Array, biases: Array, relu: bool) -> None:
-    """In place, for a stack of batches that each have their own biases."""
-    for stack in range(len(sums)):
-        bias = biases[stack]
-        for row in range(sums.shape[1]):
-            values = sums[stack, row]
-            if relu:
-                for j in range(len(values)):
-                    values[j] = max(values[j] + bias[j], F(0))
-            else:
-                for j in range(len(values)):
-                    values[j] = _tanh(values[j] + bias[j])
+def activate(sums: Array, bias: Array, relu: bool) -> None:
+    """In place."""
+    for row in range(len(sums)):
+        values = sums[row]
+        if relu:
+            for j in range(len(values)):
+                values[j] = max(values[j] + bias[j], F(0))
+        else:
+            for j in range(len(values)):
+                values[j] = _tanh(values[j] + bias[j])
 
 
 @compiled

@@ -1,6 +1,5 @@
 """The multilayer perceptron."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -88,8 +87,3 @@ class MLP(Model[list[Layer]]):
             views.append(flat[start : start + (inputs + 1) * outputs].reshape(-1, outputs))
             start += views[-1].size
         return views
-
-    def stacked(self, vectors: Sequence[Array]) -> list[Layer]:
-        """Several networks at once. Each array has a first axis for them."""
-        blocks = [np.array(it) for it in zip(*map(self.matrices, vectors), strict=True)]
-        return [Layer(it[:, :-1].copy(), it[:, -1].copy()) for it in blocks]

@@ -13,7 +13,13 @@ from pathlib import Path
 from fednpg.algorithms.catalogue import ALGORITHMS, Kind, found, idle_options, kind_of, with_options
 from fednpg.algorithms.private_lean import PrivateLean
 from fednpg.arguments import Arguments, merged
-from fednpg.combinations import PRIVATE_ALGORITHM, PRIVATE_EPISODES, check_combination, lockstep
+from fednpg.combinations import (
+    PRIVATE_ALGORITHM,
+    PRIVATE_EPISODES,
+    check_combination,
+    cohort_size,
+    lockstep,
+)
 from fednpg.config import (
     ARGUMENTS,
     CLASSES,
@@ -34,6 +40,7 @@ PRESETS = ("paper", "tuned")
 # Only a run's own file has all of these.
 _GENERATED = {"critic_batch", "checkpoint_every", "eval_episodes", "ray_cpus", "ray_gpus"}
 PERSONAL_CRITIC_STEPS = 256  # on shorter batches an own critic fails
+CURVATURE_SAMPLES, FEWEST_CURVATURE_SAMPLES = 2048, 64  # of an iteration, and of each agent
 
 Tasks = Sequence[str | None]  # each agent's id, where it is known
 
@@ -128,6 +135,8 @@ def with_defaults(
     too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
     unset = {
         "gamma": discount,
+        "bits": kind.usual_bits,
+        "thinning": _thinning(settings),
         **_for_actions(spaces.action_map),
         "critic": None if settings.epsilon else "own" if long or too_wide else "shared",
         "network": "cnn" if has_pictures(spaces.observation) and not kind.needs_layers else "mlp",
@@ -137,6 +146,15 @@ def with_defaults(
     return settings.model_copy(
         update={name: value for name, value in unset.items() if getattr(settings, name) is None}
     )
+
+
+def _thinning(settings: Settings) -> int:
+    """Neighbouring steps are alike, so curvature needs few of them, however large the batch."""
+    if settings.episodes or settings.personal:  # of unknown length, or solved on by its agent alone
+        return 1
+    drawn = sum(map(settings.steps_of, range(settings.agents))) * cohort_size(settings)
+    spare = drawn // (settings.agents * CURVATURE_SAMPLES)
+    return max(1, min(spare, min(settings.steps) // FEWEST_CURVATURE_SAMPLES))
 
 
 def _for_actions(actions: ActionMap) -> dict[str, float]:

@@ -268,7 +268,7 @@ def check_memory(settings: Settings, network: PolicyNetwork | None = None) -> No
         row += network.features.pixels + 4 * (network.features.width + 2 * network.width)
         work = 8 * network.breadth
     if settings.critic == "shared":
-        row += 8 * sum(settings.critic_hidden) / settings.thinning
+        row += 8 * sum(settings.critic_hidden) / (settings.thinning or 1)
     workers = min(settings.workers or cores(), settings.agents)
     if (needed := sum(sizes) * row + workers * max(sizes) * work) > memory():
         raise InputError(

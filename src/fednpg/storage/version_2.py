@@ -8,6 +8,7 @@ from fednpg.arrays import Array, Saved
 # Every config that it wrote has these, and nobody would type them all.
 _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "ray_gpus"}
 _NAMES = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
+_THEN_DEFAULTS = ("bits", 32), ("thinning", 1)
 _SURVEY = 3  # under ε, the iterations that set the normaliser, and took no step
 _MOST_CORRELATED = 16
 
@@ -15,6 +16,11 @@ _MOST_CORRELATED = 16
 def migrated_config(values: Saved) -> Saved:
     """A config has no version, and may have been copied out of its folder."""
     return _settings(values) if values.keys() >= _WRITTEN else values
+
+
+def earlier_identity(identity: dict[str, object]) -> dict[str, object]:
+    """A sweep's name for a run left out the values that were then defaults."""
+    return {key: it for key, it in identity.items() if (key, it) not in _THEN_DEFAULTS}
 
 
 def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
@@ -36,8 +42,11 @@ def _settings(values: Saved) -> Saved:
 def _server(saved: Saved, learning: Saved) -> Saved:
     if "history" in saved["state"]:
         saved["state"]["reputation"] = _reputation(saved["state"].pop("history"))
-    if learning.get("epsilon"):  # its log is of old messages, so agents get the state whole
-        saved["catch_up"] = {"last": np.full_like(saved["catch_up"]["last"], -1), "log": packed([])}
+    saved["state"]["guesses"] = np.zeros(0, np.uint8)
+    # Its log is of old messages, so agents get the state whole.
+    saved["catch_up"] = {"last": np.full_like(saved["catch_up"]["last"], -1), "log": packed([])}
+    _with_more_steps(saved["shared"])
+    if learning.get("epsilon"):
         saved["shared"] = _private(saved["shared"], learning["normalise"])
     return saved
 
@@ -49,9 +58,17 @@ def _agents(saved: Saved) -> Saved:
         state["figures"] = np.zeros((1, 2))
         state["increments"]["omitted"] = np.zeros_like(state["increments"]["first"])
         state["calibration"] |= dict.fromkeys(("rewarded", "log_spread"), np.array(0.0))
-        if "measures" in shared.get("carried", {}):  # under ε; the server replaces this replica
-            agent["replica"] = {"shared": _private(shared, False), "heard": packed([b""])}
+        if "measures" in shared.get("carried", {}):  # under ε
+            shared = _private(shared, False)
+        agent["replica"] = {"shared": _with_more_steps(shared), "heard": packed([b""])}
     return saved
+
+
+def _with_more_steps(shared: Saved) -> Saved:
+    """The shared critic remembered two."""
+    if critic := shared.get("critic"):
+        critic["steps"] = np.pad(critic["steps"], [(0, 2), (0, 0)])
+    return shared
 
 
 def _renamed(tree: Saved) -> Saved:

@@ -97,7 +97,7 @@ def largest_reply(spec: Spec) -> int:
     aggregation, first = Aggregation(spec.learning), spec.states.initial
     units = Units.layout(spec, Census(1, 1, 1, np.empty(0)))
     asked = Census.layout(spec), units, Report.layout(spec, first), spec.method.largest_uplink()
-    riding = [it.uplink for it in spec.critic.steps] if spec.critic else []
+    riding = [it.uplink for it in spec.critic.steps(1)] if spec.critic else []
     size = sum(max(map(aggregation.size, [*it, spec.vector])) for it in (asked, riding))
     size = max(size, aggregation.size(exact(spec.network.size, unlike=False)))
     return max(size, MAX_KEY_BYTES * aggregation.hides) + _ENVELOPE_BYTES
