@@ -132,7 +132,7 @@ class Learning(Options):
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """λ of GAE. Unset: 0.97, or 0.95 with four or more continuous actions."""
     thinning: int | None = Field(None, ge=1, le=MAX_STEPS)
-    """Take one sample in so many for the Fisher matrix, KL and shared critic. Unset: keep 2,048."""
+    """Take one sample in so many for the Fisher matrix and the KL. Unset: about 1,024 in all."""
     bits: int | None = None
     """Bits per number in vectors: 1 to 8, 16, or 32 for floats. Unset: 16 for ADMM, or else 32."""
     secure: bool | None = None
@@ -261,6 +261,8 @@ class Settings(Learning):
     """η, a factor on the length of each step."""
     true_curvature: bool = True
     """Scale each step by its measured KL, so that it meets the radius."""
+    polyak: float = Field(0.5, ge=0)
+    """A step aims to gain at most this share of the rewards' gap to the best so far. 0 is off."""
     line_search: bool = True
     """Shorten a step until it gains and its KL is within the radius."""
     init_policy: str | None = None

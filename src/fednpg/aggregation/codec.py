@@ -6,6 +6,7 @@ chosen so that the estimate's component along the vector is exact. The rest of t
 as likely in any direction as in its opposite, so the estimate is unbiased.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -28,6 +29,8 @@ MAX_MAGNITUDE = 1e12  # of an entry of a vector; the critic's factors are square
 MAX_NUMBER = 1e150  # of any other number, so that sums and squares stay finite
 _SHORT = 32  # up to this length, signs and transforms mix too little, and a dense rotation is cheap
 _ROUNDS = 3
+_NUMBERS = {16: struct.Struct("<e"), 32: struct.Struct("<f"), 64: struct.Struct("<d")}
+_EMPTY = np.empty(0, np.float32)
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,20 @@ class Codec:
         arrays, rest = [], memoryview(payload)
         for at, slot in enumerate(slots):
             size = payload_size(slot.length, bits := slot.bits or self.bits)
-            if bits <= 8:
+            if slot.length is None:
+                values = np.array(_NUMBERS[bits].unpack_from(rest)[0])
+            elif not slot.length:
+                values = _EMPTY
+            elif bits <= 8:
                 values = dequantise(rest[:size], slot.numbers, bits, self._random(key, at))
-            elif bits == 16 and slot.length:
+            elif bits == 16:
                 values = _unrounded(rest[:size])
             else:
                 values = np.frombuffer(rest[:size], f"<f{bits // 8}")
             limit = MAX_NUMBER if slot.exact else MAX_MAGNITUDE ** (2 if slot.bits else 1)
-            if not float(np.abs(values).max(initial=0)) <= limit:
+            if size and not float(np.abs(values).max() if values.ndim else abs(values)) <= limit:
                 raise InputError(f"a payload holds NaN, infinity or a number above {limit:.0e}")
-            arrays.append(values.astype(float).reshape(()) if slot.length is None else values)
+            arrays.append(values)
             rest = rest[size:]
         return arrays
 
@@ -142,8 +149,6 @@ def quantise(vector: Array, bits: int, random: np.random.Generator) -> bytes:
 def dequantise(
     payload: bytes | memoryview, length: int, bits: int, random: np.random.Generator
 ) -> Array:
-    if length == 0:
-        return np.empty(0, np.float32)
     planes = np.unpackbits(np.frombuffer(payload, np.uint8, offset=4), count=length * bits)
     codes = np.packbits(planes.reshape(length, bits), axis=1, bitorder="little")[:, 0]
     scale = np.frombuffer(payload, "<f4", count=1)

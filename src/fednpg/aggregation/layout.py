@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, pairwise
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
     per: int = 0  # the slot so many places on counts what it sums; 0 if it sums over the steps
     squares: bool = False  # it sums the squares of what the slot before it sums
     paired: bool = False  # its entries are a count and a sum, in turn
-    flags: bool = False  # each term is checked to hold only 0 and 1, so the plain sum is safe
+    plain: bool = False  # each term's check leaves no room for harm, so the plain sum is safe
     watched: Literal["gradient", "effect", "moments"] | None = None  # for an agent's reputation
 
     @property
@@ -52,7 +52,7 @@ class Layout(Generic[T]):
 
     def tree(self, arrays: Iterable[Array]) -> T:
         """From an array for each slot. A single number comes as a number."""
-        return self.build(*(array[()] for array in arrays))
+        return self.build(*[array[()] for array in arrays])
 
 
 def like(example: Tree) -> Layout[Tree]:
@@ -81,10 +81,11 @@ def vectors(build: Callable[..., Tree], *lengths: int) -> Layout[Tree]:
 
 def joined(build: Callable[..., Tree], *parts: Layout[object]) -> Layout[Tree]:
     """A message whose fields are messages."""
+    ends = accumulate((len(part.slots) for part in parts), initial=0)
+    spans = list(zip(parts, pairwise(ends), strict=True))
 
     def nested(*arrays: Array) -> Tree:
-        rest: Iterable[Array] = iter(arrays)
-        return build(*(part.build(*islice(rest, len(part.slots))) for part in parts))
+        return build(*[part.build(*arrays[start:end]) for part, (start, end) in spans])
 
     return Layout(nested, tuple(slot for part in parts for slot in part.slots))
 

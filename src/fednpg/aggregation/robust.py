@@ -184,7 +184,7 @@ class RobustSum(Stage):
         trust = np.where(before.below(ACQUITTAL), 1 / RADIUS, 1) * ~np.vstack(doubts).any(axis=0)
         robust = robust_totals(columns, slots, steps, self._f, trust[agents])
         triples = zip(slots, sent, robust, strict=True)
-        total = [each.sum(axis=0) if slot.flags else it for slot, each, it in triples]
+        total = [each.sum(axis=0) if slot.plain else it for slot, each, it in triples]
         return replace(terms, total=list(map(np.asarray, total)))
 
     def reputation(self) -> Reputation:

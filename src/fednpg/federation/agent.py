@@ -18,7 +18,7 @@ from fednpg.errors import InputError
 from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.spec import Spec
 from fednpg.federation.step_size import Effect, Effects, Line, multiples
-from fednpg.learning.advantages import Estimate, Targets, by_own_critic, by_shared_critic
+from fednpg.learning.advantages import Estimate, Targets, by_shared_critic
 from fednpg.learning.calibration import Calibration, Normalisation
 from fednpg.learning.moments import Increments
 from fednpg.learning.own_critic import OwnCritic
@@ -139,11 +139,16 @@ class Agent:
     def estimate(self, shared: SharedState, batch: Batch, targets: Targets | None) -> Estimate:
         """A normalised batch's advantages, by GAE, in the federation's unit of reward."""
         spec, calibration = self.spec, self.state.calibration
+        shortfall = calibration.shortfall(batch, spec.learning.gamma or 0.0)
         if self._critic:
-            return by_own_critic(self._critic, batch, calibration, shared.iteration)
+            advantages = self._critic.learn(batch, shared.iteration) / calibration.unit
+            return Estimate(batch, advantages, shortfall)
         assert targets is not None
         fit, features = spec.states.fit(shared, ()), spec.network.features
-        return by_shared_critic(fit, targets, features, batch, calibration, spec.learning)
+        advantages, lever = by_shared_critic(
+            fit, targets, features, batch, calibration, spec.learning
+        )
+        return Estimate(batch, advantages, shortfall, lever)
 
     def surrogate(
         self, shared: SharedState, estimate: Estimate, request: Contribute, weight: int

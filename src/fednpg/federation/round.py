@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fednpg import trees
 from fednpg.algorithms.base import Pooled, Sent, SharedState
 from fednpg.arrays import Array
 from fednpg.config import Settings
@@ -64,7 +65,8 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     while isinstance(request, Probe):
         effects, kl = agent.measure(problem, broadcast.direction, request)
         step_personally(kl)
-        request, _ = yield from server.mean(effects, Effects.layout(bool(request.aim)))
+        layout = Effects.layout(bool(request.aim))
+        request = yield from server.sum(trees.scaled(effects, server.weight), layout)
 
     # 7. The step itself comes as an update, with the next iteration's first request.
     yield from server.finish_critic()
@@ -120,7 +122,7 @@ def server_round(
         request = Probe(b"", size, unsent.pop() if unsent else b"", float(np.float32(aim)))
         return agents.mean(request, Effects.layout(bool(request.aim)), Effects.check).mean
 
-    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe)
+    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, report.headroom)
 
     # 7. The caller applies the update, as each agent will.
     agents.finish_critic()

@@ -6,6 +6,7 @@ all then compare theirs. Last comes the report: figures to log, advantages' sums
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from fednpg.federation.agent import Agent
     from fednpg.learning.advantages import Estimate
 
-_FLAG = Slot(None, 16, flags=True)  # a total over 2,048 is rounded, which does no harm
+_FLAG = Slot(None, 16, plain=True)  # a total over 2,048 is rounded, which does no harm
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def agent_census(
     spec, learning, normaliser = agent.spec, agent.spec.learning, shared.normaliser
     seen = spec.network.features.measured(batch.observations, shared.iteration)
     spread = typical_spread(batch) if learning.standardise else None
-    calibration = agent.state.calibration.having_seen(spread)
+    calibration = agent.state.calibration.having_seen(batch, spread)
     agent.keep(figures=agent.state.figures + batch.figures, calibration=calibration)
     if learning.normalise:
         agent.keep(increments=agent.state.increments.extended(seen, normaliser))
@@ -156,7 +157,7 @@ class Report(NamedTuple):
             or sums[counts == 0].any()
         ):
             raise InputError("a report's episodes do not fit its samples and return")
-        if isinstance(self.advantages, AdvantageSums) and self.advantages.squares < 0:
+        if isinstance(self.advantages, AdvantageSums) and min(self.advantages[1:]) < 0:
             raise InputError("a report's advantages are impossible")
         if isinstance(self.increments, Increments):
             self.increments.check(most)
@@ -201,6 +202,7 @@ class PooledReport(NamedTuple):
     logged: Logged
     normalisation: Normalisation
     increments: Increments | Nothing
+    headroom: float = math.inf  # the most that a step could gain, on the advantages' scale
 
     def moved(self, past: Moments, shared: SharedState) -> tuple[Moments, bytes]:
         """The moments of all batches so far, and the normaliser's update if it is due."""
@@ -230,7 +232,9 @@ def server_report(
         [agent for agent in members if is_wild(total.terms.get(agent, total.sum))],
     )
     if isinstance(advantages, AdvantageSums):
-        return PooledReport(logged, Normalisation.of(advantages, total.sum.weight), increments)
+        normalisation = Normalisation.of(advantages, total.sum.weight)
+        headroom = advantages.shortfall / total.sum.weight / (normalisation.scale or 1)
+        return PooledReport(logged, normalisation, increments, headroom)
     return PooledReport(logged, Normalisation(), increments)
 
 

@@ -18,6 +18,7 @@ MARGIN = 0.95  # aim this far inside the radius, so that the line search's first
 LADDER = np.array([0.16, 0.4, 1.0, 2.5])
 _SMOOTH = 1.6, 2.5  # the powers of the size between which a KL may grow, and be interpolated
 _HUGE = 1e6  # the KL that stands for an overflow
+_TINY = 1e-9  # a smaller one is lost in rounding
 
 
 class Effect(NamedTuple):
@@ -111,10 +112,11 @@ def choose(
     iteration: int,
     curvature: float | None,
     probe: Callable[[float, float], Effects],
+    headroom: float = math.inf,
 ) -> Step:
     """`probe` measures a size on the agents' data, and the whole ladder if it is given an aim.
 
-    It always runs, since it carries the broadcast.
+    It always runs, since it carries the broadcast. `headroom` is the most that a step could gain.
     """
     lines: list[Line] = []
 
@@ -138,6 +140,13 @@ def choose(
         )
 
     limit = radius(settings, iteration)
+    if settings.polyak:
+        # Near the best return, advantages are mostly noise, which standardising makes as large as
+        # ever. Polyak's step size (1969) promises no more gain than is left, so it fades there.
+        limit = min(limit, min(settings.polyak * headroom, 1e100) ** 2 / (2 * curvature))
+        if limit < _TINY:
+            attempt(0.0)
+            return Step(skipped="the rewards are the best that there have been")
     aim = settings.true_curvature * (limit * MARGIN if settings.line_search else limit)
     # Line 13 has sqrt(2Nδ / (Σg_i)ᵀy). The curvature here is a mean over agents, so N cancels.
     step = attempt(math.sqrt(2 * limit / curvature), aim)

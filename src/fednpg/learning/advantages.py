@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from fednpg.learning.calibration import AdvantageSums, Calibration
 from fednpg.learning.shared_critic import ROUNDS, Fit
 from fednpg.models.kernels import activate, backpropagate, compiled
 from fednpg.policy.features import Features
-
-if TYPE_CHECKING:
-    from fednpg.learning.own_critic import OwnCritic
 
 
 def advantages(batch: Batch, values: Array, final_values: Array, learning: Learning) -> Array:
@@ -63,17 +60,13 @@ _ROWS = 256  # at a time, so that the layers' values stay in the CPU's cache
 class Estimate:
     batch: Batch  # normalised
     advantages: Array  # in the federation's unit of reward
+    shortfall: float  # of the rewards, in that unit
     lever: float = 0.0  # how far the mean advantage falls when the agent's offset rises by one
 
     @cached_property
     def sums(self) -> AdvantageSums:
-        return AdvantageSums(self.advantages.sum(), float(self.advantages @ self.advantages))
-
-
-def by_own_critic(
-    critic: "OwnCritic", batch: Batch, calibration: Calibration, iteration: int
-) -> Estimate:
-    return Estimate(batch, critic.learn(batch, iteration) / calibration.unit)
+        squares = float(self.advantages @ self.advantages)
+        return AdvantageSums(self.advantages.sum(), squares, self.shortfall)
 
 
 def by_shared_critic(
@@ -83,8 +76,8 @@ def by_shared_critic(
     batch: Batch,
     calibration: Calibration,
     learning: Learning,
-) -> Estimate:
-    """It also gives the targets their returns."""
+) -> tuple[Array, float]:
+    """The advantages, and their `lever`. It also gives the targets their returns."""
     paid, scale = batch._replace(rewards=batch.rewards / calibration.unit), fit.state.scale
     states = np.concatenate([targets.states, features.expanded(batch.final_observations)])
     values, final_values = np.split(scale.unscaled(_outputs(fit, states)), [len(targets.states)])
@@ -95,7 +88,7 @@ def by_shared_critic(
     unpaid = batch._replace(rewards=np.zeros(len(values)))
     raised = advantages(unpaid, np.ones(len(values)), np.ones(len(final_values)), learning)
     targets.returns = scale.bounded(values + errors)
-    return Estimate(batch, estimates, -float(raised.mean()))
+    return estimates, -float(raised.mean())
 
 
 def _activations(fit: Fit, states: Array) -> list[Array]:
@@ -123,9 +116,10 @@ class Targets:
 
     def __init__(self, states: Array, thinning: int, random: np.random.Generator) -> None:
         self.states, self.returns = states, np.empty(0)
-        # Each round of the fit has its own share of the samples.
-        count = -(-len(states) // thinning)
-        self.rows = [thinned(len(states), count, random) for _ in range(ROUNDS)]
+        # Each round of the fit draws its own samples, and twice as many as the policy's curvature.
+        self.rows: list[Array | slice] = [slice(None)] * ROUNDS
+        if (count := -(-2 * len(states) // thinning)) < len(states):
+            self.rows = [thinned(len(states), count, random) for _ in range(ROUNDS)]
         self._last: tuple[object, Linearised] | None = None
 
     def at(self, fit: Fit) -> Linearised:

@@ -30,10 +30,13 @@ class AdvantageSums(NamedTuple):
 
     total: float
     squares: float
+    shortfall: float  # of the rewards, from the best that there could be
 
     @classmethod
     def layout(cls) -> "Layout[AdvantageSums]":
-        return Layout(cls, (Slot(None, 64), Slot(None, 64, squares=True)))
+        return Layout(
+            cls, (Slot(None, 64), Slot(None, 64, squares=True), Slot(None, 64, plain=True))
+        )
 
 
 class Normalisation(NamedTuple):
@@ -103,6 +106,7 @@ class Calibration(NamedTuple):
     of_offset: Streak = Streak()
     rewarded: float = 0.0  # in how many batches its reward has changed
     log_spread: float = 0.0  # typically, in the last of them
+    best: float = 0.0  # the highest reward that it has seen, or zero
 
     @property
     def unit(self) -> float:
@@ -113,10 +117,17 @@ class Calibration(NamedTuple):
         """Its term in the comparison of units."""
         return self.log_spread - self.log_unit if self.rewarded else 0.0
 
-    def having_seen(self, log_spread: float | None) -> "Calibration":
+    def having_seen(self, batch: Batch, log_spread: float | None) -> "Calibration":
+        seen = self._replace(best=max(self.best, float(batch.rewards.max())))
         if log_spread is None:
-            return self
-        return self._replace(rewarded=self.rewarded + 1, log_spread=log_spread)
+            return seen
+        return seen._replace(rewarded=self.rewarded + 1, log_spread=log_spread)
+
+    def shortfall(self, batch: Batch, gamma: float) -> float:
+        """From the best reward at every step. A termination forgoes all the later ones too."""
+        terminations = batch.ends.sum() - len(batch.truncations)
+        forgone = terminations * self.best / max(1 - gamma, 1 / _STEPS_PER_EPISODE)
+        return float(np.sum(self.best - batch.rewards) + forgone) / self.unit
 
     def compared(self, batch: Batch, mean: float, agents: float, new: float) -> "Calibration":
         """With the `mean` of so many agents' terms, of which `new` are in their first such batch.

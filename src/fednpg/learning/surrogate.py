@@ -76,15 +76,20 @@ class Surrogate:
                 "look in it for a root, a logarithm or a division that can meet zero"
             )
         self.gradient = self._slowed(gradient)
-        # The samples that curvature is measured on, their policy, and what their gradient lacks.
-        self._curved, self._curved_policy, self._rest = self.samples, self.policy, None
-        self._kept: Array | slice = slice(None)
+        # The samples that curvature is measured on. A step is measured on others, since it leans
+        # towards what those do not see. They have their policy, and what their gradient lacks.
+        self._curved = self._measured = self.samples
+        self._measured_policy, self._rest = self.policy, None
+        self._importance = self._padded(self.importance.astype("f"))
         if thinning > 1:
-            self._kept = kept = thinned(steps, -(-self._length // thinning), random)
-            thin = Samples._make(it[kept] for it in self.samples)
-            self._curved = thin._replace(weights=np.full(len(kept), weights.sum() / len(kept), "f"))
-            partial_gradient, self._curved_policy = self._slope(self._own, self._curved)
-            self._rest = gradient - partial_gradient
+            count = -(-self._length // thinning)
+            kept, others = (thinned(steps, count, random) for _ in range(2))
+            even = np.full(count, weights.sum() / count, "f")
+            self._curved, self._measured = (
+                Samples(*(it[at] for it in self.samples[:-1]), even) for at in (kept, others)
+            )
+            partial_gradient, self._measured_policy = self._slope(self._own, self._measured)
+            self._rest, self._importance = gradient - partial_gradient, self._importance[kept]
 
     def gradient_at(self, parameters: Array, advantages: Array | None = None) -> Array:
         """mean(∇ log π_θ'(a | s) · Â) at any θ', and with other numbers in place of Â if given."""
@@ -136,14 +141,15 @@ class Surrogate:
     def measure_each(self, rows: Array) -> tuple[Array, Array]:
         """The same for each row of parameters."""
         moved = rows if self._residual is None else rows + self._residual
-        gains, kls = np.asarray(_measure(self.network, moved, self._curved_policy, self._curved)).T
+        gains, kls = np.asarray(
+            _measure(self.network, moved, self._measured_policy, self._measured)
+        ).T
         # With this, the gain of thinned samples is the whole batch's to first order.
         return gains + (0 if self._rest is None else (moved - self._own) @ self._rest), kls
 
     def mean_score(self, parameters: Array) -> Array:
         """mean(∇ log π_θ'(a | s)) over the samples that curvature is measured on."""
-        importance = self._padded(self.importance.astype(np.float32))[self._kept]
-        samples = self._curved._replace(advantages=importance)
+        samples = self._curved._replace(advantages=self._importance)
         return self._slowed(self._slope(self._personal(parameters), samples)[0])
 
     def _slope(self, parameters: Array, samples: Samples) -> tuple[Array, Any]:

@@ -40,7 +40,7 @@ PRESETS = ("paper", "tuned")
 # Only a run's own file has all of these.
 _GENERATED = {"critic_batch", "checkpoint_every", "eval_episodes", "ray_cpus", "ray_gpus"}
 PERSONAL_CRITIC_STEPS = 256  # on shorter batches an own critic fails
-CURVATURE_SAMPLES, FEWEST_CURVATURE_SAMPLES = 2048, 64  # of an iteration, and of each agent
+CURVATURE_SAMPLES, FEWEST_CURVATURE_SAMPLES = 1024, 64  # of an iteration, and of each agent
 
 Tasks = Sequence[str | None]  # each agent's id, where it is known
 

@@ -8,7 +8,7 @@ from fednpg.arrays import Array, Saved
 # Every config that it wrote has these, and nobody would type them all.
 _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "ray_gpus"}
 _NAMES = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
-_THEN_DEFAULTS = ("bits", 32), ("thinning", 1)
+_THEN_DEFAULTS = ("bits", 32), ("thinning", 1), ("polyak", 0)
 _SURVEY = 3  # under ε, the iterations that set the normaliser, and took no step
 _MOST_CORRELATED = 16
 
@@ -57,7 +57,7 @@ def _agents(saved: Saved) -> Saved:
         state, shared = agent["state"], agent["replica"]["shared"]
         state["figures"] = np.zeros((1, 2))
         state["increments"]["omitted"] = np.zeros_like(state["increments"]["first"])
-        state["calibration"] |= dict.fromkeys(("rewarded", "log_spread"), np.array(0.0))
+        state["calibration"] |= dict.fromkeys(("rewarded", "log_spread", "best"), np.array(0.0))
         if "measures" in shared.get("carried", {}):  # under ε
             shared = _private(shared, False)
         agent["replica"] = {"shared": _with_more_steps(shared), "heard": packed([b""])}
