@@ -117,6 +117,8 @@ class Learning(Options):
     """The policy also sees so many of its last observations and actions. Try 2."""
     cnn_padding: bool = True
     """Pad a picture with zeros, so that strided convolutions reach its last rows and columns."""
+    cnn_coarse: int = Field(32, ge=13)
+    """From this side on, a picture gets 8 × 8 windows at a stride of 4, and not 4 × 4 at 2."""
     squash: bool = False
     """Put a tanh on the mean of a Gaussian policy."""
     log_std: float | None = Field(None, ge=-10, le=3)
@@ -128,7 +130,7 @@ class Learning(Options):
     standardise: bool = True
     """Standardise the federation's advantages, so that any scale or unit of reward works."""
     gamma: float | None = Field(None, ge=0, le=1)
-    """γ, the discount. Unset: 1 − 5 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
+    """γ, the discount. Unset: 1 − 2 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """λ of GAE. Unset: 0.97, or 0.95 with four or more continuous actions."""
     thinning: int | None = Field(None, ge=1, le=MAX_STEPS)
@@ -153,8 +155,8 @@ class Learning(Options):
     """The widths of each critic's hidden layers."""
     critic_lr: float = Field(2e-3, gt=0, le=1)
     """An own critic's Adam learning rate."""
-    critic_epochs: int = Field(10, ge=1, le=100)
-    """An own critic's passes over each batch."""
+    critic_epochs: int | None = Field(None, ge=1, le=100)
+    """An own critic's passes over each batch. Unset: 10, or 4 with convolutions."""
     critic_batch: int = Field(64, ge=2)
     """An own critic's smallest minibatch."""
     critic_memory: int = Field(2048, ge=0, le=MAX_STEPS)
@@ -261,8 +263,8 @@ class Settings(Learning):
     """η, a factor on the length of each step."""
     true_curvature: bool = True
     """Scale each step by its measured KL, so that it meets the radius."""
-    polyak: float = Field(0.5, ge=0)
-    """A step aims to gain at most this share of the rewards' gap to the best so far. 0 is off."""
+    polyak: float = Field(5, ge=0)
+    """A step promises at most so many times the rewards' gap to the best so far. 0 is no limit."""
     line_search: bool = True
     """Shorten a step until it gains and its KL is within the radius."""
     init_policy: str | None = None

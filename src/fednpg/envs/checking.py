@@ -64,8 +64,8 @@ def _states(env: Env) -> list[bytes]:
 
 
 def discount(time_limit: int | None) -> float:
-    """A γ that looks a fifth of an episode ahead, as in TD-MPC2 (Hansen et al., 2024).
+    """A γ that looks half an episode ahead, after the rule of TD-MPC2 (Hansen et al., 2024).
 
     Further ahead, the critic of a short episode learns mostly from its own guesses past the limit.
     """
-    return min(max(1 - 5 / time_limit, 0.97), 0.995) if time_limit else 0.99
+    return min(max(1 - 2 / time_limit, 0.97), 0.995) if time_limit else 0.99

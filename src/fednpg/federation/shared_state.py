@@ -20,6 +20,7 @@ from fednpg.errors import InputError
 from fednpg.federation.messages import Update
 from fednpg.learning import moments
 from fednpg.learning.shared_critic import STEPS, CriticState, Fit, SharedCritic
+from fednpg.models.mlp import MLP
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
@@ -50,6 +51,8 @@ class StateMachine:
         codec: Codec,
     ) -> None:
         self._method, self._critic, self._codec = method, critic, codec
+        self._model, self._pixels = network.model, network.features.pixels
+        self._private = bool(learning.epsilon)
         self.fit_steps = STEPS if critic else 0
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
         assert learning.log_std is not None  # a run chooses it before it starts
@@ -78,8 +81,18 @@ class StateMachine:
                 )
         if update.normaliser:
             target = moments.decode(update.normaliser, shared.normaliser)
-            after = replace(after, normaliser=shared.normaliser.moved_to(*target))
+            after = self._renormalised(after, shared.normaliser.moved_to(*target))
         return after
+
+    def _renormalised(self, shared: SharedState, new: Normaliser) -> SharedState:
+        """Each MLP keeps its outputs. Under ε the normaliser is a search, and nothing is kept."""
+        parameters, critic, old = shared.parameters, shared.critic, shared.normaliser
+        if isinstance(self._model, MLP) and not self._private:
+            parameters = old.carried_to(new, self._model, parameters)
+        if self._critic and isinstance(critic, CriticState) and not self._pixels:
+            carried = old.carried_to(new, self._critic.mlp, critic.parameters)
+            critic = critic._replace(parameters=carried)
+        return replace(shared, parameters=parameters, normaliser=new, critic=critic)
 
     # The messages that an update is made of.
 

@@ -30,9 +30,11 @@ class OwnCritic:
         hidden, activation = learning.critic_hidden, learning.activation
         self._network: Layered
         if features.pixels or learning.network == "cnn":
-            self._network = CNN(features, hidden, 1, activation, 0.0, learning.cnn_padding)
+            form = learning.cnn_padding, learning.cnn_coarse
+            self._network = CNN(features, hidden, 1, activation, 0.0, *form)
         else:
             self._network = MLP((features.width, *hidden, 1), activation, 0.0)
+        self._epochs = learning.critic_epochs or (4 if isinstance(self._network, CNN) else 10)
         self._parameters = self._network.flatten(
             self._network.init(Stream.CRITIC.generator(seed, agent))
         )
@@ -92,9 +94,7 @@ class OwnCritic:
         if self._scale.scale == 0:
             return
         random = Stream.MINIBATCHES.generator(self._seed, self._agent, iteration)
-        rows = minibatches(
-            len(targets), length, learning.critic_batch, learning.critic_epochs, random
-        )
+        rows = minibatches(len(targets), length, learning.critic_batch, self._epochs, random)
         scaled = np.zeros(len(inputs), np.float32)
         scaled[: len(targets)] = self._scale.scaled(targets)
         parameters, self._adam = _regress(

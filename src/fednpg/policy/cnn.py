@@ -66,12 +66,12 @@ class Convolution(NamedTuple):
         return tiled.transpose(5, 4, 0, 2, 1, 3).reshape(self.channels, -1, self.side, self.side)
 
 
-def _convolutions(part: Part, padded: bool) -> list[Convolution]:
+def _convolutions(part: Part, padded: bool, coarse: int) -> list[Convolution]:
     """Large pictures get the layers of Mnih et al. (2013), and small ones MinAtar's one."""
     assert part.frame
     shape, layers = (*part.frame[1:3], part.channels), []
     while (side := min(shape[:2])) > 12:
-        window, stride, channels = (8, 4, 16) if side >= 48 else (4, 2, 32)
+        window, stride, channels = (8, 4, 16) if side >= coarse else (4, 2, 32)
         layers.append(Convolution(window, stride, shape, channels, padded))
         shape = layers[-1].outputs
     return layers or [Convolution(3, 1, shape, 16, padded)]
@@ -87,6 +87,7 @@ class CNN(Model[list[Layer]]):
     activation: str
     last_gain: float = 0.01
     padded: bool = True
+    coarse: int = 32
 
     def __post_init__(self) -> None:
         if not any(self.towers):
@@ -98,7 +99,8 @@ class CNN(Model[list[Layer]]):
     @cached_property
     def towers(self) -> list[list[Convolution]]:
         """For each part of the observation."""
-        return [_convolutions(it, self.padded) if it.frame else [] for it in self.features.parts]
+        parts, form = self.features.parts, (self.padded, self.coarse)
+        return [_convolutions(it, *form) if it.frame else [] for it in parts]
 
     @cached_property
     def head(self) -> MLP:

@@ -19,9 +19,11 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from fednpg.arrays import Array
 from fednpg.errors import InputError
+from fednpg.models.mlp import MLP
 from fednpg.policy.spaces import Path, Space, categories, leaves
 
 CLIP = 10.0  # in units of a feature's scale
+_REFINED = 0.5, 1.25  # ratios of a new scale to the old; beyond, values were mostly clipped
 _UNCLIPPED = float(np.finfo(np.float32).max)
 
 
@@ -48,6 +50,20 @@ class Normaliser(NamedTuple):
     def moved_to(self, mean: Array, spread: Array) -> "Normaliser":
         """A feature with no spread keeps its scale."""
         return Normaliser(mean, np.where(spread > 0, spread, self.scale), np.array(CLIP))
+
+    def carried_to(self, new: "Normaliser", mlp: MLP, parameters: Array) -> Array:
+        """The parameters that give the same outputs under `new`, for the features that it refines.
+
+        Otherwise each move would be a step outside the trust region, and mostly the same way. A
+        feature whose scale is new, or far off, was not fit to be used, and keeps its weights.
+        """
+        parameters, ratio = parameters.copy(), new.scale / self.scale
+        shift = (new.mean - self.mean) / self.scale
+        refined = ~self.unscaled & (_REFINED[0] < ratio) & (ratio < _REFINED[1])
+        first = mlp.matrices(parameters)[0]
+        first[-1] += (np.where(refined, shift, 0)[:, None] * first[:-1]).sum(axis=0)
+        first[:-1] *= np.where(refined, ratio, 1)[:, None]
+        return parameters
 
 
 SMALLEST_SIDE = 5  # of a picture that is taken for one unasked

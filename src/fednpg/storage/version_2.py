@@ -8,7 +8,8 @@ from fednpg.arrays import Array, Saved
 # Every config that it wrote has these, and nobody would type them all.
 _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "ray_gpus"}
 _NAMES = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
-_THEN_DEFAULTS = ("bits", 32), ("thinning", 1), ("polyak", 0)
+_THEN_DEFAULTS = ("bits", 32), ("thinning", 1), ("critic_epochs", 10), ("polyak", 0)
+_CONVOLUTIONS = {"cnn_padding": False, "cnn_coarse": 48}
 _SURVEY = 3  # under ε, the iterations that set the normaliser, and took no step
 _MOST_CORRELATED = 16
 
@@ -35,8 +36,8 @@ def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
 
 
 def _settings(values: Saved) -> Saved:
-    """Convolutions had no padding. With a network of the user's, an own critic may have some."""
-    return values if values.get("network", "mlp") == "mlp" else {"cnn_padding": False} | values
+    """Convolutions were of another form. With a network of the user's, an own critic has some."""
+    return values if values.get("network", "mlp") == "mlp" else _CONVOLUTIONS | values
 
 
 def _server(saved: Saved, learning: Saved) -> Saved:
