@@ -3,7 +3,7 @@
 A pace is the median of three rounds, in which the contenders take turns. Name the parts, or none:
 
     pip install rejax
-    python benchmarks/fast.py compiled vectors physics agents growth start
+    python benchmarks/fast.py compiled twins vectors physics agents growth start
 """
 
 import json
@@ -27,20 +27,21 @@ from fednpg.engines.processes import agent_environment, cores
 from fednpg.envs.mujoco_stepper import accelerated
 from fednpg.runs.metrics import recent_return
 
+PARTS = ("compiled", "twins", "vectors", "physics", "agents", "growth", "start")
 ROUNDS = (0, 1, 2)  # and their seeds
-# Both learners take 65,536 samples an update from 1,024 environments, through layers of 64, 64.
-OURS = {"agents": 2, "envs": 512, "steps": 32768, "thinning": 64}
-PEER = {"num_envs": 1024, "num_steps": 64, "num_minibatches": 32, "num_epochs": 2}
+# Both learners take 16,384 samples an update from 256 environments, through layers of 64, 64.
+OURS = {"agents": 2, "envs": 128, "steps": 8192}
+PEER = {"num_envs": 256, "num_steps": 64, "num_minibatches": 8, "num_epochs": 2}
 PEER |= {"learning_rate": 5e-3}
 # The ids, the return that solves it, the updates, and each learner's own settings.
 COMPILED = (
-    ("phys2d/CartPole-v1", "CartPole-v1", 475, 30, {}, {}),
+    ("phys2d/CartPole-v1", "CartPole-v1", 475, 80, {}, {}),
     (
         "phys2d/Pendulum-v0",
         "Pendulum-v1",
         -250,
-        45,
-        {"gamma": 0.95, "delta": 0.15, "delta_halflife": 5},
+        100,
+        {"gamma": 0.95},
         {"gamma": 0.95},
     ),
 )
@@ -103,8 +104,16 @@ def in_turn(env, cases):
         yield {"env": env, "case": case} | summary(own, "pace", "return")
 
 
+def twins():
+    settings = {"agents": 2, "envs": 64, "steps": 16384, "iterations": 20}
+    for env in ("Pendulum-v1", "phys2d/Pendulum-v0"):
+        rounds = [[pace(trained(env, seed=seed, **settings))] for seed in ROUNDS]
+        yield {"env": env} | summary(rounds, "pace")
+
+
 def vectors():
-    sizes = {"8 × 512": {"iterations": 30}, "2 × 32,768, thinned": OURS | {"iterations": 10}}
+    large = {"agents": 2, "steps": 32768, "iterations": 10}
+    sizes = {"8 × 512": {"iterations": 30}, "2 × 32,768": large}
     cases = {
         f"{name}, envs {envs}": it | {"envs": envs}
         for name, it in sizes.items()
@@ -151,25 +160,17 @@ def played(env, policy):
 
 
 def physics():
-    cases = {"defaults": {}, "thinned": {"agents": 2, "steps": 2048, "thinning": 4}}
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
         for env in ("Swimmer-v5", "Hopper-v5", "Humanoid-v5"):
-            for case, settings in cases.items():
-                rounds = []
-                for seed in ROUNDS:
-                    with scratch() as place:
-                        place.finish(
-                            place.start(
-                                "train", env, out="run", iterations=12, seed=seed, **settings
-                            )
-                        )
-                        jobs = [
-                            [it] * cores()
-                            for it in (env, *played(env, fednpg.load(place.path / "run")))
-                        ]
-                        ours, raw = pace(place.metrics), sum(pool.map(raw_steps, *jobs))
-                        rounds.append((ours, raw, ours / raw, recent_return(place.metrics)))
-                yield {"env": env, "case": case} | summary(rounds, "pace", "raw", "share", "return")
+            rounds = []
+            for seed in ROUNDS:
+                with scratch() as place:
+                    place.finish(place.start("train", env, out="run", iterations=12, seed=seed))
+                    episodes = played(env, fednpg.load(place.path / "run"))
+                    jobs = [[it] * cores() for it in (env, *episodes)]
+                    ours, raw = pace(place.metrics), sum(pool.map(raw_steps, *jobs))
+                    rounds.append((ours, raw, ours / raw, recent_return(place.metrics)))
+            yield {"env": env} | summary(rounds, "pace", "raw", "share", "return")
 
 
 def growth():
@@ -207,5 +208,5 @@ def start():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("compiled", "vectors", "physics", "agents", "growth", "start"):
+    for part in sys.argv[1:] or PARTS:
         write_table(f"fast-{part}", list(globals()[part]()))

@@ -7,7 +7,7 @@ import numpy as np
 from fednpg import trees
 from fednpg.aggregation.pipeline import Aggregation
 from fednpg.federation.statistics import Census, Report, Units
-from fednpg.federation.step_size import Effect
+from fednpg.federation.step_size import Effects
 from fednpg.learning.moments import Increments
 
 
@@ -61,9 +61,9 @@ def false_moments(reply, others, random):
 
 def false_trials(reply, others, random):
     """Every step is said to lose, and to go too far."""
-    if not isinstance(trial := reply.asked, Effect):
+    if not isinstance(trial := reply.asked, Effects):
         return reply
-    return reply._replace(asked=Effect(-5 * abs(trial.gain), 10 * trial.kl))
+    return reply._replace(asked=Effects(-5 * abs(trial.gains), 10 * trial.kls))
 
 
 def collusion(reply, others, random):

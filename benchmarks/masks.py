@@ -26,7 +26,7 @@ from fednpg.aggregation.pipeline import Aggregation
 from fednpg.federation.channel import Reply
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import Census, Report
-from fednpg.federation.step_size import EFFECT
+from fednpg.federation.step_size import Effects
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve, with_defaults
 from fednpg.studies.statistics import final_return
@@ -110,12 +110,11 @@ def masking_row(algo, sites=64):
     ours.keys.add_peers(list(enumerate(it.keys.new_key() for it in [ours, *others])))
     shared, riding = (
         spec.states.initial,
-        [it.uplink for it in spec.critic.steps] if spec.critic else [],
+        [it.uplink for it in spec.critic.steps(1)] if spec.critic else [],
     )
-    asked = [Report.layout(spec, shared), spec.algorithm.uplink(8)]
-    asked += [spec.vector] * (algo == "fednpg-admm") + [EFFECT] * 3
-    pairs = [(Census.layout(spec), NOTHING), *zip_longest(asked, riding, fillvalue=NOTHING)]
-    layouts = [Reply.layout(*it) for it in pairs]
+    asked = [Census.layout(spec), Report.layout(spec, shared), spec.algorithm.uplink(8)]
+    asked += [spec.vector] * (algo == "fednpg-admm") + [Effects.layout(ladder=True)]
+    layouts = [Reply.layout(*it) for it in zip_longest(asked, riding, fillvalue=NOTHING)]
     terms = [it.build(*(random.normal(size=slot.length) for slot in it.slots)) for it in layouts]
     times = []
     for attempt in range(30):

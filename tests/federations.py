@@ -17,15 +17,19 @@ def surrogate(network, parameters, inputs, choices, advantages, legal=None, leng
 
 
 def watch(agent):
-    """It then keeps its last `batch`, `targets` and `problem`."""
-    made = agent.surrogate
+    """It then keeps its last `batch` and `problem`, and its critic's targets as `fitted`."""
+    made, estimated = agent.surrogate, agent.estimate
+
+    def with_targets(shared, batch, targets):
+        agent.fitted = targets
+        return estimated(shared, batch, targets)
 
     def kept(shared, estimate, *rest):
-        agent.batch, agent.targets = estimate.batch, estimate.targets
+        agent.batch = estimate.batch
         agent.problem = made(shared, estimate, *rest)
         return agent.problem
 
-    agent.surrogate = kept
+    agent.surrogate, agent.estimate = kept, with_targets
 
 
 class Federation(federation.Federation):

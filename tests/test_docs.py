@@ -88,7 +88,7 @@ def test_the_architectures_own_stage_bounds_the_gradients(monkeypatch):
     exec(code, names)
     monkeypatch.setattr(pipeline, "stages", lambda *it: [names["BoundNorms"](), *stages(*it)])
     exec(trial, {})
-    federation = Federation(lambda: Target(scale=1e4), standardise=False, critic="own")
+    federation = Federation(lambda: Target(scale=1e4), standardise=False, critic="own", bits=32)
     federation.iterate(1)
     sent = [messages.unpack(replies[0]) for _, replies in federation.traffic]
     [term] = [it.payload for it in sent if isinstance(it, messages.Contribution)]

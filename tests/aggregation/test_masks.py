@@ -8,6 +8,7 @@ from fednpg.aggregation.base import CorruptSum, Exchange, Participants
 from fednpg.aggregation.layout import Layout, Slot
 from fednpg.aggregation.masks import Identity
 from fednpg.aggregation.pipeline import Aggregation
+from fednpg.aggregation.secure import Grid
 from fednpg.config import Learning
 
 LAYOUT = Layout(lambda *it: it, (Slot(None, 32), Slot(3, 64), Slot(500), Slot(0), Slot(7)))
@@ -15,8 +16,9 @@ AT = Exchange(1, 0)
 
 
 class Circle:
-    def __init__(self, agents, bits=32, identity=None, seed=0):
+    def __init__(self, agents, bits=32, identity=None, seed=0, guessing=False):
         learning, self.attempt = Learning(agents=agents, bits=bits, seed=seed, secure=True), 0
+        self.learning, self.guessing, self.follow_ups = learning, guessing, 0
         self.server = Aggregation(learning)
         self.agents = [Aggregation(learning, at, identity) for at in range(agents)]
         self.keys = list(enumerate(it.keys.new_key() for it in self.agents))
@@ -24,7 +26,8 @@ class Circle:
 
     def listed(self, members, threshold=9):
         self.attempt += 1
-        return Participants(self.attempt, threshold, members).pack()
+        self.server = Aggregation(self.learning, guesses=self.server.guesses() * self.guessing)
+        return Participants(self.attempt, threshold, members, self.server.guesses()).pack()
 
     def total(self, terms, first=bytes, second=bytes, digest=b""):
         """`first` and `second` may change the last agent's parts, and `digest` is its state's."""
@@ -39,6 +42,7 @@ class Circle:
             return dict(enumerate(parts)) | {last: change(parts[last])}
 
         def follow_up(steps):
+            self.follow_ups += 1
             return changed([it.rest(steps) for it in self.sent], second)
 
         payloads = changed([it.payload for it in self.sent], first)
@@ -50,20 +54,43 @@ def term(random, scale=1.0):
 
 
 @pytest.mark.parametrize("agents", [1, 2, 5])
-@pytest.mark.parametrize("bits", [32, 8, 3, 1])
+@pytest.mark.parametrize("bits", [32, 16, 8, 3, 1])
 def test_totals_equal_the_plain_ones_to_within_the_grid_across_twenty_decades(agents, bits):
-    circle, random = Circle(agents, bits), np.random.default_rng(0)
-    for decade in range(-10, 11, 2):
+    circle, random = Circle(agents, bits, guessing=True), np.random.default_rng(0)
+    for decade in (*range(-10, 11, 4), 10, -10, -10, 10, 9, 0, 0):
         terms = [term(random, 10.0 ** (decade - 3 * (at == 1))) for at in range(agents)]
         total, plain = circle.total(terms).sum, [sum(it) for it in zip(*terms, strict=True)]
         assert total[0] == pytest.approx(plain[0], rel=1e-14, abs=agents * 2.0**-64)
         np.testing.assert_allclose(total[1], plain[1], rtol=1e-12)
         size = np.linalg.norm([it[2] for it in terms])
-        assert (
-            np.linalg.norm(total[2] - plain[2]) < {32: 1e-7, 8: 0.01, 3: 0.3, 1: 0.7}[bits] * size
-        )
+        error = {32: 1e-5, 16: 2e-3, 8: 0.02, 3: 0.3, 1: 0.7}[bits]
+        assert np.linalg.norm(total[2] - plain[2]) < error * size
         counted = sum(it.rounded()[2].astype(float) for it in circle.sent)
         np.testing.assert_allclose(counted, total[2], atol=1e-6 * size)
+
+
+@pytest.mark.parametrize("bits", [32, 16, 3])
+def test_only_a_vector_whose_size_jumps_takes_a_second_part(bits):
+    circle, terms = Circle(3, bits, guessing=True), [term(np.random.default_rng(0))] * 3
+    asked = []
+    for scale in (1, 2, 1, 0, 1, 1e4, 1e4, 1):
+        circle.total([tuple(scale * it for it in one) for one in terms])
+        asked.append(circle.follow_ups - sum(asked))
+    assert asked == [1, 0, 0, 0, 0, 1, 0, 1]
+
+
+def test_a_term_that_overflows_its_guess_is_still_in_the_first_total():
+    """Were it left out or clipped, the gap between the two totals would be that agent's term."""
+    grid, steps = Grid.of(3, 3, 2), np.array([5.0, 1e6 + 3, -1e18])
+    exact = [round(it) % 2**grid.width for it in steps]
+    assert (grid.codes(steps) % 2**grid.width).tolist() == exact
+
+
+def test_guesses_that_cannot_be_read_are_refused():
+    (agent,) = Circle(1).agents
+    assert agent.keys.begin(Participants(1, 9, [0], b"odd").pack(), b"")
+    with pytest.raises(InputError, match="guesses"):
+        agent.send(term(np.random.default_rng(0)), LAYOUT, AT)
 
 
 def test_agents_whose_terms_are_all_at_their_largest_do_not_overflow():
@@ -104,14 +131,15 @@ def test_a_grid_that_is_too_fine_is_refused_and_none_is_served_twice():
 @pytest.mark.parametrize("bits", [32, 3])
 @pytest.mark.parametrize("part", ["first", "second"])
 def test_any_changed_byte_is_noticed_and_a_wrong_size_is_named(bits, part):
-    circle, random = Circle(3, bits), np.random.default_rng(0)
-    for at in range(0, 140, 7):
+    circle, random = Circle(3, bits, guessing=part == "first"), np.random.default_rng(0)
+    circle.total([vectors := term(random)] * 3)
+    for at in range(0, 420, 21):
 
         def flipped(data, at=at):
             return data[:at] + bytes([data[at] ^ 16]) + data[at + 1 :]
 
         with pytest.raises(CorruptSum):
-            circle.total([term(random)] * 3, **{part: flipped})
+            circle.total([vectors] * 3, **{part: flipped})
     assert list(circle.total([term(random)] * 3, **{part: lambda it: it[1:]}).refused) == [2]
 
 

@@ -61,7 +61,7 @@ def test_the_true_curvature_meets_the_radius_in_spite_of_damping():
 
 def test_admm_sends_two_vectors_up_and_little_else():
     federation = Federation(hidden=(64, 64), critic="own")
-    vectors = 2 * 4 * federation.spec.network.size
+    vectors = 2 * 2 * federation.spec.network.size
     assert all(0 < it.traffic.up / 2 - vectors < 2000 for it in federation.iterate(3))
 
 

@@ -43,7 +43,7 @@ def test_a_terminal_gets_a_progress_bar(command, monkeypatch):
         (["CartPole-v1", "--preset=paper"], "covers Swimmer"),
         (["CartPole-v1", "--participation=1.5"], "participation.*less than or equal to 1"),
         (["CartPole-v1", "--gamma=nan"], "gamma"),
-        (["CartPole-v1", "--bits=16"], "bits must be 1 to 8, or 32"),
+        (["CartPole-v1", "--bits=12"], "bits must be 1 to 8, 16 or 32"),
         (["CartPole-v1", "--agents=10001"], "agents.*10000"),
         (["CartPole-v1", "--steps=1000001"], "steps.*1000000"),
         (["CartPole-v1", "--steps=64,64,64"], "3 entries for 8 agents"),

@@ -52,9 +52,9 @@ def test_it_learns_at_three_bits_with_some_agents_drawn(algo):
 
 
 def test_a_reply_lost_at_any_exchange_costs_one_attempt_and_no_batch_is_summed_again():
-    federation = Expelling(2, agents=3)
+    federation = Expelling(2, agents=3, bits=32)
     federation.iterate(1)
-    for lost in range(len(federation.traffic) - 4):
+    for lost in range(5):
         exchanges, before, batches = count(), federation.attempts(), set()
 
         def tamper(replies, lost=lost, exchanges=exchanges, batches=batches):
@@ -109,7 +109,7 @@ def garbling(agents, kind):
     ("guilty", "minimum", "kind"),
     [
         ({0}, 5, messages.Report),
-        ({5}, 5, messages.Vectors),
+        ({5}, 5, messages.Answer),
         ({3}, 2, messages.Measure),
         ({1, 2}, 3, messages.Report),
     ],

@@ -9,7 +9,7 @@ from toys import error_on_target
 from fednpg.config import Settings
 from fednpg.federation import messages, step_size
 from fednpg.federation.cohort import TooFewAgents
-from fednpg.federation.step_size import Effect
+from fednpg.federation.step_size import Effects
 
 
 def without(agent, kind):
@@ -60,11 +60,11 @@ def test_a_bad_report_is_named_and_counts_as_no_report(algo, fault):
 
 
 @pytest.mark.parametrize(
-    "lost", [messages.Census, messages.Report, messages.Answer, messages.Measure, messages.Fitting]
+    "lost", [messages.Census, messages.Report, messages.Answer, messages.Measure]
 )
 @pytest.mark.parametrize("participation", [1, 0.5])
 def test_the_duals_sum_to_zero_again_after_a_reply_is_lost(lost, participation):
-    federation = Federation(agents=4, participation=participation)
+    federation = Federation(agents=4, participation=participation, bits=32)
     federation.iterate(6)
     federation.tamper = without(2, lost)
     assert any(it.left_out for it in federation.iterate(5))
@@ -103,20 +103,23 @@ def test_when_no_step_passes_the_line_search_the_parameters_stay():
     federation = Federation(critic="own", mean_gradient=False)
     before = federation.parameters
     federation.tamper = lambda replies: {
-        agent: overwritten(it, 0, struct.pack("<f", -1))
+        agent: overwritten(it, 0, struct.pack("<4f", *[-1] * 4))
         if messages.kind(it) is messages.Measure
         else it
         for agent, it in replies.items()
     }
     assert federation.iterate(1)[0].step.skipped == "no step passed the line search"
     assert federation.parameters.tobytes() == before.tobytes()
-    vector = 4 * federation.spec.network.size
-    assert sum(len(requests[0]) > vector for requests, _ in federation.traffic) == 1
+    asked = [messages.unpack(requests[0]) for requests, _ in federation.traffic]
+    probes = [bool(it.broadcast) for it in asked if isinstance(it, messages.Probe)]
+    assert probes == [True, False]
 
 
 @pytest.mark.parametrize(("curvature", "why"), [(0.0, "zero"), (-1.0, "against the gradient")])
 def test_a_direction_with_no_ascent_is_skipped_with_its_reason(curvature, why):
-    step = step_size.choose(Settings(delta=0.05), 1, curvature, lambda size: Effect(1.0, 0.0))
+    step = step_size.choose(
+        Settings(delta=0.05), 1, curvature, lambda *_: Effects(*np.ones((2, 1)))
+    )
     assert step.size == 0
     assert why in step.skipped
 
@@ -131,7 +134,7 @@ def test_a_singular_fisher_matrix_does_not_stop_training():
 
 
 def test_an_agent_that_leaves_between_iterations_takes_no_dual_with_it():
-    federation = Federation(agents=3)
+    federation = Federation(agents=3, bits=32)
     federation.iterate(4)
     federation.clients.pop()
     federation.iterate(3)

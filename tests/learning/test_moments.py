@@ -1,10 +1,15 @@
 """The normaliser, as a federation learns it."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from federations import Federation
 from toys import Target, error_on_target
+
+from fednpg.federation.messages import Update
+from fednpg.learning import moments
 
 
 def showing(change):
@@ -80,3 +85,25 @@ def test_cartpole_is_solved_in_spite_of_its_observations(train, fault):
         [make(False), make(True), make(False)], agents=3, target_return=450, delta=0.02, **settings
     )
     assert run.stopped_by == "target_return"
+
+
+def test_a_move_of_the_normaliser_changes_neither_the_policy_nor_the_critic():
+    federation = Federation(log_std=-2)
+    federation.iterate(3)
+    spec, before = federation.spec, federation.server.shared
+    mean, scale = np.array([1.0, -2.0]), np.array([3.0, 0.5])
+    before = replace(before, normaliser=before.normaliser.moved_to(mean, scale))
+    move = moments.encode(mean + 0.3 * scale, 0.8 * scale, before.normaliser)
+    after = spec.states.advance(before, Update(0.0, move, False, b"", ()))
+    states = mean + scale * np.random.default_rng(0).normal(size=(50, len(mean)))
+
+    def outputs(shared):
+        inputs, mlp = shared.normaliser(states), spec.critic.mlp
+        values = mlp.apply(mlp.unflatten(shared.critic.parameters), inputs)
+        return np.hstack([spec.network.outputs(shared.parameters, inputs), values])
+
+    np.testing.assert_allclose(after.normaliser.scale, 0.8 * scale, rtol=1e-3)
+    np.testing.assert_allclose(outputs(after), outputs(before), atol=1e-5)
+    leap = moments.encode(mean, 100 * scale, before.normaliser)
+    kept = spec.states.advance(before, Update(0.0, leap, False, b"", ())).parameters
+    assert kept.tobytes() == before.parameters.tobytes()

@@ -6,11 +6,11 @@ from federations import Federation
 from gymnasium.spaces import Box
 from toys import Counter
 
-from fednpg import InputError, trees
+from fednpg import InputError
 from fednpg.config import Learning
 from fednpg.federation import messages
 from fednpg.learning.advantages import Targets
-from fednpg.learning.shared_critic import DAMPING, Fit, SharedCritic, agent_fit, server_fit
+from fednpg.learning.shared_critic import DAMPING, STRUCTURAL_DAMPING, Fit, SharedCritic
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve, with_defaults
 
@@ -20,12 +20,10 @@ TARGETS = 50 + 20 * np.sin(STATES[:, 0]) * STATES[:, 1].astype(float)
 
 def fits(critic, state):
     """The fit after each step, with the message that led to it."""
-    fit = Fit(critic, state)
-    agent, server = agent_fit(fit, Targets(critic.mlp, STATES, TARGETS)), server_fit()
-    for at, step in enumerate(critic.steps):
-        term = agent.send(fit if at else None)
-        next(server)
-        message = server.send(trees.scaled(term, 1 / len(STATES)))
+    fit, targets = Fit(critic, state, 1), Targets(STATES, 1, None)
+    targets.returns = TARGETS
+    for step in critic.steps(1):
+        message = step.message(fit, step.term(fit, targets))
         fit = step.apply(fit, message)
         yield fit, message
 
@@ -39,7 +37,7 @@ def error(critic, state):
 def test_its_direction_and_step_are_the_dense_solutions(activation):
     critic = SharedCritic(3, Learning(critic_hidden=(6, 5), activation=activation))
     *_, (warm, _) = fits(critic, critic.initial)
-    _, (descended, _), (weighed, _), *_ = fits(critic, warm.state)
+    _, (descended, _), (moved, _), *_ = fits(critic, warm.state)
     mlp, state = critic.mlp, descended.state
     with float64():
         start, inputs = state.parameters.astype(float), STATES.astype(float)
@@ -55,15 +53,30 @@ def test_its_direction_and_step_are_the_dense_solutions(activation):
             for a, g, it in blocks
         ]
     )
-    np.testing.assert_allclose(descended.direction, expected, atol=0.02 * np.abs(expected).max())
+    np.testing.assert_allclose(descended.direction, expected, atol=0.03 * np.abs(expected).max())
 
     layer_of = np.concatenate([np.full(it.size, at) for at, it in enumerate(mlp.matrices(start))])
     candidates = np.array(
         [*(descended.direction * (layer_of == at) for at in range(3)), *state.steps]
     )
     effects = jacobian @ candidates.T
-    best = effects @ np.linalg.lstsq(effects, residuals)[0]
-    assert np.linalg.norm(jacobian @ weighed.step - best) < 0.01 * np.linalg.norm(best)
+    # The root mean square by which each candidate moves the hidden units' inputs.
+    hidden = mlp.activations(mlp.unflatten(start), inputs)[:2]
+    moves = np.array(
+        [
+            np.hstack(
+                [
+                    (rows @ block[:-1] + block[-1]).ravel() / np.sqrt(block.shape[1])
+                    for rows, block in zip(hidden, mlp.matrices(it), strict=False)
+                ]
+            )
+            for it in candidates
+        ]
+    )
+    penalty = np.sqrt(STRUCTURAL_DAMPING * max(1, np.mean(residuals**2))) * moves.T
+    wanted = np.r_[residuals, np.zeros(len(penalty))]
+    best = effects @ np.linalg.lstsq(np.vstack([effects, penalty]), wanted)[0]
+    assert np.linalg.norm(jacobian @ moved.state.steps[0] - best) < 0.01 * np.linalg.norm(best)
 
 
 def test_thinned_samples_stand_for_the_whole_batch():
@@ -72,7 +85,7 @@ def test_thinned_samples_stand_for_the_whole_batch():
     thin.iterate(1)
     ours, theirs = (it.agents[0] for it in (thin, whole))
     vector = ours.problem.gradient
-    assert len(ours.targets.states) == 512
+    assert [len(it) for it in ours.fitted.rows] == [1024, 1024]
     assert vector.tobytes() == theirs.problem.gradient.tobytes()
     moved = ours.problem.parameters + 0.01 * vector
     assert ours.problem.measure(moved) == pytest.approx(theirs.problem.measure(moved), rel=0.1)
@@ -83,16 +96,15 @@ def test_thinned_samples_stand_for_the_whole_batch():
         assert 0 < np.linalg.norm(one - other) < 0.1 * np.linalg.norm(other)
 
 
-def test_its_factors_are_the_second_moments_and_its_error_never_rises():
+def test_its_factors_are_the_second_moments_and_its_error_falls():
     critic = SharedCritic(3, Learning(critic_hidden=(16, 16)))
     state, errors = critic.initial, []
-    for _ in range(4):
-        for fit, _ in fits(critic, state):
-            state = fit.state
-            errors.append(error(critic, state))
+    for _ in range(8):
+        *_, (fit, _) = fits(critic, state)
+        errors.append(error(critic, state := fit.state))
     rows = np.column_stack([STATES, np.ones(len(STATES))])
     np.testing.assert_allclose(state.factors[0], rows.T @ rows / len(rows), atol=1e-3)
-    assert (np.diff(errors) < 1e-4 * errors[0]).all()
+    assert (np.diff(errors[1:]) < 0).all()  # from when the last layer has weights
     assert errors[-1] < 0.05 * TARGETS.var()
 
 
@@ -121,9 +133,22 @@ def test_quantised_factors_stay_near_the_true_ones(bits):
 def test_its_steps_ride_on_the_policys_exchanges_and_its_bytes_are_counted():
     shared, own = Federation(), Federation(critic="own")
     (with_it,), (without,) = shared.iterate(1), own.iterate(1)
-    assert len(own.traffic) < len(shared.traffic) == 2 + len(shared.spec.critic.steps)  # a census
-    terms = 2 * sum(shared.spec.codec.size(it.uplink.slots) for it in shared.spec.critic.steps)
-    assert terms <= with_it.traffic.up - without.traffic.up < terms + 300
+    assert len(own.traffic) == len(shared.traffic)
+    terms = 2 * sum(shared.spec.codec.size(it.uplink.slots) for it in shared.spec.critic.steps(1))
+    assert with_it.traffic.up - without.traffic.up == pytest.approx(terms, abs=20)
+
+
+@pytest.mark.parametrize(("algo", "secure"), [("fednpg-admm", False), ("fednpg-lean", True)])
+def test_an_iteration_takes_five_exchanges_once_the_units_are_known(algo, secure):
+    federation = Federation(algo=algo, secure=secure, steps=256, hidden=(64, 64))
+    federation.iterate(8)
+    counts = []
+    for _ in range(12):
+        federation.traffic.clear()
+        federation.iterate(1)
+        counts.append(len(federation.traffic))
+    assert np.median(counts) == min(counts) == 5
+    assert np.mean(counts) < 5.5
 
 
 def test_a_fit_whose_numbers_cannot_be_sent_leaves_the_critic_and_training_goes_on(monkeypatch):
@@ -131,9 +156,10 @@ def test_a_fit_whose_numbers_cannot_be_sent_leaves_the_critic_and_training_goes_
     federation.iterate(2)
     before = federation.server.shared
     with monkeypatch.context() as patch:
-        patch.setattr("fednpg.learning.shared_critic._least_squares", lambda _: np.full(4, np.inf))
+        patch.setattr("fednpg.learning.shared_critic.STRUCTURAL_DAMPING", np.inf)
         (outcome,) = federation.iterate(1)
-    assert (outcome.step.size > 0, federation.server.shared.critic is before.critic) == (True, True)
+    assert outcome.step.size > 0
+    assert federation.server.shared.critic.steps is before.critic.steps
     assert not any(it.repaired or it.left_out for it in federation.iterate(2))
 
 

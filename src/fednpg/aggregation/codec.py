@@ -30,7 +30,6 @@ MAX_NUMBER = 1e150  # of any other number, so that sums and squares stay finite
 _SHORT = 32  # up to this length, signs and transforms mix too little, and a dense rotation is cheap
 _ROUNDS = 3
 _NUMBERS = {16: struct.Struct("<e"), 32: struct.Struct("<f"), 64: struct.Struct("<d")}
-_EMPTY = np.empty(0, np.float32)
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,9 @@ class Codec:
             size = payload_size(slot.length, bits := slot.bits or self.bits)
             if slot.length is None:
                 values = np.array(_NUMBERS[bits].unpack_from(rest)[0])
-            elif not slot.length:
-                values = _EMPTY
             elif bits <= 8:
                 values = dequantise(rest[:size], slot.numbers, bits, self._random(key, at))
-            elif bits == 16:
+            elif bits == 16 and size:
                 values = _unrounded(rest[:size])
             else:
                 values = np.frombuffer(rest[:size], f"<f{bits // 8}")
@@ -131,7 +128,9 @@ def _rounded(vector: Array) -> bytes:
 
 def _unrounded(payload: memoryview) -> Array:
     with np.errstate(all="ignore"):
-        return np.frombuffer(payload, "<i2", offset=4) * np.frombuffer(payload, "<f4", 1)
+        return np.asarray(
+            np.frombuffer(payload, "<i2", offset=4) * np.frombuffer(payload, "<f4", 1)
+        )
 
 
 def quantise(vector: Array, bits: int, random: np.random.Generator) -> bytes:
@@ -149,6 +148,8 @@ def quantise(vector: Array, bits: int, random: np.random.Generator) -> bytes:
 def dequantise(
     payload: bytes | memoryview, length: int, bits: int, random: np.random.Generator
 ) -> Array:
+    if length == 0:
+        return np.empty(0, np.float32)
     planes = np.unpackbits(np.frombuffer(payload, np.uint8, offset=4), count=length * bits)
     codes = np.packbits(planes.reshape(length, bits), axis=1, bitorder="little")[:, 0]
     scale = np.frombuffer(payload, "<f4", count=1)

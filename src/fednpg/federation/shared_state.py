@@ -25,6 +25,7 @@ from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
 
+WIDE_LOG_STD = -1.3
 _BROADCAST, _CRITIC = 0, 2  # for the codec's keys
 
 
@@ -51,8 +52,7 @@ class StateMachine:
         codec: Codec,
     ) -> None:
         self._method, self._critic, self._codec = method, critic, codec
-        self._model, self._pixels = network.model, network.features.pixels
-        self._private = bool(learning.epsilon)
+        self._network, self._private = network, bool(learning.epsilon)
         self.fit_steps = STEPS if critic else 0
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
         assert learning.log_std is not None  # a run chooses it before it starts
@@ -85,11 +85,16 @@ class StateMachine:
         return after
 
     def _renormalised(self, shared: SharedState, new: Normaliser) -> SharedState:
-        """Each MLP keeps its outputs. Under ε the normaliser is a search, and nothing is kept."""
+        """Each MLP keeps its outputs, but for a policy that still explores widely.
+
+        That one rides a move out, and gains from it. Under ε the moves are only a search.
+        """
         parameters, critic, old = shared.parameters, shared.critic, shared.normaliser
-        if isinstance(self._model, MLP) and not self._private:
-            parameters = old.carried_to(new, self._model, parameters)
-        if self._critic and isinstance(critic, CriticState) and not self._pixels:
+        network = self._network
+        wide = network.draws and network.log_std(parameters).mean(dtype=float) > WIDE_LOG_STD
+        if isinstance(network.model, MLP) and not (wide or self._private):
+            parameters = old.carried_to(new, network.model, parameters)
+        if self._critic and isinstance(critic, CriticState) and not network.features.pixels:
             carried = old.carried_to(new, self._critic.mlp, critic.parameters)
             critic = critic._replace(parameters=carried)
         return replace(shared, parameters=parameters, normaliser=new, critic=critic)

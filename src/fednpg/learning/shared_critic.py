@@ -74,7 +74,6 @@ class SharedCritic:
         # Below 3 bits, the factors' quantisation error would feed on itself and grow.
         sizes = (len(it) * fresh for it, fresh in zip(self.places, due, strict=True))
         factors = [Slot(it, max(self._bits, 3)) for it in sizes]
-        changes = Layout(lambda *arrays: list(arrays), tuple(factors))
         curvature = Layout(
             lambda weight, *arrays: Curvature(weight, list(arrays)), (Slot(None, 32), *factors)
         )
@@ -87,7 +86,7 @@ class SharedCritic:
             FitStep(_gradient, gradient, lambda _, mean: mean, gradient, _with_direction),
             FitStep(_gram_matrix, gram_matrix, _least_squares, weights, _moved),
         ]
-        first = FitStep(_curvature, curvature, _changes, changes, _with_curvature)
+        first = FitStep(_curvature, curvature, _weighed, curvature, _with_curvature)
         return [first, *each_round * ROUNDS]
 
 
@@ -153,12 +152,12 @@ def _curvature(fit: Fit, targets: "Targets") -> Curvature:
     return Curvature(1.0, changes)
 
 
-def _changes(fit: Fit, mean: Curvature) -> list[Array]:
-    return [it / mean.weight for it in mean.changes]
+def _weighed(fit: Fit, mean: Curvature) -> Curvature:
+    return Curvature(1.0, [it / mean.weight for it in mean.changes])
 
 
-def _with_curvature(fit: Fit, changes: list[Array]) -> Fit:
-    critic, mlp = fit.critic, fit.mlp
+def _with_curvature(fit: Fit, message: Curvature) -> Fit:
+    critic, mlp, changes = fit.critic, fit.mlp, message.changes
     factors = [
         on_grid(old + symmetric(triangle, lower), bits=14) if len(triangle) else old
         for triangle, old, lower in zip(changes, fit.state.factors, critic.lower, strict=True)

@@ -86,7 +86,8 @@ class Surrogate:
             kept, others = (thinned(steps, count, random) for _ in range(2))
             even = np.full(count, weights.sum() / count, "f")
             self._curved, self._measured = (
-                Samples(*(it[at] for it in self.samples[:-1]), even) for at in (kept, others)
+                Samples._make([*(it[at] for it in self.samples[:-1]), even])
+                for at in (kept, others)
             )
             partial_gradient, self._measured_policy = self._slope(self._own, self._measured)
             self._rest, self._importance = gradient - partial_gradient, self._importance[kept]

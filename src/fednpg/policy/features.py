@@ -160,11 +160,14 @@ class Features:
         gains = self.width - channel  # how far they lie behind the means
         for part in self.parts:
             if part.top and part.frame:
+                before, height, width, after = part.frame
+                # Repeated along a row of pixels, since NumPy is slow over a short last axis.
                 mean, gain = (
-                    rest[:, at : at + part.channels].reshape(-1, part.frame[0], 1, 1, part.frame[3])
+                    xp.tile(rest[:, at : at + part.channels].reshape(-1, before, 1, after), width)
                     for at in (channel, channel + gains)
                 )
-                picture = inputs[:, pixel : (pixel := pixel + part.size)].reshape(-1, *part.frame)
+                picture = inputs[:, pixel : (pixel := pixel + part.size)]
+                picture = picture.reshape(-1, before, height, width * after)
                 scaled = (picture.astype(np.float32) * np.float32(1 / part.top) - mean) * gain
                 value, channel = (
                     xp.minimum(xp.maximum(scaled, -CLIP), CLIP),

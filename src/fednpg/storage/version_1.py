@@ -11,7 +11,8 @@ from fednpg.storage import version_2
 
 _CLIP = np.array(10.0)  # every policy clipped its inputs here, with a normaliser or without
 _ZERO = np.array(0.0)
-LATER_SETTINGS = {"critic": "own", "mean_gradient": False, "network": "mlp"}  # as it behaved
+# As it behaved.
+LATER_SETTINGS = {"critic": "own", "mean_gradient": False, "network": "mlp", "thinning": 1}
 # Where ours differ, and of the algorithms' settings, which every run had.
 DEFAULTS = {"rho": 0.1, "damping": 0.03, "std_rate": 0.3, "delta": 0.04, "cg_steps": 10}
 DEFAULTS |= {"log_std": -0.5, "coordinates": 0.08, "momentum": 0.5}

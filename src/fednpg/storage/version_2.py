@@ -16,7 +16,10 @@ _MOST_CORRELATED = 16
 
 def migrated_config(values: Saved) -> Saved:
     """A config has no version, and may have been copied out of its folder."""
-    return _settings(values) if values.keys() >= _WRITTEN else values
+    if not values.keys() >= _WRITTEN:
+        return values
+    # A run with the paper's step size keeps it.
+    return _settings(values if values.get("true_curvature", True) else {"polyak": 0} | values)
 
 
 def earlier_identity(identity: dict[str, object]) -> dict[str, object]:

@@ -1,0 +1,88 @@
+"""The size of a step: the ladder that finds it, and Polyak's rule."""
+
+import numpy as np
+import pytest
+from federations import Federation
+from toys import Target
+
+import fednpg
+from fednpg.config import Settings
+from fednpg.federation.step_size import MARGIN, Effects, choose, multiples
+from fednpg.presets import resolve
+
+DELTA = 0.05
+
+
+def chosen(kl, gain=lambda size: size, headroom=np.inf, **settings):
+    """The step, and how many exchanges it took."""
+    asked = []
+
+    def probe(size, aim):
+        asked.append(sizes := size * multiples(bool(aim)))
+        return Effects.of(gain(sizes), kl(sizes))
+
+    return choose(Settings(delta=DELTA, **settings), 1, 1.0, probe, headroom), len(asked)
+
+
+@pytest.mark.parametrize("curvature", [0.2, 1.0, 3.0, 30.0])
+def test_one_exchange_meets_the_radius_though_the_curvature_is_misjudged(curvature):
+    def kl(size):
+        return np.expm1(size * curvature**0.5) - size * curvature**0.5
+
+    step, exchanges = chosen(kl, lambda size: size - size**2 / 4)
+    assert (exchanges, step.kl) == (1, pytest.approx(MARGIN * DELTA))
+    assert kl(step.size) == pytest.approx(step.kl, rel=0.03)
+    assert step.gain == pytest.approx(step.size - step.size**2 / 4)
+
+
+@pytest.mark.parametrize("kl", [lambda it: 1e-6 * it**2, lambda it: 1e5 * it**2, lambda it: it**6])
+def test_a_kl_beyond_the_ladder_or_far_from_quadratic_is_measured_again(kl):
+    step, exchanges = chosen(kl)
+    assert exchanges > 1
+    assert kl(step.size) == pytest.approx(MARGIN * DELTA, rel=0.03)
+
+
+def test_the_line_search_shortens_a_step_until_it_gains():
+    step, exchanges = chosen(lambda it: it**2 / 2, lambda it: it * (0.2 - it))
+    assert (0.16 < step.size < 0.2, step.gain > 0, exchanges) == (True, True, 1)
+
+
+def test_a_step_promises_no_more_than_its_multiple_of_what_is_left():
+    step, _ = chosen(lambda it: it**2 / 2, headroom=0.01, polyak=2)
+    assert step.gain == pytest.approx(0.02 * MARGIN**0.5)
+    assert chosen(lambda it: it**2 / 2, headroom=0.0, polyak=0)[0].kl > 0.9 * DELTA
+
+
+class Paying(Target):
+    """Its reward is the same whatever is done, but for the first few steps."""
+
+    def __init__(self, first, later):
+        super().__init__(length=10**6)
+        self.rewards, self.later = [first] * 8, later
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.rewards.pop() if self.rewards else self.later, *rest
+
+
+@pytest.mark.parametrize("mode", [{}, {"secure": True}, {"robust": True}, {"critic": "own"}])
+def test_a_policy_stays_while_it_earns_the_best_reward_and_only_then(mode):
+    solved, stuck = (Federation(lambda it=it: Paying(it, 1), agents=3, **mode) for it in (0, 2))
+    assert all("the best" in it.step.skipped for it in solved.iterate(4)[1:])
+    assert any(it.step.size for it in stuck.iterate(4)[1:])
+
+
+def test_one_agents_shortfall_moves_a_robust_run():
+    envs = [lambda: Paying(0, 1), lambda: Paying(0, 1), lambda: Paying(2, 1)]
+    assert any(it.step.size for it in Federation(envs, agents=3, robust=True).iterate(4)[1:])
+
+
+@pytest.mark.slow
+def test_a_solved_task_stays_solved(tmp_path):
+    run = fednpg.train("CartPole-v1", out=tmp_path, iterations=60, eval_every=2, progress=False)
+    assert min(it.eval_return for it in run.metrics[39::2]) > 475
+    assert sum(not it.step_size for it in run.metrics[40:]) > 10
+
+
+def test_the_papers_step_has_no_such_rule():
+    assert resolve({"env": "Hopper-v4"}, preset="paper").polyak == 0
