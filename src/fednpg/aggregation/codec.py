@@ -29,6 +29,7 @@ MAX_MAGNITUDE = 1e12  # of an entry of a vector; the critic's factors are square
 MAX_NUMBER = 1e150  # of any other number, so that sums and squares stay finite
 _SHORT = 32  # up to this length, signs and transforms mix too little, and a dense rotation is cheap
 _ROUNDS = 3
+_WHOLE = 2**15 - 1
 _NUMBERS = {16: struct.Struct("<e"), 32: struct.Struct("<f"), 64: struct.Struct("<d")}
 
 
@@ -66,17 +67,19 @@ class Codec:
         arrays, rest = [], memoryview(payload)
         for at, slot in enumerate(slots):
             size = payload_size(slot.length, bits := slot.bits or self.bits)
-            if slot.length is None:
-                values = np.array(_NUMBERS[bits].unpack_from(rest)[0])
-            elif bits <= 8:
-                values = dequantise(rest[:size], slot.numbers, bits, self._random(key, at))
-            elif bits == 16 and size:
-                values = _unrounded(rest[:size])
-            else:
-                values = np.frombuffer(rest[:size], f"<f{bits // 8}")
             limit = MAX_NUMBER if slot.exact else MAX_MAGNITUDE ** (2 if slot.bits else 1)
-            if size and not float(np.abs(values).max() if values.ndim else abs(values)) <= limit:
-                raise InputError(f"a payload holds NaN, infinity or a number above {limit:.0e}")
+            if slot.length is None:
+                values = np.array(_within(_NUMBERS[bits].unpack_from(rest)[0], limit))
+            elif bits == 16 and size:
+                scale = _within(_NUMBERS[32].unpack_from(rest)[0], limit / _WHOLE)
+                values = np.frombuffer(rest[4:size], "<i2") * np.float32(scale)
+            else:
+                values = (
+                    dequantise(rest[:size], slot.length, bits, self._random(key, at))
+                    if bits <= 8
+                    else np.frombuffer(rest[:size], f"<f{max(bits // 8, 4)}")
+                )
+                _within(float(np.abs(values).max(initial=0)), limit)
             arrays.append(values)
             rest = rest[size:]
         return arrays
@@ -122,15 +125,14 @@ def payload_size(length: int | None, bits: int) -> int:
 
 def _rounded(vector: Array) -> bytes:
     with np.errstate(all="ignore"):  # the receiver checks
-        scale = np.float32(max(np.abs(vector).max(), 1e-30) / 32767)
+        scale = np.float32(max(np.abs(vector).max(), 1e-30) / _WHOLE)
         return scale.tobytes() + np.rint(vector / scale).astype("<i2").tobytes()
 
 
-def _unrounded(payload: memoryview) -> Array:
-    with np.errstate(all="ignore"):
-        return np.asarray(
-            np.frombuffer(payload, "<i2", offset=4) * np.frombuffer(payload, "<f4", 1)
-        )
+def _within(number: float, limit: float) -> float:
+    if not abs(number) <= limit:
+        raise InputError("a payload holds NaN, infinity or a number that is too large")
+    return number
 
 
 def quantise(vector: Array, bits: int, random: np.random.Generator) -> bytes:

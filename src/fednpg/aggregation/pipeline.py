@@ -54,7 +54,7 @@ class Total(Generic[T]):
     sum: T  # in float64
     refused: Mapping[int, str]  # the agents whose terms are not in it, and why
     # Each agent's term, unless the stages hide it. An algorithm never sees it.
-    terms: Mapping[int, T]
+    terms: Callable[[], Mapping[int, T]]
 
 
 class Aggregation:
@@ -116,7 +116,10 @@ class Aggregation:
         for stage in self.stages:
             incoming = stage.receive(incoming)
         assert incoming.total is not None
-        terms = {agent: layout.tree(arrays) for agent, arrays in incoming.terms.items()}
+
+        def terms() -> dict[int, T]:
+            return {agent: layout.tree(arrays) for agent, arrays in incoming.terms.items()}
+
         return Total(layout.tree(incoming.total), incoming.refused, terms)
 
     def size(self, layout: Layout[object]) -> int:

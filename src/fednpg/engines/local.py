@@ -1,6 +1,7 @@
 """Agents spread over worker processes on this machine."""
 
 import gc
+import os
 import signal
 import sys
 import time
@@ -153,6 +154,9 @@ def work(connection: Connection) -> None:
     """The main loop of a worker process."""
     sys.stdout, sys.unraisablehook, host = sys.stderr, _unraisable, _InterruptibleHost()
     signal.signal(INTERRUPT, host.interrupt)
+    # Or, on waking, it takes the server's core before the other workers have their requests.
+    with suppress(AttributeError, OSError):  # only Linux has it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with suppress(EOFError, ConnectionError):
         while True:
             method, arguments = connection.recv()

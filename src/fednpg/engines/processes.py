@@ -20,6 +20,7 @@ def agent_environment() -> dict[str, str]:
     overridable = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or the first worker takes most of the GPU
         "JAX_DEFAULT_MATMUL_PRECISION": "float32",  # a GPU's default is too coarse for CG
+        "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",  # each result is needed at once
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     } | _cache()
     chosen = {name: os.environ.get(name, value) for name, value in overridable.items()}

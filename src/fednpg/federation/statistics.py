@@ -55,7 +55,7 @@ class Census(NamedTuple):
 
     @staticmethod
     def check(agents: Sequence[int], census: "Census") -> None:
-        if not np.isin(np.r_[census[:3], census.holding], range(len(agents) + 1)).all():
+        if not {*map(float, (*census[:3], *census.holding))} <= {*range(len(agents) + 1)}:
             raise InputError("a census counts more agents than there are")
 
 
@@ -223,13 +223,14 @@ def server_report(
 
     total = agents.sum(request, Report.layout(spec, shared), check)
     (figures, advantages, increments), members = total.sum.asked, agents.cohort.members
+    terms = total.terms()
     logged = Logged(
         members,
         samples,
         int(figures[0, 0]),
         *means(figures, spec.learning.measured),
-        {agent: means(reply.asked.figures)[0] for agent, reply in total.terms.items()},
-        [agent for agent in members if is_wild(total.terms.get(agent, total.sum))],
+        {agent: means(reply.asked.figures)[0] for agent, reply in terms.items()},
+        [agent for agent in members if is_wild(terms.get(agent, total.sum))],
     )
     if isinstance(advantages, AdvantageSums):
         normalisation = Normalisation.of(advantages, total.sum.weight)

@@ -100,6 +100,7 @@ class Increments(NamedTuple):
         return Increments(self.samples, wild, first, second, active, omitted)
 
     def extended(self, observations: Array, normaliser: Normaliser) -> "Increments":
+        observations = np.asfortranarray(observations)  # NumPy is slow over a short last axis
         values = (observations - normaliser.mean) / normaliser.scale
         centre, unit = np.zeros(values.shape[1]), np.ones(values.shape[1])
         if (unscaled := normaliser.unscaled).any():

@@ -238,7 +238,7 @@ def _least_squares(fit: Fit, mean: Sized) -> Sized:
     gram, products, error = whole[:-1, :-1], whole[-1, :-1], whole[-1, -1]
     hidden = zip(fit.candidates[:-1], fit.state.factors[::2], strict=False)
     for layer, (blocks, factor) in enumerate(hidden):
-        moves = np.tensordot(factor @ blocks, blocks, ((1, 2), (1, 2))) / blocks.shape[2]
+        moves = np.einsum("kij,lij->kl", factor @ blocks, blocks) / blocks.shape[2]
         places = np.r_[layer, depth : depth + MEMORY]
         gram[np.ix_(places, places)] += STRUCTURAL_DAMPING * max(error, 1) * moves
     # A candidate with next to no effect would get a weight that only blows up rounding.
