@@ -1,17 +1,14 @@
-"""The default settings beside the peer at equal total steps, and beside the Riccati controller.
+"""The default settings beside the peer at equal total steps.
 
 A score is the mean return of 20 episodes with deterministic actions. Every policy meets the same
 episodes. The peer has its own defaults, whose batch of 2,048 steps is split over 8 environments.
 """
 
 import json
-import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 from statistics import mean
 
-import regulator
 from studies import RUNS, SEEDS, carry_out, folder, seeded
 from tables import listed, write_table
 
@@ -30,11 +27,10 @@ ITERATIONS = {
     "Reacher-v5": 100,
     "HalfCheetah-v5": 250,
 }
-REGULATOR = "regulator:Regulator-v0"
 
 
 def plan():
-    runs = {(REGULATOR, "all"): seeded(REGULATOR)}
+    runs = {}
     for env, iterations in ITERATIONS.items():
         runs[env, "all"] = seeded(env, iterations=iterations)
         runs[env, "half"] = seeded(env, iterations=2 * iterations, participation=0.5)
@@ -78,21 +74,8 @@ def beside_peer(runs, env, pool):
     }
 
 
-def beside_riccati(run, episodes=200):
-    best = regulator.riccati_cost(range(FIRST_SEED, FIRST_SEED + episodes))
-    cost = -score(run, episodes)
-    return {
-        "seed": run.seed,
-        "cost": round(cost, 3),
-        "riccati_cost": round(best, 3),
-        "excess": f"{cost / best - 1:.1%}",
-    }
-
-
 if __name__ == "__main__":
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # so that a run finds regulator.py
     runs = plan()
     carry_out(runs)
-    write_table("regulator", [beside_riccati(run) for run in runs[REGULATOR, "all"]])
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
         write_table("defaults", [beside_peer(runs, env, pool) for env in ITERATIONS])

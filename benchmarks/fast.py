@@ -17,14 +17,12 @@ from pathlib import Path
 from statistics import median
 
 import gymnasium as gym
-import mujoco
 import numpy as np
 from commands import pace, peak_megabytes, scratch, trained
 from tables import listed, write_table
 
 import fednpg
 from fednpg.engines.processes import agent_environment, cores
-from fednpg.envs.mujoco_stepper import accelerated
 from fednpg.runs.metrics import recent_return
 
 PARTS = ("compiled", "twins", "vectors", "physics", "agents", "growth", "start")
@@ -68,7 +66,7 @@ def run_peer(name, target, updates, seed, settings):
     ).stdout
     ends, scores = json.loads(output).values()
     solved = next((at for at, score in zip(ends, scores, strict=True) if score >= target), np.inf)
-    samples = PEER["num_envs"] * PEER["num_steps"]
+    samples = (PEER | settings)["num_envs"] * PEER["num_steps"]
     return samples * (updates - 3) / (ends[-1] - ends[2]), solved - began, scores[-1]
 
 
@@ -131,6 +129,10 @@ def agents():
 
 def raw_steps(env, states, controls, seconds=1.5):
     """`mj_step` alone from a policy's own states, with MuJoCo's profiling timer off as in ours."""
+    import mujoco
+
+    from fednpg.envs.mujoco_stepper import accelerated
+
     task = accelerated(gym.make(env)).unwrapped
     steps, spent = 0, 0.0
     while spent < seconds:

@@ -1,4 +1,4 @@
-"""A message's numbers as bytes: floats, 16-bit whole numbers, or a rotation and a quantiser.
+"""A message's numbers as bytes: floats, whole numbers and a scale, or rotated and quantised.
 
 The quantiser follows DRIVE and EDEN (Vargaftik et al., 2021 and 2022). A rotation makes any
 vector look Gaussian, each entry takes the nearest Lloyd-Max level of a Gaussian, and one scale is
@@ -29,7 +29,6 @@ MAX_MAGNITUDE = 1e12  # of an entry of a vector; the critic's factors are square
 MAX_NUMBER = 1e150  # of any other number, so that sums and squares stay finite
 _SHORT = 32  # up to this length, signs and transforms mix too little, and a dense rotation is cheap
 _ROUNDS = 3
-_WHOLE = 2**15 - 1
 _NUMBERS = {16: struct.Struct("<e"), 32: struct.Struct("<f"), 64: struct.Struct("<d")}
 
 
@@ -52,10 +51,10 @@ class Codec:
     def pack(self, arrays: Sequence[Array], slots: Sequence[Slot], key: Key) -> bytes:
         parts = []
         for at, (slot, array) in enumerate(zip(slots, arrays, strict=True)):
-            if (bits := slot.bits or self.bits) <= 8:
+            if slot.rotated(bits := slot.bits or self.bits):
                 parts.append(quantise(np.ravel(array), bits, self._random(key, at)))
-            elif bits == 16 and slot.length:
-                parts.append(_rounded(np.ravel(array)))
+            elif bits <= 16 and slot.length:
+                parts.append(_rounded(np.ravel(array), bits))
             else:
                 with np.errstate(over="ignore"):  # the receiver checks
                     parts.append(np.asarray(array, f"<f{bits // 8}").tobytes())
@@ -70,9 +69,9 @@ class Codec:
             limit = MAX_NUMBER if slot.exact else MAX_MAGNITUDE ** (2 if slot.bits else 1)
             if slot.length is None:
                 values = np.array(_within(_NUMBERS[bits].unpack_from(rest)[0], limit))
-            elif bits == 16 and size:
-                scale = _within(_NUMBERS[32].unpack_from(rest)[0], limit / _WHOLE)
-                values = np.frombuffer(rest[4:size], "<i2") * np.float32(scale)
+            elif bits <= 16 and size and not slot.rotated(bits):
+                scale = _within(_NUMBERS[32].unpack_from(rest)[0], limit / 2 ** (bits - 1))
+                values = np.frombuffer(rest[4:size], f"<i{bits // 8}") * np.float32(scale)
             else:
                 values = (
                     dequantise(rest[:size], slot.length, bits, self._random(key, at))
@@ -123,10 +122,10 @@ def payload_size(length: int | None, bits: int) -> int:
     return 4 * (length and bits <= 16) + (length * bits + 7) // 8
 
 
-def _rounded(vector: Array) -> bytes:
+def _rounded(vector: Array, bits: int) -> bytes:
     with np.errstate(all="ignore"):  # the receiver checks
-        scale = np.float32(max(np.abs(vector).max(), 1e-30) / _WHOLE)
-        return scale.tobytes() + np.rint(vector / scale).astype("<i2").tobytes()
+        scale = np.float32(max(np.abs(vector).max(), 1e-30) / (2 ** (bits - 1) - 1))
+        return scale.tobytes() + np.rint(vector / scale).astype(f"<i{bits // 8}").tobytes()
 
 
 def _within(number: float, limit: float) -> float:

@@ -25,6 +25,7 @@ class Slot(NamedTuple):
     length: int | None  # None for one number
     bits: int | None = None  # None for the run's `bits`; a number, or over 16 bits, is a float
     unlike: bool = False  # its entries differ in scale, so that no one grid suits them
+    even: bool = False  # its entries are alike enough to be rounded to 8 bits with no rotation
     # What a robust total must know of it.
     per: int = 0  # the slot so many places on counts what it sums; 0 if it sums over the steps
     squares: bool = False  # it sums the squares of what the slot before it sums
@@ -35,6 +36,10 @@ class Slot(NamedTuple):
     @property
     def exact(self) -> bool:
         return self.length is None or self.bits == 64 or self.unlike
+
+    def rotated(self, bits: int) -> bool:
+        """Before it is quantised to so many."""
+        return bits <= 8 and not self.even
 
     @property
     def numbers(self) -> int:

@@ -311,13 +311,13 @@ class _Form:
         ]
 
     def rotated(self, slot: int, vector: Array, inverse: bool = False) -> Array:
-        if self._bits[slot] > 8:
+        if not self._slots[slot].rotated(self._bits[slot]):
             return vector
         return rotate(vector, Stream.CODEC.generator(self._seed, *self._at, slot), inverse)
 
     def dither(self, slot: int, agent: int) -> Array | float:
         """It is public, and so is taken off again."""
-        if self._bits[slot] > 8:
+        if not self._slots[slot].rotated(self._bits[slot]):
             return 0.0
         random = Stream.DITHER.generator(self._seed, *self._at, slot, agent)
         return random.uniform(-0.5, 0.5, self.grids[slot].length)

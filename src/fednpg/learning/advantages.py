@@ -54,6 +54,7 @@ def _traces(
 
 
 _ROWS = 256  # at a time, so that the layers' values stay in the CPU's cache
+_FEWEST = 64  # the moments of fewer samples would tell much of each
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Targets:
         self.states, self.returns = states, np.empty(0)
         # Each round of the fit draws its own samples, and twice as many as the policy's curvature.
         self.rows: list[Array | slice] = [slice(None)] * ROUNDS
-        if (count := -(-2 * len(states) // thinning)) < len(states):
+        if (count := max(2 * len(states) // thinning, _FEWEST)) < len(states):
             self.rows = [thinned(len(states), count, random) for _ in range(ROUNDS)]
         self._last: tuple[object, Linearised] | None = None
 

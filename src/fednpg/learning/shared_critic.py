@@ -30,6 +30,7 @@ MEMORY = 4  # earlier steps, which a step may repeat or undo
 DAMPING = 0.01
 STRUCTURAL_DAMPING = 0.03
 QUANTISED_SHARE = 0.2  # of the gradient's coordinates, which travel when `bits` is below 32
+PERIODS = 5, 3  # in iterations, of a layer's A and of its G, which ages faster
 FRESH_ITERATIONS = 3  # at first the normaliser and the critic move too far to keep any factor
 
 
@@ -64,16 +65,15 @@ class SharedCritic:
         return self._steps(self.due(iteration))
 
     def due(self, iteration: int) -> tuple[bool, ...]:
-        """Which factors are measured anew. They are most of the bytes, and A ages slower than G."""
-        period = 1 if self._bits > 8 else 3
-        early = iteration <= FRESH_ITERATIONS
-        each_layer = early or iteration % (2 * period) == 0, early or iteration % period == 0
-        return each_layer * (len(self.lower) // 2)
+        """Which factors are measured anew. They are most of the bytes, so with few bits not all."""
+        fresh = self._bits > 8 or iteration <= FRESH_ITERATIONS
+        return tuple(fresh or iteration % it == 0 for it in PERIODS) * (len(self.lower) // 2)
 
     def _steps_with(self, due: tuple[bool, ...]) -> list[FitStep]:
         # Below 3 bits, the factors' quantisation error would feed on itself and grow.
         sizes = (len(it) * fresh for it, fresh in zip(self.places, due, strict=True))
-        factors = [Slot(it, max(self._bits, 3)) for it in sizes]
+        halved = self._bits == 16
+        factors = [Slot(it, 8 if halved else max(self._bits, 3), even=halved) for it in sizes]
         curvature = Layout(
             lambda weight, *arrays: Curvature(weight, list(arrays)), (Slot(None, 32), *factors)
         )
