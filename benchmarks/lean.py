@@ -22,7 +22,7 @@ TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 LEAN = {"algo": "fednpg-lean"}
 ADMM, PPO = "fednpg-admm", "fedppo, 1 bit"
 # With own critics, which cost no bytes, and the settings that were tuned for that.
-OWN = {"critic": "own", "mean_gradient": False}
+OWN = {"critic": "own", "mean_gradient": False, "bits": 32, "thinning": 1}
 BASELINE = OWN | {"gae_lambda": 0.9, "delta": 0.04, "rho": 0.1, "damping": 0.03, "std_rate": 0.3}
 # At this length it has spent more bytes than a whole run of fednpg-lean.
 FEDPPO = {"algo": "fedppo", "critic": "own", "bits": 1, "eta": 2, "iterations": 100}

@@ -18,7 +18,7 @@ def row(name, field):
     for algo, kind in ALGORITHMS.items():
         if name in kind.defaults:
             defaults.append(f"{default_text(kind.defaults[name])} with `{algo}`")
-    return f"| `{name}` | {'; '.join(defaults)} | {', '.join(bounds)} | {field.description} |"
+    return f"| `{name}` | {'; '.join(filter(None, defaults))} | {', '.join(bounds)} | {field.description} |"
 
 
 print("""\

@@ -142,7 +142,7 @@ def choose(
     limit = radius(settings, iteration)
     if settings.polyak:
         # Near the best return, advantages are mostly noise, which standardising makes as large as
-        # ever. Polyak's step size (1969) follows the gain that is left, so it fades there.
+        # ever. Polyak's step size follows the gain that is left, so it fades there.
         limit = min(limit, min(settings.polyak * headroom, 1e100) ** 2 / (2 * curvature))
         if limit < _TINY:
             attempt(0.0)

@@ -230,8 +230,8 @@ def _triangle(side: int) -> Array:
 def _least_squares(fit: Fit, mean: Sized) -> Sized:
     """The values are linear in a step only while it changes the hidden units' inputs little.
 
-    So that change is penalised (structural damping: Martens and Sutskever, 2011), and the more
-    where the residuals have outgrown their scale.
+    So that change is penalised (structural damping), and the more where the residuals have
+    outgrown their scale.
     """
     depth = len(fit.layers)
     whole = symmetric(mean.numbers, _triangle(depth + MEMORY + 1))
