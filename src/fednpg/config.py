@@ -136,7 +136,7 @@ class Learning(Options):
     thinning: int | None = Field(None, ge=1, le=MAX_STEPS)
     """Take one sample in so many for the Fisher matrix and the KL. Unset: about 1,024 in all."""
     bits: int | None = None
-    """Bits per number in vectors: 1 to 8, 16, or 32 for floats. Unset: 16 for ADMM, or else 32."""
+    """Bits per number in vectors: 1 to 8, 16 or 32. Unset: 16 for ADMM, 3 for lean, or else 32."""
     secure: bool | None = None
     """Use secure aggregation, so that the server learns only sums. Unset: on for serve alone."""
     epsilon: float | None = Field(None, ge=0.01, le=50)

@@ -82,7 +82,7 @@ class Gamble(gym.Env):
 @pytest.mark.slow
 def test_a_large_loss_that_each_agent_seldom_sees_is_avoided(algo, agents):
     federation, shares = Federation(Gamble, algo=algo, agents=agents, steps=2000 // agents), []
-    for _ in range(4):  # once it seldom gambles, a batch may show no loss, and tempt it back
+    for _ in range(8):  # once it seldom gambles, a batch may show no loss, and tempt it back
         federation.iterate(1)
         shares.append(
             federation.server.policy().predict(np.ones((4000, 1)), None, None, False)[0].mean()

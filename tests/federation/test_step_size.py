@@ -1,5 +1,6 @@
 """The size of a step: the ladder that finds it, and Polyak's rule."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from federations import Federation
@@ -68,13 +69,40 @@ class Paying(Target):
 @pytest.mark.parametrize("mode", [{}, {"secure": True}, {"robust": True}, {"critic": "own"}])
 def test_a_policy_stays_while_it_earns_the_best_reward_and_only_then(mode):
     solved, stuck = (Federation(lambda it=it: Paying(it, 1), agents=3, **mode) for it in (0, 2))
-    assert all("the best" in it.step.skipped for it in solved.iterate(4)[1:])
+    assert all("the highest" in it.step.skipped for it in solved.iterate(4)[1:])
     assert any(it.step.size for it in stuck.iterate(4)[1:])
 
 
 def test_one_agents_shortfall_moves_a_robust_run():
     envs = [lambda: Paying(0, 1), lambda: Paying(0, 1), lambda: Paying(2, 1)]
     assert any(it.step.size for it in Federation(envs, agents=3, robust=True).iterate(4)[1:])
+
+
+class Wobbly(Target):
+    """It pays 1 and a little noise. Its first episode ends at once, if it is `mortal`."""
+
+    def __init__(self, mortal):
+        super().__init__(length=10**6)
+        self.mortal = mortal
+
+    def step(self, action):
+        (observation, *_, info), fell, self.mortal = super().step(action), self.mortal, False
+        return observation, 1 + 0.01 * self.np_random.random(), fell, False, info
+
+
+@pytest.mark.parametrize("mortal", [True, False])
+def test_near_the_best_reward_is_enough_only_where_an_episode_can_end(mortal):
+    outcomes = Federation(lambda: Wobbly(mortal)).iterate(5)[1:]
+    assert any(it.step.size for it in outcomes) != mortal
+
+
+@pytest.mark.parametrize("critic", ["shared", "own"])
+def test_an_offset_in_the_rewards_of_an_endless_task_shortens_no_step(critic):
+    def make():
+        return gym.wrappers.TransformReward(Target(length=10**6), lambda it: it + 1000)
+
+    outcomes = Federation(make, critic=critic, steps=256).iterate(4)
+    assert min(it.step.kl for it in outcomes) > 0.01
 
 
 @pytest.mark.slow

@@ -146,7 +146,7 @@ def choose(
         limit = min(limit, min(settings.polyak * headroom, 1e100) ** 2 / (2 * curvature))
         if limit < _TINY:
             attempt(0.0)
-            return Step(skipped="the rewards are the best that there have been")
+            return Step(skipped="the rewards match the highest seen so far")
     aim = settings.true_curvature * (limit * MARGIN if settings.line_search else limit)
     # Line 13 has sqrt(2Nδ / (Σg_i)ᵀy). The curvature here is a mean over agents, so N cancels.
     step = attempt(math.sqrt(2 * limit / curvature), aim)

@@ -79,7 +79,8 @@ def by_shared_critic(
     learning: Learning,
 ) -> tuple[Array, float]:
     """The advantages, and their `lever`. It also gives the targets their returns."""
-    paid, scale = batch._replace(rewards=batch.rewards / calibration.unit), fit.state.scale
+    paid = batch._replace(rewards=batch.rewards / calibration.unit)
+    scale = fit.state.scale.begun(paid, learning.gamma)
     states = np.concatenate([targets.states, features.expanded(batch.final_observations)])
     values, final_values = np.split(scale.unscaled(_outputs(fit, states)), [len(targets.states)])
     offset = calibration.offset

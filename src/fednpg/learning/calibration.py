@@ -21,6 +21,7 @@ UNIT_GAP = math.log(2)  # from the federation's typical spread of rewards
 GROSS_GAP = math.log(20)  # one that needs no more evidence, in an agent's first such batch
 OFFSET_GAP = 0.5  # from the federation's mean advantage, in its standard deviations
 EVIDENCE = 8  # episodes, over two batches or more, for which a gap must last
+NEAR = 0.02  # of the best reward
 
 _STEPS_PER_EPISODE = 1000  # so that an endless task gives evidence too
 
@@ -67,7 +68,7 @@ def typical_spread(batch: Batch) -> float | None:
     Their order does not count, or slow dynamics would pass for a small unit. After a termination
     comes a reward of zero, so a constant one has a spread too.
     """
-    zeros = np.zeros(batch.ends.sum() - len(batch.truncations))
+    zeros = np.zeros(_terminations(batch))
     rewards = np.sort(np.concatenate([batch.rewards, zeros]))
     half = len(rewards) // 2
     gaps = rewards[len(rewards) - half :] - rewards[:half]
@@ -107,6 +108,7 @@ class Calibration(NamedTuple):
     rewarded: float = 0.0  # in how many batches its reward has changed
     log_spread: float = 0.0  # typically, in the last of them
     best: float = 0.0  # the highest reward that it has seen, or zero
+    mortal: float = 0.0  # 1 once it has seen a termination
 
     @property
     def unit(self) -> float:
@@ -118,16 +120,20 @@ class Calibration(NamedTuple):
         return self.log_spread - self.log_unit if self.rewarded else 0.0
 
     def having_seen(self, batch: Batch, log_spread: float | None) -> "Calibration":
-        seen = self._replace(best=max(self.best, float(batch.rewards.max())))
+        best, mortal = max(self.best, float(batch.rewards.max())), _terminations(batch) > 0
+        seen = self._replace(best=best, mortal=max(self.mortal, float(mortal)))
         if log_spread is None:
             return seen
         return seen._replace(rewarded=self.rewarded + 1, log_spread=log_spread)
 
     def shortfall(self, batch: Batch, gamma: float) -> float:
-        """From the best reward at every step. A termination forgoes all the later ones too."""
-        terminations = batch.ends.sum() - len(batch.truncations)
-        forgone = terminations * self.best / max(1 - gamma, 1 / _STEPS_PER_EPISODE)
-        return float(np.sum(self.best - batch.rewards) + forgone) / self.unit
+        """From the best reward at every step. A termination forgoes all the later ones too.
+
+        Where that is at stake, a reward's level is no mere offset, and near the best is enough.
+        """
+        enough = self.best * (1 - NEAR * self.mortal)
+        forgone = _terminations(batch) * self.best / max(1 - gamma, 1 / _STEPS_PER_EPISODE)
+        return (max(float(np.sum(enough - batch.rewards)), 0.0) + forgone) / self.unit
 
     def compared(self, batch: Batch, mean: float, agents: float, new: float) -> "Calibration":
         """With the `mean` of so many agents' terms, of which `new` are in their first such batch.
@@ -156,6 +162,10 @@ class Calibration(NamedTuple):
         if streak.lasted:
             return self._replace(offset=self.offset + streak.mean, of_offset=Streak())
         return self._replace(of_offset=streak)
+
+
+def _terminations(batch: Batch) -> int:
+    return int(batch.ends.sum()) - len(batch.truncations)
 
 
 def _episodes(batch: Batch) -> float:

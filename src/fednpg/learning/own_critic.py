@@ -50,6 +50,7 @@ class OwnCritic:
         """
         learning, (steps, features) = self._learning, batch.observations.shape
         room = min(learning.critic_memory, _MEMORY_NUMBERS // features)
+        self._scale = self._scale.begun(batch, learning.gamma)
         clipped = self._scale.without_glitches(batch)
         batches = [*_latest(self._memory, room - steps), clipped._replace(legal=batch.legal[:0])]
         # The first batch was seen before there was a normaliser.

@@ -16,6 +16,7 @@ from fednpg.models.mlp import Layer
 Layered = Model[list[Layer]]
 
 _TRACKING = 0.1  # the weight of each batch in the running mean and variance of the targets
+_OFFSET = 5.0  # in the rewards' standard deviations
 _REACH = 100.0  # in scales
 _REWARD_REACH = 10.0  # times a batch's third largest reward
 
@@ -23,6 +24,17 @@ _REWARD_REACH = 10.0  # times a batch's third largest reward
 class ValueScale(NamedTuple):
     offset: float = 0.0
     scale: float = 0.0  # zero until a target is not
+
+    def begun(self, batch: Batch, gamma: float | None) -> "ValueScale":
+        """For a first batch. Rewards that are mostly an offset have a value that is known at once.
+
+        Learned from zero, the critic's error would drown their differences for a long time.
+        """
+        level, endless = float(batch.rewards.mean()), batch.ends.sum() == len(batch.truncations)
+        if self.scale or gamma in (None, 1) or not endless:
+            return self
+        offset = abs(level) > _OFFSET * batch.rewards.std()
+        return ValueScale(level / (1 - (gamma or 0))) if offset else self
 
     def unscaled(self, outputs: Array) -> Array:
         return np.asarray(self.offset + self.scale * outputs.astype(float))

@@ -61,7 +61,9 @@ def _agents(saved: Saved) -> Saved:
         state, shared = agent["state"], agent["replica"]["shared"]
         state["figures"] = np.zeros((1, 2))
         state["increments"]["omitted"] = np.zeros_like(state["increments"]["first"])
-        state["calibration"] |= dict.fromkeys(("rewarded", "log_spread", "best"), np.array(0.0))
+        state["calibration"] |= dict.fromkeys(
+            ("rewarded", "log_spread", "best", "mortal"), np.array(0.0)
+        )
         if "measures" in shared.get("carried", {}):  # under ε
             shared = _private(shared, False)
         agent["replica"] = {"shared": _with_more_steps(shared), "heard": packed([b""])}
