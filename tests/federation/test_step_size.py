@@ -78,6 +78,21 @@ def test_one_agents_shortfall_moves_a_robust_run():
     assert any(it.step.size for it in Federation(envs, agents=3, robust=True).iterate(4)[1:])
 
 
+class Guessing(fednpg.Algorithm):
+    def contribute(self, state, shared, problem, agent):
+        return state, problem.gradient
+
+    def combine(self, state, shared, terms, ask):
+        return state, fednpg.Proposal(terms.mean, 1e6)
+
+
+def test_a_wild_guess_at_the_curvature_still_meets_the_radius():
+    federation = Federation(algo=Guessing)
+    assert federation.iterate(1)[0].step.kl == pytest.approx(
+        MARGIN * federation.settings.delta, 0.01
+    )
+
+
 class Wobbly(Target):
     """It pays 1 and a little noise. Its first episode ends at once, if it is `mortal`."""
 

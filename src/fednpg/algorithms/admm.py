@@ -56,7 +56,7 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         """What is added to the diagonal of each Fisher matrix."""
 
     options: Options
-    usual_bits = 16
+    usual_bits, predicts_gain = 16, True
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)

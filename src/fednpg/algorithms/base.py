@@ -134,6 +134,7 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
     ignores: ClassVar[tuple[str, ...]] = ()  # the general settings that have no effect on it
     needs_layers: ClassVar[bool] = False  # it takes only an MLP
     own_critic_steps: ClassVar[float] = float("inf")  # from this batch on, an unset critic is own
+    predicts_gain: ClassVar[bool] = False  # its proposal's curvature is gᵀy, and no mere guess
     usual_bits: ClassVar[int] = 32  # if `bits` is unset
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:

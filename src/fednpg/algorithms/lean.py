@@ -45,7 +45,7 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
     # The Kronecker model takes each layer alone, but their steps add up. Scaled to δ, a step thus
     # leaves less to the log standard deviation, and at the usual rate exploration would fade late.
     defaults: ClassVar[dict[str, float]] = {"bits": 3, "std_rate": 1.0}
-    needs_layers = True
+    needs_layers = predicts_gain = True
     own_critic_steps = 512  # which saves a shared critic's bytes
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from fednpg import trees
 from fednpg.algorithms.base import Pooled, Sent, SharedState
+from fednpg.algorithms.catalogue import kind_of
 from fednpg.arrays import Array
 from fednpg.config import Settings
 from fednpg.federation import statistics, step_size
@@ -122,7 +123,10 @@ def server_round(
         request = Probe(b"", size, unsent.pop() if unsent else b"", float(np.float32(aim)))
         return agents.mean(request, Effects.layout(bool(request.aim)), Effects.check).mean
 
-    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, report.headroom)
+    # Where the curvature is a mere guess, no gain is predicted, and only no headroom at all counts.
+    usable = kind_of(settings.algo).predicts_gain or not report.headroom
+    headroom = report.headroom if usable else np.inf
+    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, headroom)
 
     # 7. The caller applies the update, as each agent will.
     agents.finish_critic()

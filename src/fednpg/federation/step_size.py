@@ -143,8 +143,9 @@ def choose(
     if settings.polyak:
         # Near the best return, advantages are mostly noise, which standardising makes as large as
         # ever. Polyak's step size follows the gain that is left, so it fades there.
-        limit = min(limit, min(settings.polyak * headroom, 1e100) ** 2 / (2 * curvature))
-        if limit < _TINY:
+        worthwhile = min(settings.polyak * headroom, 1e100) ** 2 / (2 * curvature)
+        limit = min(limit, worthwhile)
+        if worthwhile < _TINY:
             attempt(0.0)
             return Step(skipped="the rewards match the highest seen so far")
     aim = settings.true_curvature * (limit * MARGIN if settings.line_search else limit)
