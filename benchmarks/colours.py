@@ -1,7 +1,7 @@
 """Pictures of 40 × 40 colour pixels, with both learners at their defaults. Use an idle machine.
 
 The peer is Stable-Baselines3's PPO with its CNN. A pace leaves start-up out. A return is the mean
-of 100 episodes with deterministic actions. We are scored at the peer's steps, and at its seconds.
+of 100 episodes with deterministic actions. We are scored at the peer's steps, and at twice that.
 
     pip install stable-baselines3
     python benchmarks/colours.py
@@ -63,21 +63,17 @@ def peer(seed):
     return STEPS / (time.perf_counter() - began), score(model, Chase())
 
 
-def ours(seed, seconds):
+def ours(seed):
     with TemporaryDirectory() as out:
         run = fednpg.train(Chase, seed=seed, out=out, iterations=STEPS // BATCH, progress=False)
         speed, early = pace(run.metrics), score(run.policy, Chase())
-        iterations = max(STEPS // BATCH, int(seconds * speed / BATCH))
-        run = fednpg.resume(out, env=Chase, iterations=iterations, progress=False)
+        run = fednpg.resume(out, env=Chase, iterations=2 * STEPS // BATCH, progress=False)
         return speed, early, score(run.policy, Chase())
 
 
 if __name__ == "__main__":
-    rounds = []
-    for seed in SEEDS:
-        theirs = peer(seed)
-        rounds.append((*theirs, *ours(seed, STEPS / theirs[0])))
-    names = "peer_pace", "peer_return", "pace", "return_at_its_steps", "return_at_its_seconds"
+    rounds = [(*peer(seed), *ours(seed)) for seed in SEEDS]
+    names = "peer_pace", "peer_return", "pace", "return_at_its_steps", "return_at_twice_that"
     columns = zip(names, zip(*rounds, strict=True), strict=True)
     write_table(
         "colours",

@@ -18,7 +18,8 @@ def row(name, field):
     for algo, kind in ALGORITHMS.items():
         if name in kind.defaults:
             defaults.append(f"{default_text(kind.defaults[name])} with `{algo}`")
-    return f"| `{name}` | {'; '.join(filter(None, defaults))} | {', '.join(bounds)} | {field.description} |"
+    default = "; ".join(filter(None, defaults))
+    return f"| `{name}` | {default} | {', '.join(bounds)} | {field.description} |"
 
 
 print("""\
