@@ -72,8 +72,8 @@ def cartpole(study, seed=1):
     [run] = seeded(CARTPOLE, seeds=[seed], epsilon=1, agents=int(agents), secure=bool(secure))
     federation = Federation([lambda: gym.make(CARTPOLE)], run)
     collector, outcomes, scores = Together(run.agents * run.episodes), [], []
-    for agent in federation.agents:
-        agent.collector = collector
+    for client in federation.clients:
+        client.agent.collector = collector
     with threadpool_limits(1):
         while len(outcomes) < run.iterations:
             outcomes += federation.iterate(EVAL_EVERY)
