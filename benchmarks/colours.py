@@ -14,7 +14,6 @@ from tempfile import TemporaryDirectory
 import gymnasium as gym
 import numpy as np
 from commands import pace
-from pictures_and_masks import score
 from studies import SEEDS
 from tables import listed, write_table
 
@@ -55,20 +54,31 @@ class Chase(gym.Env):
         return picture
 
 
+def score(policy):
+    env, total, episodes = Chase(), 0.0, range(10_000, 10_100)
+    for seed in episodes:
+        (observation, _), over = env.reset(seed=seed), ()
+        while not any(over):
+            action, _ = policy.predict(observation, deterministic=True)
+            observation, reward, *over, _ = env.step(int(action))
+            total += reward
+    return total / len(episodes)
+
+
 def peer(seed):
     from stable_baselines3 import PPO
 
     model, began = PPO("CnnPolicy", Chase(), seed=seed), time.perf_counter()
     model.learn(STEPS)
-    return STEPS / (time.perf_counter() - began), score(model, Chase())
+    return STEPS / (time.perf_counter() - began), score(model)
 
 
 def ours(seed):
     with TemporaryDirectory() as out:
         run = fednpg.train(Chase, seed=seed, out=out, iterations=STEPS // BATCH, progress=False)
-        speed, early = pace(run.metrics), score(run.policy, Chase())
+        speed, early = pace(run.metrics), score(run.policy)
         run = fednpg.resume(out, env=Chase, iterations=2 * STEPS // BATCH, progress=False)
-        return speed, early, score(run.policy, Chase())
+        return speed, early, score(run.policy)
 
 
 if __name__ == "__main__":

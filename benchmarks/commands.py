@@ -3,12 +3,9 @@
 import socket
 import subprocess
 import sys
-import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import psutil
 
 from fednpg.runs.metrics import read_metrics
 
@@ -56,20 +53,6 @@ def trained(env, **settings):
     with scratch() as place:
         place.finish(place.start("train", env, out="run", **settings))
         return place.metrics
-
-
-def peak_megabytes(env, **settings):
-    """The sum over the processes of each one's highest resident memory, and the metrics."""
-    with scratch() as place:
-        process, peaks = place.start("train", env, out="run", **settings), {}
-        while process.poll() is None:
-            with suppress(psutil.Error, OSError, IndexError):  # one has just ended
-                for one in [process, *psutil.Process(process.pid).children(recursive=True)]:
-                    with open(f"/proc/{one.pid}/status") as status:
-                        peaks[one.pid] = int(status.read().split("VmHWM:")[1].split()[0])
-            time.sleep(0.1)
-        place.finish(process)
-        return sum(peaks.values()) * 1024 / 1e6, place.metrics
 
 
 def pace(metrics, warm_up=3):

@@ -3,7 +3,7 @@
 A pace is the median of three rounds, in which the contenders take turns. Name the parts, or none:
 
     pip install rejax
-    python benchmarks/fast.py compiled twins vectors physics agents growth start
+    python benchmarks/fast.py compiled twins vectors physics agents start
 """
 
 import json
@@ -18,14 +18,14 @@ from statistics import median
 
 import gymnasium as gym
 import numpy as np
-from commands import pace, peak_megabytes, scratch, trained
+from commands import pace, scratch, trained
 from tables import listed, write_table
 
 import fednpg
 from fednpg.engines.processes import agent_environment, cores
 from fednpg.runs.metrics import recent_return
 
-PARTS = ("compiled", "twins", "vectors", "physics", "agents", "growth", "start")
+PARTS = ("compiled", "twins", "vectors", "physics", "agents", "start")
 ROUNDS = (0, 1, 2)  # and their seeds
 # Both learners take 16,384 samples an update from 256 environments, through layers of 64, 64.
 OURS = {"agents": 2, "envs": 128, "steps": 8192}
@@ -173,16 +173,6 @@ def physics():
                     ours, raw = pace(place.metrics), sum(pool.map(raw_steps, *jobs))
                     rounds.append((ours, raw, ours / raw, recent_return(place.metrics)))
             yield {"env": env} | summary(rounds, "pace", "raw", "share", "return")
-
-
-def growth():
-    """Each environment keeps its 64 steps."""
-    for env in ("CartPole-v1", "phys2d/CartPole-v1"):
-        for envs in (64, 640):
-            settings = {"agents": 2, "envs": envs, "steps": 64 * envs, "iterations": 6}
-            megabytes, metrics = peak_megabytes(env, **settings)
-            row = {"iteration_seconds": round(128 * envs / pace(metrics), 3)}
-            yield {"env": env, "envs": envs} | row | {"megabytes": round(megabytes)}
 
 
 def start():

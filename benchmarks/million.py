@@ -13,7 +13,7 @@ from tables import listed, merge_table
 
 import fednpg
 
-TASKS = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "Swimmer-v5", "Ant-v5", "Ant-v4")
+TASKS = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "Swimmer-v5", "Ant-v5")
 
 if __name__ == "__main__":
     algo, *tasks = sys.argv[1:]

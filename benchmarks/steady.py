@@ -18,8 +18,6 @@ CASES = {
     "CartPole, 64 envs": ("CartPole-v1", {"iterations": 100, "envs": 64}),
     "InvertedPendulum": ("InvertedPendulum-v5", {"iterations": 100}),
     "Pendulum": ("Pendulum-v1", {"iterations": 100}),
-    "Acrobot": ("Acrobot-v1", {"iterations": 100}),
-    "InvertedDoublePendulum": ("InvertedDoublePendulum-v5", {"iterations": 150}),
 }
 
 if __name__ == "__main__":

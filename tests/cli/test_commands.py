@@ -24,6 +24,11 @@ def test_results_go_to_stdout_and_plain_progress_to_stderr(command):
     assert "\x1b" not in err
 
 
+def test_the_summary_says_why_steps_were_skipped(command):
+    _, out, _ = command(*TRAIN, "--env-arg=scale=0")
+    assert "skipped because the gradient or its curvature is zero (3)" in out
+
+
 def test_a_terminal_gets_a_progress_bar(command, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
@@ -54,10 +55,11 @@ def print_summary(run: "Run") -> None:
     }
     info = {key: value for one in history for key, value in one.info.items()}  # the latest
     scores = [one.eval_return for one in history if one.eval_return is not None]
-    skipped = sum(one.skipped is not None for one in history)
+    skips = Counter(one.skipped for one in history if one.skipped)
     pace = last.env_steps / last.seconds
     rows = {
-        "iterations": f"{last.iteration}, {skipped} skipped; stopped by {run.stopped_by}",
+        "iterations": f"{last.iteration}, {skips.total()} skipped; stopped by {run.stopped_by}",
+        "skipped because": "; ".join(f"{why} ({count})" for why, count in skips.most_common()),
         "return": ("hidden by the noise" if run.settings.epsilon else "no episode ended")
         if first is None
         else f"{first:.5g} at first, {recent_return(history):.5g} at last",
