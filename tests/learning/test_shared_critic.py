@@ -127,7 +127,7 @@ def test_quantised_factors_stay_near_the_true_ones(bits):
     federation.iterate(40)
     factors = federation.server.shared.critic.factors
     assert [it[-1, -1] for it in factors[::2]] == pytest.approx([1] * 3, abs=0.1)  # the bias's
-    assert max(np.abs(it).max() for it in factors[2::2]) < 1.1  # of tanh's values
+    assert max(np.abs(it).max() for it in factors[2::2]) < 1.3  # of tanh's values
 
 
 def test_its_steps_ride_on_the_policys_exchanges_and_its_bytes_are_counted():

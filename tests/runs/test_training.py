@@ -22,7 +22,9 @@ def test_the_run_folder_repeats_the_run(train, tmp_path):
 
 def test_agents_that_differ_find_the_optimum_weighted_by_their_samples(train):
     arguments = [{"slope": 0.8}, {"slope": -0.4}]
-    run = train(agent_env_args=arguments, steps=(256, 64), iterations=60, gamma=0)
+    run = train(
+        agent_env_args=arguments, steps=(512, 128), iterations=60, gamma=0, delta_halflife=2
+    )
     errors = [error_on_target(run.policy, slope) for slope in (0.56, 0.8, 0.2)]
     assert errors[0] < min(0.06, errors[1] / 2, errors[2] / 2)  # than without the small, or alike
     larger, smaller = run.metrics[-1].agent_returns

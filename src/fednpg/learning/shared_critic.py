@@ -29,7 +29,8 @@ STEPS = 1 + 2 * ROUNDS
 MEMORY = 4  # earlier steps, which a step may repeat or undo
 DAMPING = 0.01
 STRUCTURAL_DAMPING = 0.03
-QUANTISED_SHARE = 0.2  # of the gradient's coordinates, which travel when `bits` is below 32
+SHARES = {32: 1.0, 16: 0.5}  # of the gradient's coordinates, which travel at so many bits
+SMALL_SHARE = 0.2  # at 8 or fewer
 PERIODS = 5, 3  # in iterations, of a layer's A and of its G, which ages faster
 FRESH_ITERATIONS = 3  # at first the normaliser and the critic move too far to keep any factor
 
@@ -50,7 +51,7 @@ class SharedCritic:
         self.lower = [np.tri(side, dtype=bool) for side in sides]  # of each Kronecker factor
         self.places = list(map(np.flatnonzero, self.lower))
         self._bits = learning.bits or 32
-        share = 1.0 if self._bits == 32 else QUANTISED_SHARE
+        share = SHARES.get(self._bits, SMALL_SHARE)
         self.coordinates = min(mlp.size, max(64, round(share * mlp.size)))
         self.initial = CriticState(
             mlp.flatten(mlp.init(Stream.CRITIC.generator(learning.seed))),

@@ -28,12 +28,13 @@ class ValueScale(NamedTuple):
     def begun(self, batch: Batch, gamma: float | None) -> "ValueScale":
         """For a first batch. Rewards that are mostly an offset have a value that is known at once.
 
-        Learned from zero, the critic's error would drown their differences for a long time.
+        Learned from zero, the critic's error would drown their differences for a long time. Equal
+        rewards have none, and there that error moves the policy about until it finds some.
         """
         level, endless = float(batch.rewards.mean()), batch.ends.sum() == len(batch.truncations)
         if self.scale or gamma in (None, 1) or not endless:
             return self
-        offset = abs(level) > _OFFSET * batch.rewards.std()
+        offset = np.ptp(batch.rewards) > 0 and abs(level) > _OFFSET * batch.rewards.std()
         return ValueScale(level / (1 - (gamma or 0))) if offset else self
 
     def unscaled(self, outputs: Array) -> Array:
