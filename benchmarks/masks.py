@@ -1,22 +1,19 @@
 """What masks cost, with 8 sites on Hopper. Name the parts, or none for all:
 
-    python benchmarks/masks.py returns pace masking acting
+    python benchmarks/masks.py pace masking acting
 
-`returns` runs on one machine with --secure, which gives the same run as seeded sites do. The other
-parts are timings, and need an idle machine.
+They are timings, and need an idle machine.
 """
 
 import sys
 import time
 from contextlib import suppress
 from itertools import zip_longest
-from statistics import mean, median
+from statistics import median
 
 import gymnasium as gym
 import numpy as np
 from commands import free_port, pace, scratch
-from lean import BASELINE
-from studies import carry_out, seeded
 from tables import listed, write_table
 
 import fednpg
@@ -29,37 +26,9 @@ from fednpg.federation.statistics import Census, Report
 from fednpg.federation.step_size import Effects
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve, with_defaults
-from fednpg.studies.statistics import final_return
 
 ENV, SITES, ROUNDS = "Hopper-v5", 8, 3
 ALGORITHMS = ("fednpg-admm", "fednpg-lean")
-
-
-def traffic(records):
-    """Per site and iteration."""
-    totals = [it.history["bytes_up"][-1] + it.history["bytes_down"][-1] for it in records]
-    return mean(totals) / (SITES * len(records[0].history))
-
-
-def returns():
-    plan = {(algo, False): seeded(ENV, algo=algo) for algo in ALGORITHMS}
-    plan |= {(algo, True): seeded(ENV, algo=algo, secure=True) for algo in ALGORITHMS}
-    records = carry_out(plan | {"baseline": seeded(ENV, **BASELINE)})
-    rows = []
-    for algo, secure in sorted(plan):
-        finals = [final_return(it.history) for it in records[algo, secure]]
-        sent = traffic(records[algo, secure])
-        rows.append(
-            {
-                "algo": algo,
-                "masked": secure,
-                "final_return": round(mean(finals)),
-                "final_seeds": listed(finals),
-                "bytes_per_site_and_iteration": round(sent),
-                "times_fewer_than_algorithm_1": round(traffic(records["baseline"]) / sent, 2),
-            }
-        )
-    write_table("masks-returns", rows)
 
 
 def paces():
@@ -159,6 +128,6 @@ def acting():
 
 
 if __name__ == "__main__":
-    parts = {"returns": returns, "pace": paces, "masking": masking, "acting": acting}
+    parts = {"pace": paces, "masking": masking, "acting": acting}
     for name in sys.argv[1:] or parts:
         parts[name]()

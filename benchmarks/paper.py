@@ -19,10 +19,15 @@ from fednpg.studies.statistics import final_return
 TIER = "standard"
 
 
-def plan(task, names, algos):
+def plan(task, names, seeds, algos, critic_hidden):
     tier = reproducing.plan(TIER)
+    changed = {"critic_hidden": tuple(critic_hidden)} if critic_hidden else {}
     return {
-        name: [it for it in tier[name] if it.env == task and it.algo in (algos or [it.algo])]
+        name: [
+            it.model_copy(update=changed)
+            for it in tier[name]
+            if it.env == task and it.seed < seeds and it.algo in (algos or [it.algo])
+        ]
         for name in names or tier
     }
 
@@ -57,5 +62,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("task")
     parser.add_argument("names", nargs="*", metavar="experiment")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--algos", nargs="+", help="only these")
+    parser.add_argument("--critic-hidden", nargs="+", type=int, help="in place of the preset's")
     make(**vars(parser.parse_args()))

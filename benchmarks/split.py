@@ -2,9 +2,9 @@
 
 A score is the mean of six evaluations, evenly spaced over 96 iterations. Training returns would not
 do: with 64 steps a batch, an episode spans many iterations, and its return is that of older
-policies. Name the tasks, or none for all:
+policies. Name the algorithm, and then the tasks or none for all:
 
-    python benchmarks/split.py Hopper-v5
+    python benchmarks/split.py fednpg-admm Hopper-v5
 """
 
 import sys
@@ -15,7 +15,6 @@ from studies import carry_out, seeded
 from tables import listed, merge_table
 
 TASKS = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
-ALGORITHMS = ("fednpg-admm", "fednpg-lean")
 SPLITS = {"few": {"agents": 8, "steps": 512}, "many": {"agents": 64, "steps": 64}}
 LENGTH = {"iterations": 96, "eval_every": 16, "eval_episodes": 3}
 
@@ -24,31 +23,16 @@ def score(record):
     return float(np.nanmean(record.history["eval_return"]))
 
 
-def make(env):
-    records = carry_out(
-        {
-            (algo, name): seeded(env, seeds=range(5), algo=algo, **split, **LENGTH)
-            for algo in ALGORITHMS
-            for name, split in SPLITS.items()
-        }
-    )
-    rows = []
-    for algo in ALGORITHMS:
-        few, many = ([score(it) for it in records[algo, name]] for name in SPLITS)
-        traffic = {
-            f"{name}_bytes_per_agent_and_iteration": round(
-                sum(records[algo, name][0].history[it][-1] for it in ("bytes_up", "bytes_down"))
-                / (split["agents"] * LENGTH["iterations"])
-            )
-            for name, split in SPLITS.items()
-        }
-        scores = {"few": round(mean(few)), "many": round(mean(many))}
-        seeds = {"few_seeds": listed(few), "many_seeds": listed(many)}
-        share = {"share": round(mean(many) / mean(few), 2)}
-        rows.append({"env": env, "algo": algo} | scores | share | seeds | traffic)
-    merge_table("split", rows, key=("env", "algo"))
+def make(algo, env):
+    plan = {it: seeded(env, seeds=range(5), algo=algo, **SPLITS[it], **LENGTH) for it in SPLITS}
+    few, many = (list(map(score, records)) for records in carry_out(plan).values())
+    row = {"env": env, "algo": algo, "few": round(mean(few)), "many": round(mean(many))}
+    row |= {"share": round(mean(many) / mean(few), 2)}
+    row |= {"few_seeds": listed(few), "many_seeds": listed(many)}
+    merge_table("split", [row], key=("env", "algo"))
 
 
 if __name__ == "__main__":
-    for env in sys.argv[1:] or TASKS:
-        make(env)
+    algo, *tasks = sys.argv[1:]
+    for env in tasks or TASKS:
+        make(algo, env)
