@@ -75,7 +75,7 @@ class Regulator(gym.Env):
 gym.register("Regulator-v0", Regulator, max_episode_steps=50, disable_env_checker=True)
 
 
-def cost(system, controller, episodes):
+def cost(system, controller, episodes=1000):
     """Every controller meets the same starts and noise."""
     (a, b, effort, noise, steps), random, total = system, np.random.default_rng(0), 0.0
     states = random.uniform(-1, 1, (episodes, len(a)))
@@ -86,14 +86,14 @@ def cost(system, controller, episodes):
     return total / episodes
 
 
-def excess(system, policy, episodes=1000):
+def excess(system, policy):
     """In percent, over the optimal stationary controller."""
     a, b, effort, *_ = system
     price = effort * np.eye(b.shape[1])
     value = solve_discrete_are(a, b, np.eye(len(a)), price)
     gain = np.linalg.solve(price + b.T @ value @ b, b.T @ value @ a)
-    ours = cost(system, lambda it: policy.predict(it, deterministic=True)[0], episodes)
-    return 100 * (ours / cost(system, lambda it: -it @ gain.T, episodes) - 1)
+    ours = cost(system, lambda it: policy.predict(it, deterministic=True)[0])
+    return 100 * (ours / cost(system, lambda it: -it @ gain.T) - 1)
 
 
 if __name__ == "__main__":
