@@ -186,4 +186,4 @@ def test_real_old_libraries_train_resume_join_and_compare(old_python, command, s
     ]
     run = fednpg.serve(address, server, out=tmp_path / "served", **SMALL)
     assert [it.wait() for it in sites] == [0, 0]
-    assert max(it.return_mean or 0 for it in run.metrics) > 8
+    assert [it.return_mean for it in run.metrics if it.episodes][-1] > 8
