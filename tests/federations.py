@@ -9,11 +9,12 @@ from fednpg.presets import resolve
 from fednpg.testing import federation
 
 
-def surrogate(network, parameters, inputs, choices, advantages, legal=None, length=None):
+def surrogate(network, parameters, inputs, choices, advantages, legal=None, length=None, **more):
     none, ends = np.arange(0), np.ones(len(inputs), bool)
     batch = Batch(inputs, choices, advantages, ends, none, inputs[:0], none)
     batch = batch if legal is None else batch._replace(legal=legal)
-    return Surrogate(network, parameters, batch, advantages, np.random.default_rng(0), 1.0, length)
+    random = np.random.default_rng(0)
+    return Surrogate(network, parameters, batch, advantages, random, 1.0, length, **more)
 
 
 def watch(agent):
@@ -54,4 +55,5 @@ class Federation(federation.Federation):
             np.concatenate([getattr(problem, name) for problem in problems])
             for name in ("inputs", "choices", "advantages")
         ]
-        return surrogate(self.spec.network, problems[0].parameters, *samples)
+        bounds = self.spec.spaces.action_map.draw_bounds
+        return surrogate(self.spec.network, problems[0].parameters, *samples, bounds=bounds)

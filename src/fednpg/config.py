@@ -125,6 +125,8 @@ class Learning(Options):
     """The initial log standard deviation, with actions scaled to [-1, 1]. Unset: -0.5 to -1."""
     std_rate: float = Field(0.7, ge=0, le=1)
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
+    clipped_gradient: bool = True
+    """Count all draws beyond an action's bound as one action, for a gradient with less noise."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
     standardise: bool = True

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from federations import Federation
 
+from fednpg.algorithms.admm import EXCESS
+
 PLAIN = {"line_search": False, "true_curvature": False, "std_rate": 1}
 
 
@@ -69,3 +71,20 @@ def test_the_dense_method_sends_its_matrix():
     federation = Federation(algo="fednpg")
     size = federation.spec.network.size
     assert federation.iterate(1)[0].traffic.up / 2 > 4 * (size * (size + 1) / 2 + size)
+
+
+def test_admms_damping_rises_while_the_local_solves_overshoot():
+    """Each agent's two samples miss most of the others' curvature."""
+
+    def overshoot(damping_boost):
+        settings = {"agents": 8, "steps": 2, "rho": 1e-3, "damping": 1e-3, "log_std": -2}
+        federation = Federation(hidden=(32,), damping_boost=damping_boost, polyak=0, **settings)
+        algorithm, excesses = federation.spec.algorithm, []
+        measured = algorithm.measured
+        algorithm.measured = lambda state, it: excesses.append(it) or measured(state, it)
+        federation.iterate(40)
+        return np.median(excesses[-15:]), federation.server.shared.carried.boost
+
+    (fixed, unmoved), (adapted, boost) = overshoot(1), overshoot(1e5)
+    assert unmoved == 1 < 10 < boost
+    assert adapted < 2 * EXCESS < fixed / 2

@@ -22,7 +22,7 @@ class Valve(gym.Env):
 
     def step(self, action):
         self.time += 1
-        reward = self.np_random.normal(0.1, 0.2) - abs(max(action[0], 0) - 0.1)
+        reward = self.np_random.normal(0.1, 0.3) - abs(max(action[0], 0) - 0.1)
         return self.np_random.random(1, np.float32), reward, self.time == 8, False, {}
 
 

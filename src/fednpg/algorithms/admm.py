@@ -5,7 +5,9 @@ algorithm shares line 3, in federation/round.py, and line 13, in federation/step
 
 With `mean_gradient`, line 8 waits for the mean of the g_i, and uses it in place of g_i. The
 solution is the same. But a small batch's g_i lies where its own H_i is large, so that its y_i
-comes out too short.
+comes out too short. The mean gradient has the opposite fault: an agent that missed some rare states
+sees no curvature along their part of it, and overshoots. So the damping adapts, as in
+Levenberg-Marquardt, to keep the true curvature of y near what was predicted.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fednpg.aggregation.layout import Layout, vectors
+from fednpg.aggregation.layout import NUMBER, Layout, joined, vectors
 from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Sent, Shared
 from fednpg.arrays import Array
 from fednpg.config import Learning
@@ -23,6 +25,8 @@ from fednpg.policy.network import PolicyNetwork
 if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
+EXCESS = 8.0  # of yᵀHy over gᵀy, beyond which the damping rises. Sound directions have 1 to 5.
+
 
 class LocalSolution(NamedTuple):
     direction: Array  # empty with `mean_gradient`, where it is an answer
@@ -31,6 +35,7 @@ class LocalSolution(NamedTuple):
 
 class Consensus(NamedTuple):
     direction: Array
+    boost: float = 1.0  # the factor on the damping, in the next iteration
 
 
 class Dual(NamedTuple):
@@ -44,6 +49,7 @@ class Balance(NamedTuple):
 
     total: Array
     samples: float
+    boost: float = 1.0  # for the next broadcast
 
 
 class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
@@ -53,10 +59,12 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         mean_gradient: bool = True
         """Let the agents solve against the mean gradient, which small batches need."""
         damping: float = Field(0.005, ge=0)
-        """What is added to the diagonal of each Fisher matrix."""
+        """What is added to the diagonal of each Fisher matrix, at the least."""
+        damping_boost: float = Field(1000, ge=1, le=1e6)
+        """The damping rises up to so many times, while the agents' solves overshoot."""
 
     options: Options
-    usual_bits, predicts_gain = 16, True
+    usual_bits, predicts_gain, asks_gradient = 16, True, True
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
@@ -69,7 +77,7 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         return vectors(LocalSolution, 0 if self.options.mean_gradient else size, size)
 
     def downlink(self, iteration: int) -> Layout[Consensus]:
-        return vectors(Consensus, self.network.size)
+        return joined(Consensus, vectors(np.asarray, self.network.size), NUMBER)
 
     def direction(self, shared: Shared[Consensus], broadcast: Consensus) -> tuple[Array, Consensus]:
         return broadcast.direction, broadcast
@@ -88,9 +96,9 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         self, state: Dual, shared: Shared[Consensus], problem: "Surrogate", question: Array
     ) -> Array:
         """y_i, for the gradient in question."""
-        penalty, damping, steps = self.options.rho, self.options.damping, self.options.cg_steps
+        penalty, damping = self.options.rho, self.options.damping * float(shared.carried.boost)
         target = question - state.dual / problem.share + penalty * shared.carried.direction
-        return problem.solve(target, penalty + damping, steps)  # 8
+        return problem.solve(target, penalty + damping, self.options.cg_steps)  # 8
 
     def settle(self, state: Dual, sent: Sent[LocalSolution], broadcast: Consensus) -> Dual:
         """Line 6, run at the end of the iteration that y_i went into.
@@ -117,5 +125,10 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         # It is not once y is quantised, and the term then makes it zero again.
         imbalance = state.total - penalty * state.samples * shared.carried.direction.astype(float)
         direction = local.mean + imbalance / (penalty * local.samples)  # 12
-        balance = Balance(imbalance + penalty * local.samples * local.mean, float(local.samples))
-        return balance, Proposal(Consensus(direction), float(gradient @ direction))
+        total = imbalance + penalty * local.samples * local.mean
+        proposal = Proposal(Consensus(direction, state.boost), float(gradient @ direction))
+        return Balance(total, float(local.samples), state.boost), proposal
+
+    def measured(self, state: Balance, excess: float) -> Balance:
+        boost = state.boost * np.clip(excess / EXCESS, 0.1, 10) ** 0.3
+        return state._replace(boost=float(np.clip(boost, 1, self.options.damping_boost)))

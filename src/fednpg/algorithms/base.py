@@ -6,6 +6,7 @@ One iteration calls, in order:
     server    combine      from the terms' mean, the broadcast; it may `ask` for more means
     everyone  direction    from the broadcast, the direction of the step
     agent     settle       its state, now that the direction is known
+    server    measured     its state, now that the direction's true curvature is known
 
 The methods are pure, and states and messages are trees. A mean is weighted by samples, and the
 server half never sees one agent's term. Under `--bits`, `direction` and `settle` see each message
@@ -135,6 +136,7 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
     needs_layers: ClassVar[bool] = False  # it takes only an MLP
     own_critic_steps: ClassVar[float] = float("inf")  # from this batch on, an unset critic is own
     predicts_gain: ClassVar[bool] = False  # its proposal's curvature is gᵀy, and no mere guess
+    asks_gradient: ClassVar[bool] = False  # its question, if it has one, is the mean gradient
     usual_bits: ClassVar[int] = 32  # if `bits` is unset
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
@@ -174,6 +176,10 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
     def combine(
         self, state: ServerState, shared: Shared[Carried], terms: Pooled[Term], ask: Ask
     ) -> tuple[ServerState, Proposal[Broadcast]]: ...
+
+    def measured(self, state: ServerState, excess: float) -> ServerState:
+        """`excess` is yᵀHy, by the KL of the step that is taken, over the proposal's curvature."""
+        return state
 
 
 # Outside an algorithm, its messages and states are opaque trees.

@@ -143,6 +143,10 @@ class Guarded(AnyAlgorithm):
         state = self._stored("server_state", self.server_state, state)
         return state, Proposal(broadcast, curvature, finite)
 
+    def measured(self, state: object, excess: float) -> object:
+        state = self._call("measured", _copied(state), excess)
+        return self._stored("server_state", self.server_state, state)
+
     def attributes(self) -> dict[str, bytes]:
         """A picture of all in the instance and its class that could hold a state."""
         kind, pictures = type(self.inner), {}

@@ -12,6 +12,7 @@ import numpy as np
 from fednpg import trees
 from fednpg.aggregation.layout import Nothing
 from fednpg.algorithms.base import SharedState
+from fednpg.algorithms.catalogue import kind_of
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Batch, Behaviour, Collector
 from fednpg.errors import InputError
@@ -174,9 +175,12 @@ class Agent:
             learning.thinning or 1,
             weight / self._steps,
             self._residual,
+            self.spec.spaces.action_map.draw_bounds if learning.clipped_gradient else None,
         )
 
-    def personal_step(self, problem: Surrogate, step: Array) -> Callable[[float], None]:
+    def personal_step(
+        self, problem: Surrogate, step: Array, question: Array | None
+    ) -> Callable[[float], None]:
         """Beside the common `step`. It gives a function that takes its own, from that one's KL.
 
         With no personal part, it only watches for the signs that it needs one.
@@ -185,8 +189,10 @@ class Agent:
             part, direction = self.state.personal.directed(problem, step, self._latest - 1)
             return lambda kl: self.keep(personal=part.stepped(direction, kl))
         if self._pull is not None and self._latest % WATCH_EVERY == 0:
-            self._pull = self._pull.extended(problem, step)
-            if self._pull.lasting(self._latest, self.spec.learning.algo):
+            algo = self.spec.learning.algo
+            mean_gradient = question if kind_of(algo).asks_gradient else None
+            self._pull = self._pull.extended(problem, step, mean_gradient)
+            if self._pull.lasting(self._latest, algo):
                 log.warning("agent %d: %s", self.index, PULL_NOTICE)
                 self._pull = None
         return lambda _: None

@@ -47,9 +47,9 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     # 3. Solve for the direction, with the server: send a term, and answer any questions.
     state, term = algorithm.contribute(agent.state.algorithm, shared, problem, agent.index)
     request, term = yield from server.mean(term, algorithm.uplink(shared.iteration))
-    answer = None
+    question = answer = None
     while isinstance(request, Question):
-        answer = algorithm.answer(state, shared, problem, server.question(request))
+        answer = algorithm.answer(state, shared, problem, question := server.question(request))
         request, answer = yield from server.mean(answer, spec.vector)
 
     # 4. Update the algorithm's state, such as ADMM's dual, now that the direction is known.
@@ -59,7 +59,7 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     agent.keep(algorithm=algorithm.settle(state, sent, broadcast.message))
 
     # 5. With a personal part, find its direction from what the common one leaves of the gradient.
-    step_personally = agent.personal_step(problem, request.size * broadcast.direction)
+    step_personally = agent.personal_step(problem, request.size * broadcast.direction, question)
 
     # 6. Size the step: measure the sizes that the server tries. The last ones size the personal
     # step too, and no message says which are the last.
@@ -127,6 +127,8 @@ def server_round(
     usable = kind_of(settings.algo).predicts_gain or not report.headroom
     headroom = report.headroom if usable else np.inf
     step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, headroom)
+    if proposal.curvature and step.size:
+        after = algorithm.measured(after, 2 * step.kl / step.size**2 / proposal.curvature)
 
     # 7. The caller applies the update, as each agent will.
     agents.finish_critic()

@@ -62,14 +62,14 @@ def improve(
     rate: float,
     clip: float,
 ) -> tuple[Array, Adam]:
-    inputs, legal, choices, advantages, _ = samples
-    old = distribution(network, network.unflatten(parameters), inputs, legal)
-    before = old.log_probability(choices)
+    old = distribution(network, network.unflatten(parameters), *samples[:2])
+    before = samples.log_probability(old)
 
     def loss(current: Parameters, row: jax.Array) -> jax.Array:
-        new = distribution(network, current, inputs[row], legal[row])
-        ratios = jnp.exp(jnp.minimum(new.log_probability(choices[row]) - before[row], 20))
+        some = jax.tree.map(lambda it: it[row], samples)
+        new = distribution(network, current, *some[:2])
+        ratios = jnp.exp(jnp.minimum(some.log_probability(new) - before[row], 20))
         clipped = jnp.clip(ratios, 1 - clip, 1 + clip)
-        return -jnp.mean(jnp.minimum(ratios * advantages[row], clipped * advantages[row]))
+        return -jnp.mean(jnp.minimum(ratios * some.advantages, clipped * some.advantages))
 
     return descend(network, loss, parameters, adam, rows, rate)

@@ -18,7 +18,7 @@ _RESCALINGS, _SLACK = 3, 1.25
 TREND_FADE, EVIDENCE_FADE, NOVELTY_FADE = 0.5, 0.8, 0.95  # at each batch
 LATE = 20  # iterations missed. Fewer are usual for an agent that is slow, or is not always drawn.
 
-WATCH_EVERY = 2  # iterations, since it costs two gradients
+WATCH_EVERY = 2  # iterations, since it can cost two gradients
 _PULL_FADE, _PULL_SIGMAS = 0.98, 3.0
 # The sum must also be so many times as long as noise would make it. The bar rises, since once
 # learning slows, the common steps leave a lasting gradient even to agents that are alike.
@@ -107,9 +107,16 @@ class Pull(NamedTuple):
     agreement: float = 0.0  # a fading sum of each one's cosine with the sum before it
     variance: float = 0.0  # of that, if they are mere noise
 
-    def extended(self, problem: Surrogate, step: Array) -> "Pull":
-        left = leftover(problem, step)
-        if not (step.any() and 0 < (length := np.linalg.norm(left)) < math.inf):
+    def extended(self, problem: Surrogate, step: Array, mean_gradient: Array | None) -> "Pull":
+        """The mean gradient is surer, since a poor step leaves all agents the same gradient."""
+        if not step.any():
+            return self
+        if mean_gradient is None:
+            left = leftover(problem, step)
+        else:
+            mean = mean_gradient.astype(float)
+            left = problem.gradient - mean * (mean @ problem.gradient) / (mean @ mean or 1)
+        if not 0 < (length := np.linalg.norm(left)) < math.inf:
             return self
         left, before = left / length, np.linalg.norm(self.total)
         cosine = float(left @ self.total / before) if before else 0.0

@@ -1,6 +1,7 @@
 """One agent's batch, as the calculus that algorithms need. The samples stay inside."""
 
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,10 @@ class Samples(NamedTuple):
     choices: Array
     advantages: Array
     weights: Array
+    sides: Array | None = None  # ±1 for each Gaussian draw that is clipped, and otherwise 0
+
+    def log_probability(self, policy: Any) -> Any:
+        return policy.log_probability(self.choices, self.sides)
 
 
 class Surrogate:
@@ -56,8 +61,12 @@ class Surrogate:
         thinning: int = 1,
         share: float = 1.0,
         residual: Array | None = None,
+        bounds: Array | None = None,
     ) -> None:
-        """`length` is what a batch whose length varies is padded to. `residual` is personal."""
+        """`length` is what a batch whose length varies is padded to. `residual` is personal.
+
+        A Gaussian draw beyond `bounds` counts as the clipped action that it was.
+        """
         self.network, self.parameters, self._std_rate = network, parameters, std_rate
         self._residual, self.importance = residual, batch.importance
         self._own = self._personal(parameters)
@@ -67,8 +76,13 @@ class Surrogate:
         self._length, self.share = length or steps, share
         legal = batch.legal if batch.legal.size else np.empty((steps, 0), bool)
         weights = np.full(steps, 1 / steps, "f")
-        rows = self.inputs, legal, self.choices, advantages, weights
-        self.samples = Samples(*map(self._padded, rows))
+        choices, sides = self.choices, None
+        if bounds is not None and (draws := network.draws):
+            clipped = choices[:, :draws].clip(*bounds.astype("f"))
+            sides = np.sign(choices[:, :draws] - clipped)
+            choices = np.hstack([clipped, choices[:, draws:]])
+        rows = Samples(self.inputs, legal, choices, advantages, weights, sides)
+        self.samples = jax.tree.map(self._padded, rows)
         gradient, self.policy = self._slope(self._own, self.samples)
         if not np.isfinite(gradient).all():
             raise AgentError(
@@ -86,7 +100,7 @@ class Surrogate:
             kept, others = (thinned(steps, count, random) for _ in range(2))
             even = np.full(count, weights.sum() / count, "f")
             self._curved, self._measured = (
-                Samples._make([*(it[at] for it in self.samples[:-1]), even])
+                jax.tree.map(itemgetter(at), self.samples)._replace(weights=even)
                 for at in (kept, others)
             )
             partial_gradient, self._measured_policy = self._slope(self._own, self._measured)
@@ -114,9 +128,8 @@ class Surrogate:
 
     def solve(self, target: Array, shift: float, steps: int) -> Array:
         """Approach (H + shift · I)⁻¹ target by conjugate gradients, in one compiled call."""
-        inputs, legal, _, _, weights = self._curved
         size = float(np.abs(target).max()) or 1.0  # so that float32 holds its squares
-        arguments = inputs, legal, weights, self._flat(target / size), shift, steps
+        arguments = *self._curved[:2], self._curved.weights, self._flat(target / size), shift, steps
         return np.asarray(size * np.asarray(_solve(self.network, self._own, *arguments), float))
 
     def fisher_matrix(self) -> Array:
@@ -180,7 +193,7 @@ class Surrogate:
 def _gradient(network: PolicyNetwork, parameters: Any, samples: Any) -> Any:
     def objective(current: Any) -> Any:
         policy = distribution(network, current, *samples[:2])
-        terms = policy.log_probability(samples.choices) * samples.advantages
+        terms = samples.log_probability(policy) * samples.advantages
         return jnp.sum(terms * samples.weights), policy
 
     gradient, policy = jax.grad(objective, has_aux=True)(network.unflatten(parameters))
@@ -227,16 +240,16 @@ def _jacobian(network: PolicyNetwork, parameters: Any, inputs: Any, legal: Any) 
 @partial(jax.jit, static_argnums=0)
 def _log_ratios(network: PolicyNetwork, parameters: Any, old: Any, samples: Any) -> Any:
     new = distribution(network, network.unflatten(parameters), *samples[:2])
-    return new.log_probability(samples.choices) - old.log_probability(samples.choices)
+    return samples.log_probability(new) - samples.log_probability(old)
 
 
 @partial(jax.jit, static_argnums=0)
 def _measure(network: PolicyNetwork, rows: Any, old: Any, samples: Any) -> Any:
-    inputs, legal, choices, advantages, weights = samples
+    inputs, legal, _, advantages, weights, _ = samples
 
     def effect(parameters: Any) -> Any:
         new = distribution(network, network.unflatten(parameters), inputs, legal)
-        ratios = jnp.expm1(new.log_probability(choices) - old.log_probability(choices))
+        ratios = jnp.expm1(samples.log_probability(new) - samples.log_probability(old))
         return jnp.where(weights > 0, jnp.array([ratios * advantages, old.kl(new)]), 0) @ weights
 
     return jax.lax.map(effect, rows)

@@ -35,9 +35,7 @@ class History:
     @classmethod
     def of(cls, spaces: Spaces, length: int) -> "History":
         actions = spaces.action_map
-        bounds = np.clip([actions.low, actions.high], -1e38, 1e38) - actions.centre
-        bounds /= np.where(actions.scale > 0, actions.scale, 1)
-        low, high = map(tuple, bounds[:, : actions.outputs - sum(actions.groups)].tolist())
+        low, high = map(tuple, actions.draw_bounds.tolist())
         history = cls(length, spaces.features, actions.groups, low, high)
         if history.width > MAX_FEATURES:
             raise InputError(

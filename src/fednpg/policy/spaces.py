@@ -41,6 +41,13 @@ class ActionMap:
     def outputs(self) -> int:
         return len(self.centre) - len(self.groups) + sum(self.groups)
 
+    @cached_property
+    def draw_bounds(self) -> Array:
+        """The lowest and the highest of each Gaussian draw that is not clipped."""
+        bounds = np.clip([self.low, self.high], -1e38, 1e38) - self.centre
+        bounds /= np.where(self.scale > 0, self.scale, 1)
+        return np.asarray(bounds[:, : len(self.centre) - len(self.groups)])
+
     def __call__(self, choices: Array) -> Array:
         return np.asarray(np.clip(self.centre + self.scale * choices, self.low, self.high))
 

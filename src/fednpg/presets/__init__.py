@@ -202,6 +202,6 @@ def unused(settings: Settings, served: bool = False, discrete: bool = False) -> 
         "without eval_every": not settings.eval_every and ("eval_episodes",),
         "with init_policy": settings.init_policy
         and ("hidden", "activation", "history", "squash", "log_std", "demos"),
-        "with discrete actions": discrete and ("squash", "log_std", "std_rate"),
+        "with discrete actions": discrete and ("squash", "log_std", "std_rate", "clipped_gradient"),
     }
     return {name: why for why, names in reversed(cases.items()) for name in names or ()}

@@ -8,7 +8,8 @@ from fednpg.arrays import Array, Saved
 # Every config that it wrote has these, and nobody would type them all.
 _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "ray_gpus"}
 _NAMES = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
-_THEN_DEFAULTS = ("bits", 32), ("thinning", 1), ("critic_epochs", 10), ("polyak", 0)
+_UNCLIPPED = {"clipped_gradient": False}
+_THEN_DEFAULTS = {"bits": 32, "thinning": 1, "critic_epochs": 10, "polyak": 0} | _UNCLIPPED
 _CONVOLUTIONS = {"cnn_padding": False, "cnn_coarse": 48}
 _SURVEY = 3  # under ε, the iterations that set the normaliser, and took no step
 _MOST_CORRELATED = 16
@@ -18,13 +19,14 @@ def migrated_config(values: Saved) -> Saved:
     """A config has no version, and may have been copied out of its folder."""
     if not values.keys() >= _WRITTEN:
         return values
+    values = _UNCLIPPED | values
     # A run with the paper's step size keeps it.
     return _settings(values if values.get("true_curvature", True) else {"polyak": 0} | values)
 
 
 def earlier_identity(identity: dict[str, object]) -> dict[str, object]:
     """A sweep's name for a run left out the values that were then defaults."""
-    return {key: it for key, it in identity.items() if (key, it) not in _THEN_DEFAULTS}
+    return {key: it for key, it in identity.items() if (key, it) not in _THEN_DEFAULTS.items()}
 
 
 def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
@@ -33,7 +35,7 @@ def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
     if kind == "agents' state":
         return _agents(tree), details
     # A checkpoint. Only one of version 1 has the agents in the same file.
-    learning = _settings(details["learning"])
+    learning = _UNCLIPPED | _settings(details["learning"])
     tree = {"server": _server(tree["server"], learning), "agents": _agents(tree.get("agents", {}))}
     return tree, details | {"learning": learning}
 
@@ -49,7 +51,8 @@ def _server(saved: Saved, learning: Saved) -> Saved:
     saved["state"]["guesses"] = np.zeros(0, np.uint8)
     # Its log is of old messages, so agents get the state whole.
     saved["catch_up"] = {"last": np.full_like(saved["catch_up"]["last"], -1), "log": packed([])}
-    _with_more_steps(saved["shared"])
+    _extended(saved["shared"])
+    _with_boost(saved["state"].get("algorithm"))
     if learning.get("epsilon"):
         saved["shared"] = _private(saved["shared"], learning["normalise"])
     return saved
@@ -66,15 +69,22 @@ def _agents(saved: Saved) -> Saved:
         )
         if "measures" in shared.get("carried", {}):  # under ε
             shared = _private(shared, False)
-        agent["replica"] = {"shared": _with_more_steps(shared), "heard": packed([b""])}
+        agent["replica"] = {"shared": _extended(shared), "heard": packed([b""])}
     return saved
 
 
-def _with_more_steps(shared: Saved) -> Saved:
-    """The shared critic remembered two."""
+def _extended(shared: Saved) -> Saved:
+    """The shared critic remembered two steps."""
     if critic := shared.get("critic"):
         critic["steps"] = np.pad(critic["steps"], [(0, 2), (0, 0)])
+    _with_boost(shared.get("carried"))
     return shared
+
+
+def _with_boost(state: object) -> None:
+    """ADMM's damping was fixed. Another algorithm does not read the entry."""
+    if isinstance(state, dict):
+        state.setdefault("boost", np.array(1.0))
 
 
 def _renamed(tree: Saved) -> Saved:
