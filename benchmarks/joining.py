@@ -29,8 +29,8 @@ SEEDS, EPISODES = range(5), 6
 SMALL = {"hidden": (32, 32), "critic_hidden": (32, 32)}
 # Each γ is the default for the task's time limit.
 ROOMS = SMALL | {"steps": 256, "iterations": 40, "gamma": 0.97}
-PENDULUMS = SMALL | {"steps": 600, "iterations": 50, "gamma": 0.975}
-CHEETAHS = SMALL | {"steps": 400, "iterations": 60, "gamma": 0.975}
+PENDULUMS = SMALL | {"steps": 600, "iterations": 50, "gamma": 0.99}
+CHEETAHS = SMALL | {"steps": 400, "iterations": 60, "gamma": 0.99}
 MOTORS = (3, 1), (8, 0.7), (13, 1.5), (8, -1)  # gravity, and the motor's gain
 FAMILIES = {
     "rooms": ([partial(rooms, it) for it in range(4)], ROOMS),
@@ -46,9 +46,9 @@ ALONE = {"rooms": {"delta": 0.025}, "pendulums": {"delta": 0.0125}, "cheetahs": 
 class Federation(Direct):
     """Only the first `present` agents take part."""
 
-    def __init__(self, envs, **asked):
-        made = [it() for it in envs]
-        settings, spaces = resolve(asked | {"agents": len(envs)}), spaces_of(made[0])
+    def __init__(self, envs, preset=None, /, **asked):
+        made = [Source(it, {}).make(0, 0) for it in envs]
+        settings, spaces = resolve(asked | {"agents": len(envs)}, None, preset), spaces_of(made[0])
         self.settings = settings = with_defaults(settings, settings.gamma, spaces)
         self.envs, self.present, spec = envs, len(envs), Spec(settings.learning, spaces)
         clients, seed = [], settings.seed
