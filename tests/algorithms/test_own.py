@@ -167,7 +167,7 @@ class Misspelt(Momentum):
         (broken(contribute=remembering), "changes self.last"),
         (broken(contribute=lambda _, s, __, p, a: p.gradient), "must give a pair"),
         (broken(contribute=lambda _, s, __, p, a: (s, p.rewards)), r"is array\(64,\), and must"),
-        (broken(contribute=lambda _, s, __, p, a: ([1.0], p.gradient)), "set self.agent_state"),
+        (broken(contribute=lambda _, s, __, p, a: ([1.0], p.gradient)), "self.agent_state must"),
         (broken(contribute=lambda _, s, __, p: None), "missing|positional"),
         (broken(combine=lambda _, s, __, t, ask: (s, t.mean)), "fednpg.Proposal"),
         (broken(combine=lambda _, s, __, t, ask: ask(t.mean)), "give the class a method answer"),

@@ -10,6 +10,7 @@ from scipy.stats import norm
 from fednpg.models.mlp import MLP
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.spaces import Spaces
+from fednpg.presets import resolve, unused
 
 NETWORK = PolicyNetwork(MLP((1, 1), "tanh"), 1)  # θ is an idle weight, the mean and log σ
 UNIT = np.array([[-1.0], [1.0]])
@@ -77,3 +78,16 @@ def test_the_setting_matters_only_where_actions_are_clipped(algo):
         return np.linalg.norm(clipped - plain) / np.linalg.norm(plain)
 
     assert change(-3) < 0.002 < 0.02 < change(0.5)
+
+
+@pytest.mark.parametrize(
+    ("space", "why"),
+    [
+        (Box(0, np.inf, (1,)), None),
+        (Box(-np.inf, np.inf, (1,)), "with unbounded actions"),
+        (Discrete(2), "with discrete actions"),
+    ],
+)
+def test_it_is_said_to_have_no_effect_where_nothing_is_clipped(space, why):
+    actions = Spaces(Box(0, 1, (1,)), space).action_map
+    assert unused(resolve({}), actions=actions).get("clipped_gradient") == why

@@ -60,8 +60,8 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         """Let the agents solve against the mean gradient, which small batches need."""
         damping: float = Field(0.005, ge=0)
         """What is added to the diagonal of each Fisher matrix, at the least."""
-        damping_boost: float = Field(1000, ge=1, le=1e6)
-        """The damping rises up to so many times, while the agents' solves overshoot."""
+        damping_boost: float = Field(1000, ge=1, le=10**6)
+        """The largest factor by which the damping rises, while the agents' solves overshoot."""
 
     options: Options
     usual_bits, predicts_gain, asks_gradient = 16, True, True
@@ -126,7 +126,8 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         imbalance = state.total - penalty * state.samples * shared.carried.direction.astype(float)
         direction = local.mean + imbalance / (penalty * local.samples)  # 12
         total = imbalance + penalty * local.samples * local.mean
-        proposal = Proposal(Consensus(direction, state.boost), float(gradient @ direction))
+        used = {"damping": self.options.damping * float(shared.carried.boost)}
+        proposal = Proposal(Consensus(direction, state.boost), float(gradient @ direction), used)
         return Balance(total, float(local.samples), state.boost), proposal
 
     def measured(self, state: Balance, excess: float) -> Balance:

@@ -199,7 +199,8 @@ class Guarded(AnyAlgorithm):
         if trees.flattened(state)[1] != trees.flattened(first)[1]:
             raise self._broken(
                 f"{name} starts as {_sketch(first)} and became {_sketch(state)}, which cannot be "
-                f"restored; set self.{name} to a first state of the same structure"
+                f"restored; each method that is given the state must return it, and self.{name} "
+                "must start with the same structure"
             )
         return trees.rebuilt(first, arrays)
 

@@ -100,5 +100,5 @@ def try_out(spec: Spec) -> None:
         if before.get(name) != value:
             raise InputError(
                 f"{spec.learning.algo} changes self.{name} as it runs, which cannot be saved; "
-                "keep that in the state that contribute or combine is given and returns"
+                "keep that in the state that its methods are given and return"
             )

@@ -184,8 +184,12 @@ _OF_ENVS = ("eval_every", "eval_episodes", "wrapper", "demos", "env_python")
 OF_OWN_AGENTS = ("engine", "workers", *_OF_ENVS, *_OF_RAY)
 
 
-def unused(settings: Settings, served: bool = False, discrete: bool = False) -> dict[str, str]:
+def unused(
+    settings: Settings, served: bool = False, actions: ActionMap | None = None
+) -> dict[str, str]:
     """Each such setting, and the circumstance that makes it so."""
+    discrete = actions is not None and not actions.draw_bounds.size
+    unbounded = actions is not None and bool((abs(actions.draw_bounds) > 1e17).all())
     cases = {
         f"with {settings.algo}": (*idle_options(settings), *kind_of(settings.algo).ignores),
         "with a network of your own": settings.network not in (None, *NETWORKS) and ("hidden",),
@@ -203,5 +207,7 @@ def unused(settings: Settings, served: bool = False, discrete: bool = False) -> 
         "with init_policy": settings.init_policy
         and ("hidden", "activation", "history", "squash", "log_std", "demos"),
         "with discrete actions": discrete and ("squash", "log_std", "std_rate", "clipped_gradient"),
+        "with unbounded actions": unbounded and ("clipped_gradient",),
+        "with no damping": settings.options.get("damping") == 0 and ("damping_boost",),
     }
     return {name: why for why, names in reversed(cases.items()) for name in names or ()}

@@ -197,8 +197,7 @@ def _warn_of_unused(
 ) -> None:
     if shortfall := request.shortfall([check.task for check in checks]):
         log.warning("%s%s", shortfall, "; name it with --task" * served)
-    actions = checks[0].spaces.action_map
-    idle = unused(settings, served, discrete=len(actions.groups) == len(actions.centre))
+    idle = unused(settings, served, checks[0].spaces.action_map)
     idle |= {"workers": "in a world, which runs in one process"} if checks[0].players else {}
     for name in sorted(request.typed & idle.keys()):
         log.warning("%s has no effect %s", name, idle[name])
