@@ -1,9 +1,9 @@
-"""Many environments, compiled ones and start-up. Run it on an idle machine.
+"""The pace of compiled environments, of MuJoCo and of many agents. Run it on an idle machine.
 
 A pace is the median of three rounds, in which the contenders take turns. Name the parts, or none:
 
     pip install rejax
-    python benchmarks/fast.py compiled twins vectors physics agents start
+    python benchmarks/fast.py compiled twins physics agents
 """
 
 import json
@@ -25,7 +25,7 @@ import fednpg
 from fednpg.engines.processes import agent_environment, cores
 from fednpg.runs.metrics import recent_return
 
-PARTS = ("compiled", "twins", "vectors", "physics", "agents", "start")
+PARTS = ("compiled", "twins", "physics", "agents")
 ROUNDS = (0, 1, 2)  # and their seeds
 # Both learners take 16,384 samples an update from 256 environments, through layers of 64, 64.
 OURS = {"agents": 2, "envs": 128, "steps": 8192}
@@ -109,17 +109,6 @@ def twins():
         yield {"env": env} | summary(rounds, "pace")
 
 
-def vectors():
-    large = {"agents": 2, "steps": 32768, "iterations": 10}
-    sizes = {"8 × 512": {"iterations": 30}, "2 × 32,768": large}
-    cases = {
-        f"{name}, envs {envs}": it | {"envs": envs}
-        for name, it in sizes.items()
-        for envs in (1, 64)
-    }
-    return in_turn("CartPole-v1", cases)
-
-
 def agents():
     cases = {
         f"{n} × {4096 // n}": {"agents": n, "steps": 4096 // n, "iterations": 20} for n in (8, 64)
@@ -173,30 +162,6 @@ def physics():
                     ours, raw = pace(place.metrics), sum(pool.map(raw_steps, *jobs))
                     rounds.append((ours, raw, ours / raw, recent_return(place.metrics)))
             yield {"env": env} | summary(rounds, "pace", "raw", "share", "return")
-
-
-def start():
-    def first_iteration(env):
-        with scratch() as place:
-            began, process = time.perf_counter(), place.start("train", env, out="run", iterations=2)
-            while not place.metrics and process.poll() is None:
-                time.sleep(0.02)
-            seconds = time.perf_counter() - began
-            place.finish(process)
-        return seconds
-
-    def helped(_):
-        began = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "fednpg", "--help"], capture_output=True, check=True)
-        return time.perf_counter() - began
-
-    for measure, env in (
-        (helped, "--help"),
-        (first_iteration, "CartPole-v1"),
-        (first_iteration, "Hopper-v5"),
-    ):
-        _, *later = (measure(env) for _ in range(4))
-        yield {"command": env} | summary([[it] for it in later], "seconds")
 
 
 if __name__ == "__main__":
