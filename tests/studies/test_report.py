@@ -1,4 +1,5 @@
 import csv
+import json
 import re
 import shutil
 from itertools import combinations
@@ -141,8 +142,13 @@ def test_users_text_stays_text(command, tmp_path, drawn_axes):
 
 
 def test_a_run_in_which_no_episode_ended_has_empty_cells(command, train, tmp_path):
-    assert command("report", train(env_args={"length": -1}).path, "--out=report")[0] == 0
-    assert read_table(tmp_path / "report/table.csv")[0]["final_return"] == ""
+    path = train(env_args={"length": -1}).path
+    lines = path / "metrics.jsonl"
+    logged = (json.loads(it) | {"algorithm": {"norm": 2}} for it in lines.read_text().splitlines())
+    lines.write_text("".join(json.dumps(it) + "\n" for it in logged))
+    assert command("report", path, "--out=report")[0] == 0
+    (row,) = read_table(tmp_path / "report/table.csv")
+    assert (row["final_return"], row["final_algorithm/norm"]) == ("", "2")
 
 
 def test_a_folder_with_no_runs_is_refused(command, tmp_path):

@@ -126,8 +126,7 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         imbalance = state.total - penalty * state.samples * shared.carried.direction.astype(float)
         direction = local.mean + imbalance / (penalty * local.samples)  # 12
         total = imbalance + penalty * local.samples * local.mean
-        used = {"damping": self.options.damping * float(shared.carried.boost)}
-        proposal = Proposal(Consensus(direction, state.boost), float(gradient @ direction), used)
+        proposal = Proposal(Consensus(direction, state.boost), float(gradient @ direction))
         return Balance(total, float(local.samples), state.boost), proposal
 
     def measured(self, state: Balance, excess: float) -> Balance:

@@ -134,7 +134,7 @@ def final_return(history: Series, measure: str = TRAINING) -> float:
     # If there is no value there, the window goes back to the last one.
     end = min(len(history), int(np.flatnonzero(known)[-1]) + window)
     within = known & (np.arange(len(known)) >= end - window)
-    weights = None if measure.startswith("eval_") else history["episodes"][within]
+    weights = None if measure.startswith(("eval_", "algorithm/")) else history["episodes"][within]
     return float(np.average(values[within], weights=weights))
 
 
