@@ -19,12 +19,11 @@ from fednpg.studies.statistics import final_return
 TIER = "standard"
 
 
-def plan(task, names, seeds, algos, critic_hidden):
+def plan(task, names, seeds, algos):
     tier = reproducing.plan(TIER)
-    changed = {"critic_hidden": tuple(critic_hidden)} if critic_hidden else {}
     return {
         name: [
-            it.model_copy(update=changed)
+            it
             for it in tier[name]
             if it.env == task and it.seed < seeds and it.algo in (algos or [it.algo])
         ]
@@ -64,5 +63,4 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="experiment")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--algos", nargs="+", help="only these")
-    parser.add_argument("--critic-hidden", nargs="+", type=int, help="in place of the preset's")
     make(**vars(parser.parse_args()))
