@@ -273,7 +273,9 @@ def test_it_learns_in_raw_units(train, units):
 
 
 def test_a_constant_feature_loses_its_random_weights_in_case_it_starts_to_vary(train):
-    run = train(Raw, epsilon=50, iterations=30, callback=lambda it: bool(it.skipped), **PRIVATE)
+    """The run ends after its first step, which is kept short, since its noise follows no seed."""
+    settings = {"epsilon": 50, "delta": 1e-3, "iterations": 30, **PRIVATE}
+    run = train(Raw, callback=lambda it: bool(it.skipped), **settings)
     weights = run.policy.network.unflatten(run.policy.parameters).weights[0].weights
     varying, constant = np.linalg.norm(weights, axis=1)
     assert constant < 0.3 * varying
