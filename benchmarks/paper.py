@@ -10,11 +10,12 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 from studies import FIGURES, carry_out
 from tables import FOLDER, listed, write_table
 
 from fednpg.studies import reproducing
-from fednpg.studies.statistics import final_return
+from fednpg.studies.statistics import final_return, interval
 
 TIER = "standard"
 
@@ -32,7 +33,7 @@ def plan(task, names, seeds, algos):
 
 
 def every_seed(records):
-    """The report's tables have means and intervals only."""
+    """The report's tables have means only, and intervals from five seeds up."""
     columns = ("algo", "agents", "participation", "iterations")
     finals = {}
     for record in records:
@@ -40,7 +41,9 @@ def every_seed(records):
         key = (run.algo, run.agents, run.participation, len(record.history))
         finals.setdefault(key, []).append(final_return(record.history))
     return [
-        dict(zip(columns, key, strict=True)) | {"final_seeds": listed(seeds)}
+        dict(zip(columns, key, strict=True))
+        | dict(zip(("low", "high"), interval(np.array(seeds), fewest=2).round(1), strict=True))
+        | {"final": round(np.mean(seeds), 1), "final_seeds": listed(seeds)}
         for key, seeds in finals.items()
     ]
 

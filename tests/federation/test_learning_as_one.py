@@ -127,6 +127,16 @@ def test_an_agent_whose_values_are_all_higher_does_not_drown_the_rest():
     assert error_on_target(federation.server.policy()) < 0.06
 
 
+def test_a_unit_that_an_agents_first_batches_gave_it_by_chance_is_taken_back():
+    lucky = Target(scale=3)
+    federation = Federation([Target] * 7 + [lambda: lucky], agents=8)
+    federation.iterate(2)
+    assert federation.agents[7].state.calibration.unit > 2
+    lucky.scale = 1
+    federation.iterate(4)
+    assert {agent.state.calibration.unit for agent in federation.agents} == {1}
+
+
 def test_agents_that_are_alike_keep_no_unit_or_offset_of_their_own():
     federation = Federation(agents=8)
     federation.iterate(30)

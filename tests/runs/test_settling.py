@@ -44,3 +44,14 @@ def test_they_stay_within_bounds_and_only_continuous_actions_count(actions, expe
 def test_what_is_given_stands_even_if_it_is_zero():
     settings, deviations = chosen(box(8), log_std=0, delta=0.01, gae_lambda=0)
     assert (set(deviations), settings.delta, settings.gae_lambda) == ({1}, 0.01, 0)
+
+
+@pytest.mark.parametrize(
+    ("algo", "usual"), [("fednpg-admm", 0.005), ("fednpg-lean", 0.002), ("fednpg-cg", 0.03)]
+)
+def test_one_action_with_no_bound_on_a_side_raises_the_damping_unless_it_is_given(algo, usual):
+    open_ended = Box(np.float32([-1, 0]), np.float32([1, np.inf]))
+    assert chosen(box(2), algo=algo)[0].damping == usual
+    assert chosen(Discrete(2), algo=algo)[0].damping == usual
+    assert chosen(open_ended, algo=algo)[0].damping == 0.1
+    assert chosen(open_ended, algo=algo, damping=usual)[0].damping == usual

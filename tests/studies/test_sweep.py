@@ -128,6 +128,17 @@ def test_a_run_with_an_earlier_releases_defaults_does_not_take_the_folder_of_tod
     assert stored_name(earlier, tmp_path) == folder_name(earlier) != folder_name(today)
 
 
+def test_a_given_damping_differs_from_an_unset_one_but_finds_a_folder_whose_name_left_it_out(
+    train, tmp_path
+):
+    unset, given = (
+        resolve(SMALL | {"env": "toys:Target-v0"} | it) for it in ({}, {"damping": 0.005})
+    )
+    assert folder_name(given) != folder_name(unset)
+    train(out=tmp_path / folder_name(unset))
+    assert stored_name(given, tmp_path) == folder_name(unset)
+
+
 def test_the_full_tier_has_the_papers_lengths_and_ten_seeds():
     runs = plan("full")["agents"]
     assert len(runs) == 2 * 2 * 4 * 10

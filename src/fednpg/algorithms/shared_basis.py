@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fednpg import config
 from fednpg.arrays import Array, on_grid, symmetric
+from fednpg.learning.conjugate_gradients import Damped
 from fednpg.learning.derivatives import GaussianStates, kronecker_basis
 from fednpg.models.kronecker import Basis, check_width
 from fednpg.policy.network import PolicyNetwork
@@ -17,9 +17,9 @@ from fednpg.streams import Stream
 FEWEST_COORDINATES = 64
 
 
-class BasisOptions(config.Options):
+class BasisOptions(Damped):
     damping: float = Field(0.002, ge=0)
-    """What is added to the diagonal of each Fisher matrix."""
+    """What is added to the diagonal of each Fisher matrix. Unset: 0.1 with an unbounded action."""
     coordinates: float = Field(0.08, gt=0, le=1)
     """The share of the d coordinates that is sent."""
     momentum: float = Field(0.5, ge=0, lt=1)

@@ -148,6 +148,8 @@ class Calibration(NamedTuple):
         if new == 1:  # the others will not move towards it
             gap *= agents / (agents - 1)
         streak = self.of_unit.plus(gap, _episodes(batch))
+        if streak.lasted and abs(self.log_unit + streak.mean) < abs(streak.mean):
+            return Calibration(0.0, 0.0, Streak(), Streak(), *self[4:])  # it converted by chance
         if (first and abs(gap) > GROSS_GAP) or (streak.lasted and abs(streak.mean) > UNIT_GAP):
             return Calibration(self.log_unit + streak.mean, 0.0, Streak(), Streak(), *self[4:])
         return self._replace(of_unit=streak)

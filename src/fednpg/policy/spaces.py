@@ -48,6 +48,11 @@ class ActionMap:
         bounds /= np.where(self.scale > 0, self.scale, 1)
         return np.asarray(bounds[:, : len(self.centre) - len(self.groups)])
 
+    @property
+    def unbounded(self) -> Array:
+        """For each of those bounds, whether there is none."""
+        return np.asarray(abs(self.draw_bounds) > 1e17)
+
     def __call__(self, choices: Array) -> Array:
         return np.asarray(np.clip(self.centre + self.scale * choices, self.low, self.high))
 

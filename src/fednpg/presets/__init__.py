@@ -31,6 +31,7 @@ from fednpg.config import (
 )
 from fednpg.errors import InputError, unknown
 from fednpg.importing import named
+from fednpg.learning.conjugate_gradients import Damped
 from fednpg.policy.features import has_pictures
 from fednpg.policy.history import History
 from fednpg.policy.spaces import ActionMap, Spaces
@@ -133,7 +134,7 @@ def with_defaults(
     long = not settings.episodes and min(settings.steps) >= enough
     inputs = History.of(spaces, settings.history).width
     too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
-    unset = {
+    unset: dict[str, object] = {
         "gamma": discount,
         "bits": kind.usual_bits,
         "thinning": _thinning(settings),
@@ -143,8 +144,11 @@ def with_defaults(
         "secure": served and not settings.robust,
         "own_pace": not lockstep(settings) if served else None,
     }
+    if issubclass(kind.Options, Damped):
+        unset["damping"] = kind.Options.usual_damping(bool(spaces.action_map.unbounded.any()))
+    chosen = dict(settings)
     return settings.model_copy(
-        update={name: value for name, value in unset.items() if getattr(settings, name) is None}
+        update={key: it for key, it in unset.items() if chosen.get(key) is None}
     )
 
 
@@ -189,7 +193,7 @@ def unused(
 ) -> dict[str, str]:
     """Each such setting, and the circumstance that makes it so."""
     discrete = actions is not None and not actions.draw_bounds.size
-    unbounded = actions is not None and bool((abs(actions.draw_bounds) > 1e17).all())
+    unbounded = actions is not None and bool(actions.unbounded.all())
     cases = {
         f"with {settings.algo}": (*idle_options(settings), *kind_of(settings.algo).ignores),
         "with a network of your own": settings.network not in (None, *NETWORKS) and ("hidden",),

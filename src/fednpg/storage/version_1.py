@@ -39,7 +39,7 @@ def earlier_identities(
     identity: dict[str, object], settings: dict[str, object]
 ) -> Iterator[dict[str, object]]:
     """A sweep names a run by its `identity`: the settings that are not at their defaults."""
-    yield (identity := version_2.earlier_identity(identity))
+    yield (identity := version_2.earlier_identity(identity, str(settings["algo"])))
     then = DEFAULTS | OF_ALGORITHMS.get(str(settings["algo"]), {})
     rest = {key: it for key, it in identity.items() if key not in (*LATER_SETTINGS, *DEFAULTS)}
     # A value that is now a default may have been typed, or have been left to the default then too.

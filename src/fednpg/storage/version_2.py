@@ -10,6 +10,7 @@ _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "r
 _NAMES = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
 _UNCLIPPED = {"clipped_gradient": False}
 _THEN_DEFAULTS = {"bits": 32, "thinning": 1, "critic_epochs": 10, "polyak": 0} | _UNCLIPPED
+_THEN_DAMPING = {"fednpg-admm": 0.005, "fednpg-lean": 0.002}
 _CONVOLUTIONS = {"cnn_padding": False, "cnn_coarse": 48}
 _SURVEY = 3  # under ε, the iterations that set the normaliser, and took no step
 _MOST_CORRELATED = 16
@@ -24,9 +25,10 @@ def migrated_config(values: Saved) -> Saved:
     return _settings(values if values.get("true_curvature", True) else {"polyak": 0} | values)
 
 
-def earlier_identity(identity: dict[str, object]) -> dict[str, object]:
+def earlier_identity(identity: dict[str, object], algo: str) -> dict[str, object]:
     """A sweep's name for a run left out the values that were then defaults."""
-    return {key: it for key, it in identity.items() if (key, it) not in _THEN_DEFAULTS.items()}
+    then = _THEN_DEFAULTS | {"damping": _THEN_DAMPING.get(algo, 0.03)}
+    return {key: it for key, it in identity.items() if (key, it) not in then.items()}
 
 
 def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
-from fednpg.algorithms.catalogue import OUR_OPTIONS, found, kind_of
+from fednpg.algorithms.catalogue import OUR_OPTIONS, follow_the_task, found, kind_of
 from fednpg.arguments import Arguments, merged
 from fednpg.config import INCIDENTAL, Settings, read_toml
 from fednpg.envs.making import Envs, sources
@@ -99,6 +99,7 @@ def _identity(run: Settings) -> dict[str, object]:
     fields = kind_of(run.algo).Options.model_fields
     defaults = {key: it.get_default(call_default_factory=True) for key, it in fields.items()}
     usual = {key for key, it in run.options.items() if it == defaults.get(key)}
+    usual -= follow_the_task(kind_of(run.algo))
     return run.model_dump(mode="json", exclude={*INCIDENTAL, *usual}, exclude_defaults=True)
 
 
