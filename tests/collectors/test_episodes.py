@@ -36,6 +36,20 @@ def test_under_a_time_limit_the_critic_learns_the_value_of_going_on(standardise)
     np.testing.assert_allclose(critic.values(batch.observations), 10, rtol=0.02)
 
 
+def test_a_critic_of_raw_values_reaches_large_ones():
+    paying = gym.wrappers.TransformReward(
+        Counter(length=8, truncates=True, blind=True), lambda _: 30
+    )
+    sampler = GymnasiumCollector(paying, 0, 0)
+    learning = Learning(
+        gamma=0.9, gae_lambda=0.97, critic_hidden=(8,), standardise=False, critic_lr=0.1
+    )
+    critic = OwnCritic(Features.of(Target.observation_space, False), learning, 0, 0)
+    for iteration in range(1, 100):
+        critic.learn(batch := collect(sampler, 64, iteration), iteration)
+    np.testing.assert_allclose(critic.values(batch.observations), 300, rtol=0.02)
+
+
 @pytest.mark.parametrize("truncates", [False, True])
 def test_no_transition_spans_a_reset(truncates):
     batch = collect(GymnasiumCollector(Counter(truncates=truncates), 0, 0), 7)

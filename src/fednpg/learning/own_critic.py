@@ -51,7 +51,9 @@ class OwnCritic:
         learning, (steps, features) = self._learning, batch.observations.shape
         room = min(learning.critic_memory, _MEMORY_NUMBERS // features)
         self._scale = self._scale.begun(batch, learning.gamma)
-        clipped = self._scale.without_glitches(batch)
+        # Without `standardise` the scale stays at 1, and says nothing of the values' size.
+        usual = self._scale if learning.standardise else ValueScale(0.0, np.inf)
+        clipped = usual.without_glitches(batch)
         batches = [*_latest(self._memory, room - steps), clipped._replace(legal=batch.legal[:0])]
         # The first batch was seen before there was a normaliser.
         self._memory = _latest(batches, room - steps) if iteration > 1 else []
@@ -59,7 +61,7 @@ class OwnCritic:
         for one in batches:
             values, final_values = map(self.values, (one.observations, one.final_observations))
             estimates = advantages(one, values, final_values, learning)
-            targets.append(self._scale.bounded(values + estimates))
+            targets.append(usual.bounded(values + estimates))
         if clipped is not batch:
             estimates = advantages(batch, values, final_values, learning)
         length = learning.padded_length(self._agent, steps)
