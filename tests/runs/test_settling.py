@@ -53,5 +53,10 @@ def test_one_action_with_no_bound_on_a_side_raises_the_damping_unless_it_is_give
     open_ended = Box(np.float32([-1, 0]), np.float32([1, np.inf]))
     assert chosen(box(2), algo=algo)[0].damping == usual
     assert chosen(Discrete(2), algo=algo)[0].damping == usual
-    assert chosen(open_ended, algo=algo)[0].damping == 0.1
+    assert chosen(open_ended, algo=algo, damping=None)[0].damping == 0.1
     assert chosen(open_ended, algo=algo, damping=usual)[0].damping == usual
+
+
+def test_the_papers_preset_has_own_critics_but_under_epsilon():
+    assert resolve({"env": "Hopper-v4"}, preset="paper").critic == "own"
+    assert resolve({"env": "Hopper-v4", "epsilon": 1}, preset="paper").critic is None

@@ -59,7 +59,7 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         mean_gradient: bool = True
         """Let the agents solve against the mean gradient, which small batches need."""
         damping: float = Field(0.005, ge=0)
-        """The least that is added to each Fisher diagonal. Unset: 0.1 with an unbounded action."""
+        """The least that is added to each Fisher diagonal. Unbounded actions default to 0.1."""
         damping_boost: float = Field(1000, ge=1, le=10**6)
         """The largest factor by which the damping rises, while the agents' solves overshoot."""
 

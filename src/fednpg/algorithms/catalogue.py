@@ -67,9 +67,13 @@ def build(learning: Learning, network: PolicyNetwork) -> AnyAlgorithm:
 def with_options(model: type[Some], values: Mapping[str, Any]) -> Some:
     """Validated, with the algorithm's own settings filled in."""
     kind = kind_of(values.get("algo", model.model_fields["algo"].default))
-    own = kind.Options.model_fields
+    own, unset = (
+        kind.Options.model_fields,
+        {it for it in follow_the_task(kind) if values.get(it) is None},
+    )
+    values = {key: it for key, it in values.items() if key not in unset}
     options = validated(kind.Options, {key: values[key] for key in own if key in values})
-    checked = options.model_dump(mode="json", exclude=follow_the_task(kind) - values.keys())
+    checked = options.model_dump(mode="json", exclude=unset)
     for key in values.keys() - model.model_fields.keys() - own.keys():
         if key not in OUR_OPTIONS:
             raise unknown("key", key, [*model.model_fields, *own, *OUR_OPTIONS])

@@ -19,7 +19,7 @@ FEWEST_COORDINATES = 64
 
 class BasisOptions(Damped):
     damping: float = Field(0.002, ge=0)
-    """What is added to the diagonal of each Fisher matrix. Unset: 0.1 with an unbounded action."""
+    """What is added to the diagonal of each Fisher matrix. Unbounded actions default to 0.1."""
     coordinates: float = Field(0.08, gt=0, le=1)
     """The share of the d coordinates that is sent."""
     momentum: float = Field(0.5, ge=0, lt=1)

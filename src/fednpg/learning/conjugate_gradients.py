@@ -33,7 +33,7 @@ class Damped(Options):
 class Solving(Damped):
     # With no penalty beside it, and no past direction, the damping alone bounds a solve.
     damping: float = Field(0.03, ge=0)
-    """What is added to the diagonal of each Fisher matrix. Unset: 0.1 with an unbounded action."""
+    """What is added to the diagonal of each Fisher matrix. Unbounded actions default to 0.1."""
     cg_steps: int = Field(10, ge=1, le=200)
     """Conjugate-gradient steps per solve."""
 

@@ -76,7 +76,7 @@ class Request:
         """
         implied: dict[str, object] = {}
         if self.chosen.get("epsilon") is not None:
-            implied = {"algo": PRIVATE_ALGORITHM}
+            implied = {"algo": PRIVATE_ALGORITHM, "critic": None}  # whatever a preset has
             implied |= {} if "steps" in self.chosen else {"episodes": PRIVATE_EPISODES}
         classes = with_classes(implied | self.chosen)
         kind = kind_of(classes["algo"])
