@@ -86,7 +86,9 @@ def draw():
     with (FOLDER / "speedup.csv").open() as file:
         for it in csv.DictReader(file):
             if int(it["agents"]) * int(it["steps"]) == EPISODES * SYSTEM.steps:
-                line = lines.setdefault(f"{NAMES[it['algo']]}, {it['critic']} critic", {})
+                line = lines.setdefault(
+                    f"{NAMES[it['algo']].removeprefix('FedNPG-')}, {it['critic']}", {}
+                )
                 line[int(it["agents"])] = int(it["samples"])
     title = f"To within {GAP:g}% of the optimal cost"
     figure = draw_scaling(title, "Agents, N", "Samples per agent (steps)", lines)
