@@ -67,10 +67,8 @@ def build(learning: Learning, network: PolicyNetwork) -> AnyAlgorithm:
 def with_options(model: type[Some], values: Mapping[str, Any]) -> Some:
     """Validated, with the algorithm's own settings filled in."""
     kind = kind_of(values.get("algo", model.model_fields["algo"].default))
-    own, unset = (
-        kind.Options.model_fields,
-        {it for it in follow_the_task(kind) if values.get(it) is None},
-    )
+    own = kind.Options.model_fields
+    unset = {it for it in follow_the_task(kind) if values.get(it) is None}
     values = {key: it for key, it in values.items() if key not in unset}
     options = validated(kind.Options, {key: values[key] for key in own if key in values})
     checked = options.model_dump(mode="json", exclude=unset)
