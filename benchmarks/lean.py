@@ -15,13 +15,11 @@ from tables import listed, write_table
 from fednpg.studies.figures import Panel, draw_returns
 from fednpg.studies.statistics import Curves, final_return
 
-TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
+TASKS = ("Swimmer-v5", "Hopper-v5", "HalfCheetah-v5", "Walker2d-v5")
 ADMM = "fednpg-admm"
 # With own critics, which cost no bytes, and the settings that were tuned for that.
 OWN = {"critic": "own", "mean_gradient": False, "bits": 32, "thinning": 1}
 BASELINE = OWN | {"gae_lambda": 0.9, "delta": 0.04, "rho": 0.1, "damping": 0.03, "std_rate": 0.3}
-# It learns Ant slowly, so it gets the best setting that we know for it.
-TUNED = {("Ant-v5", ADMM): {"log_std": -1.5}}
 METHODS = {ADMM: BASELINE, "fednpg-lean": {"algo": "fednpg-lean"}}
 
 
@@ -62,11 +60,7 @@ def draw(name, records, envs, axes=("bytes", "iterations")):
 
 if __name__ == "__main__":
     records = carry_out(
-        {
-            (env, name): seeded(env, **it, **TUNED.get((env, name), {}))
-            for env in TASKS
-            for name, it in METHODS.items()
-        }
+        {(env, name): seeded(env, **it) for env in TASKS for name, it in METHODS.items()}
     )
     rows = [
         {"env": env, "method": method} | row(seeds, records[env, ADMM])

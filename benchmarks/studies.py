@@ -9,7 +9,7 @@ from fednpg.studies.sweeping import run_sweep
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 RUNS = Path("runs/benchmarks")
-SEEDS = (0, 1, 2)  # settings are tuned on seeds from 100 up
+SEEDS = (30, 31, 32)  # no setting or rule was chosen on these
 
 
 def seeded(env, preset=None, seeds=SEEDS, **settings):
