@@ -6,9 +6,9 @@ with a smaller batch is the control: it shows whether the gap needs so many samp
 Name "own" or "shared" for only that kind of critic.
 """
 
-import csv
 import sys
 from functools import cache
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from gymnasium.experimental.functional import FuncEnv
 from joining import Federation
 from regulator import SYSTEMS, Regulator, excess
 from studies import FIGURES
-from tables import FOLDER, listed, merge_table
+from tables import listed, merge_table, read_table, write_table
 
 from fednpg.engines.processes import prepare_this_process
 from fednpg.studies.figures import draw_scaling
@@ -71,39 +71,55 @@ def iterations(critic, algo, agents, episodes, seed):
     return np.nan
 
 
-def row(critic, algo, agents, episodes):
-    """A run that misses the gap counts as if it had met it last, so `samples` is a lower bound."""
+def samples(found, steps):
+    """Of each seed. A run that misses the gap counts as if it had met it last."""
+    return np.nan_to_num(found, nan=MOST_ITERATIONS) * steps
+
+
+def measure(critic, algo, agents, episodes):
     found = np.array([iterations(critic, algo, agents, episodes, seed) for seed in SEEDS])
-    samples = np.nan_to_num(found, nan=MOST_ITERATIONS) * episodes * SYSTEM.steps
-    case = dict(zip(KEY, (critic, algo, agents, episodes * SYSTEM.steps), strict=True))
-    figures = {"missed": np.isnan(found).sum(), "samples": round(samples.mean())}
+    steps = episodes * SYSTEM.steps
+    case = dict(zip(KEY, (critic, algo, agents, steps), strict=True))
+    figures = {"missed": np.isnan(found).sum(), "samples": round(samples(found, steps).mean())}
     merge_table("speedup", [case | figures | {"iterations_seeds": listed(found)}], key=KEY)
-    return samples
 
 
-def draw():
+def splits():
+    """For each critic and algorithm in the table, each N's samples on every seed."""
     lines = {}
-    with (FOLDER / "speedup.csv").open() as file:
-        for it in csv.DictReader(file):
-            if int(it["agents"]) * int(it["steps"]) == EPISODES * SYSTEM.steps:
-                line = lines.setdefault(
-                    f"{NAMES[it['algo']].removeprefix('FedNPG-')}, {it['critic']}", {}
-                )
-                line[int(it["agents"])] = int(it["samples"])
+    for it in read_table("speedup"):
+        agents, steps = int(it["agents"]), int(it["steps"])
+        if agents * steps == EPISODES * SYSTEM.steps:
+            found = np.array(it["iterations_seeds"].split(), float)
+            lines.setdefault((it["critic"], it["algo"]), {})[agents] = samples(found, steps)
+    return lines
+
+
+def slopes(lines):
+    for ((critic, algo), line), most in product(lines.items(), (16, 64)):
+        agents = [it for it in line if it <= most]
+        each = np.polyfit(np.log(agents), np.log([line[it] for it in agents]), 1)[0]
+        slope, low, high = np.round([each.mean(), *interval(each)], 3)
+        case = {"critic": critic, "algo": algo, "most_agents": most}
+        yield case | {"slope": slope, "low": low, "high": high}
+
+
+def draw(lines):
+    means = {
+        f"{NAMES[algo].removeprefix('FedNPG-')}, {critic}": {n: it.mean() for n, it in line.items()}
+        for (critic, algo), line in lines.items()
+    }
     title = f"To within {GAP:g}% of the optimal cost"
-    figure = draw_scaling(title, "Agents, N", "Samples per agent (steps)", lines)
+    figure = draw_scaling(title, "Agents, N", "Samples per agent (steps)", means)
     (FIGURES / "speedup.png").write_bytes(figure["png"])
 
 
 if __name__ == "__main__":
     prepare_this_process()
     for critic in sys.argv[1:] or ("own", "shared"):
-        for algo in ("fednpg", "fednpg-admm"):
-            samples = [row(critic, algo, it, EPISODES // it) for it in AGENTS]
-            each = np.polyfit(np.log(AGENTS), np.log(samples), 1)[0]  # of each seed
-            slope, low, high = np.round([each.mean(), *interval(each)], 3)
-            figures = {"critic": critic, "algo": algo, "slope": slope, "low": low, "high": high}
-            merge_table("speedup-slopes", [figures], key=KEY[:2])
+        for algo, agents in product(("fednpg", "fednpg-admm"), AGENTS):
+            measure(critic, algo, agents, EPISODES // agents)
         for part in (8, 64) if critic == "own" else ():
-            row(critic, "fednpg", 1, EPISODES // part)
-    draw()
+            measure(critic, "fednpg", 1, EPISODES // part)
+    write_table("speedup-slopes", list(slopes(splits())))
+    draw(splits())

@@ -7,6 +7,11 @@ from pathlib import Path
 FOLDER = Path(__file__).with_name("results")
 
 
+def read_table(name):
+    path = FOLDER / f"{name}.csv"
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
 def write_table(name, rows):
     """Replace a table, and print it."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
@@ -20,9 +25,7 @@ def write_table(name, rows):
 
 def merge_table(name, rows, key):
     """Replace only the rows with these values in the `key` columns."""
-    path = FOLDER / f"{name}.csv"
-    kept = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-    merged = {tuple(str(row[it]) for it in key): row for row in (*kept, *rows)}
+    merged = {tuple(str(row[it]) for it in key): row for row in (*read_table(name), *rows)}
     write_table(name, list(merged.values()))
 
 
