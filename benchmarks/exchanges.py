@@ -1,11 +1,12 @@
 """The exchanges and the bytes of an iteration on Hopper, with 8 agents in one process.
 
-Each is a mean over the first 60 iterations of seed 0. Bytes are an agent's, up and down together.
+Each is a mean over the first 60 iterations of one seed. Bytes are an agent's, in both directions.
 
     python benchmarks/exchanges.py
 """
 
 import gymnasium as gym
+from studies import SEEDS
 from tables import write_table
 
 from fednpg.engines.processes import prepare_this_process
@@ -26,7 +27,7 @@ CASES = {
 def row(case):
     from fednpg.testing.federation import Federation
 
-    settings = resolve({"gamma": 0.995} | CASES[case])  # as its time limit gives
+    settings = resolve({"gamma": 0.995, "seed": SEEDS[0]} | CASES[case])  # its time limit's γ
     federation = Federation([lambda: gym.make("Hopper-v5")], settings)
     moved = sum(it.traffic.up + it.traffic.down for it in federation.iterate(ITERATIONS))
     return {

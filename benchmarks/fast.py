@@ -19,6 +19,7 @@ from statistics import median
 import gymnasium as gym
 import numpy as np
 from commands import pace, scratch, trained
+from studies import SEEDS
 from tables import listed, write_table
 
 import fednpg
@@ -26,7 +27,6 @@ from fednpg.engines.processes import agent_environment, cores
 from fednpg.runs.metrics import recent_return
 
 PARTS = ("compiled", "twins", "physics", "agents")
-ROUNDS = (0, 1, 2)  # and their seeds
 # Both learners take 16,384 samples an update from 256 environments, through layers of 64, 64.
 OURS = {"agents": 2, "envs": 128, "steps": 8192}
 PEER = {"num_envs": 256, "num_steps": 64, "num_minibatches": 8, "num_epochs": 2}
@@ -84,7 +84,7 @@ def compiled():
                 run_ours(env, target, seed=seed, iterations=updates, **OURS | ours),
                 run_peer(name, target, updates, seed, theirs),
             )
-            for seed in ROUNDS
+            for seed in SEEDS
         ]
         for who, own in zip(("fednpg", "rejax"), zip(*rounds, strict=True), strict=True):
             yield {"env": name, "who": who} | summary(own, "pace", "solved_seconds", "return")
@@ -97,7 +97,7 @@ def in_turn(env, cases):
         metrics = trained(env, seed=seed, eval_every=settings["iterations"], **settings)
         return pace(metrics), metrics[-1].eval_return
 
-    rounds = [[one(settings, seed) for settings in cases.values()] for seed in ROUNDS]
+    rounds = [[one(settings, seed) for settings in cases.values()] for seed in SEEDS]
     for case, own in zip(cases, zip(*rounds, strict=True), strict=True):
         yield {"env": env, "case": case} | summary(own, "pace", "return")
 
@@ -105,7 +105,7 @@ def in_turn(env, cases):
 def twins():
     settings = {"agents": 2, "envs": 64, "steps": 16384, "iterations": 20}
     for env in ("Pendulum-v1", "phys2d/Pendulum-v0"):
-        rounds = [[pace(trained(env, seed=seed, **settings))] for seed in ROUNDS]
+        rounds = [[pace(trained(env, seed=seed, **settings))] for seed in SEEDS]
         yield {"env": env} | summary(rounds, "pace")
 
 
@@ -154,7 +154,7 @@ def physics():
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
         for env in ("Swimmer-v5", "Hopper-v5", "Humanoid-v5"):
             rounds = []
-            for seed in ROUNDS:
+            for seed in SEEDS:
                 with scratch() as place:
                     place.finish(place.start("train", env, out="run", iterations=12, seed=seed))
                     episodes = played(env, fednpg.load(place.path / "run"))

@@ -12,11 +12,11 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 
 import gymnasium as gym
+from studies import SEEDS
 from tables import listed, merge_table
 
 import fednpg
 
-SEEDS = (0, 1, 2)
 STEPS = 196_608  # 48 iterations of eight agents
 POSITIONS = {"Pendulum-v1": [0, 1], "CartPole-v1": [0, 2]}
 CASES = ((8, 2), (8, 0), (2, 2))  # agents, and history

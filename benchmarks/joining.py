@@ -25,7 +25,7 @@ from fednpg.presets import resolve, with_defaults
 from fednpg.runs.evaluation import usual_trial
 from fednpg.studies.statistics import interval
 
-SEEDS, EPISODES = range(5), 6
+SEEDS, EPISODES = range(30, 35), 6
 SMALL = {"hidden": (32, 32), "critic_hidden": (32, 32)}
 # Each γ is the default for the task's time limit.
 ROOMS = SMALL | {"steps": 256, "iterations": 40, "gamma": 0.97}

@@ -17,7 +17,7 @@ from tables import listed, merge_table, write_table
 import fednpg
 from fednpg.runs.metrics import read_metrics, recent_return
 
-ENV, TARGET, SAMPLES, SEEDS = "Hopper-v5", 2000, 600_000, range(5)
+ENV, TARGET, SAMPLES, SEEDS = "Hopper-v5", 2000, 600_000, range(30, 35)
 PAUSES = np.geomspace(1e-3, 1e-2, 8)  # seconds
 
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)

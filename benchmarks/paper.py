@@ -20,11 +20,11 @@ from fednpg.studies.statistics import final_return, interval
 TIER = "standard"
 
 
-def plan(task, names, seeds, algos):
+def plan(task, names, seeds, algos, iterations):
     tier = reproducing.plan(TIER)
     return {
         name: [
-            it
+            it.model_copy(update={"iterations": iterations or it.iterations})
             for it in tier[name]
             if it.env == task and it.seed < seeds and it.algo in (algos or [it.algo])
         ]
@@ -66,4 +66,5 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="experiment")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--algos", nargs="+", help="only these")
+    parser.add_argument("--iterations", type=int, help="in place of the tier's")
     make(**vars(parser.parse_args()))

@@ -21,7 +21,7 @@ from fednpg.testing.federation import Federation
 
 CARTPOLE, LIMIT = "CartPole-v1", 500
 EVAL_EVERY = 10
-FEDERATIONS = [f"{agents}{secure}" for agents in (2, 3, 8) for secure in ("", "-secure")]
+FEDERATIONS = ("2-secure", "8", "8-secure")
 
 
 def played(behaviour, count, explore=True):
@@ -66,10 +66,10 @@ class Together:
         return self.left
 
 
-def cartpole(study, seed=1):
+def cartpole(study):
     """The server, the agents, the noise and secure aggregation are the product's own."""
     agents, _, secure = study.partition("-")
-    [run] = seeded(CARTPOLE, seeds=[seed], epsilon=1, agents=int(agents), secure=bool(secure))
+    run, *_ = seeded(CARTPOLE, epsilon=1, agents=int(agents), secure=bool(secure))
     federation = Federation([lambda: gym.make(CARTPOLE)], run)
     collector, outcomes, scores = Together(run.agents * run.episodes), [], []
     for client in federation.clients:
@@ -80,24 +80,24 @@ def cartpole(study, seed=1):
             behaviour = federation.spec.behaviour(federation.server.shared)
             scores.append(np.mean([it.returns for it in played(behaviour, 20, explore=False)]))
     logged = [it.mean_return for it in outcomes if it.mean_return is not None]
-    row = {"agents": run.agents, "secure": run.secure, "seed": seed}
+    row = {"agents": run.agents, "secure": run.secure}
     row |= {"steps": sum(not it.step.skipped for it in outcomes), "last": round(scores[-1])}
     training = np.reshape(collector.returns, (-1, EVAL_EVERY)).mean(axis=1)
     for name, curve in (("evaluation", scores), ("training", training)):
         row[f"{name}_fall"] = round(max(np.maximum.accumulate(curve) - curve))
     row |= {"logged_min": round(min(logged)), "logged_max": round(max(logged))}
     row |= {"evaluations": listed(np.round(scores)), "training": listed(training.round())}
-    merge_table("privacy-cartpole", [row], key=("agents", "secure", "seed"))
+    merge_table("privacy-cartpole", [row], key=("agents", "secure"))
 
 
 def pendulum(env="InvertedPendulum-v5"):
     settings = {"algo": "fednpg-lean", "secure": True, "episodes": 16, "iterations": 30}
-    for epsilon in (1, 2, 4, None):
+    for epsilon in (1, 2, 4):
         runs = seeded(env, epsilon=epsilon, **settings)
         carry_out({env: runs})
         scores = [fednpg.evaluate(folder(run), episodes=20).return_mean for run in runs]
         episodes = runs[0].agents * runs[0].episodes * runs[0].iterations
-        row = {"env": env, "epsilon": epsilon or "none", "episodes": episodes}
+        row = {"env": env, "epsilon": epsilon, "episodes": episodes}
         row |= {"return": round(mean(scores)), "seeds": listed(scores)}
         merge_table("privacy", [row], key=("env", "epsilon"))
 

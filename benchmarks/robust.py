@@ -17,6 +17,7 @@ prepare_this_process()
 
 import gymnasium as gym
 import liars
+from studies import SEEDS
 from tables import listed, merge_table
 
 from fednpg.envs.episodes import Episode, play
@@ -25,7 +26,6 @@ from fednpg.presets import resolve
 from fednpg.runs.evaluation import usual_trial
 from fednpg.testing.federation import Federation
 
-SEEDS = (20, 21, 22)  # the rule was chosen on others
 ITERATIONS = {"CartPole-v1": 30, "Hopper-v5": 120, "Pendulum-v1": 60}
 GRAVITIES = (4, 6, 8, 10, 12, 14)
 

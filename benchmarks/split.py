@@ -2,9 +2,9 @@
 
 A score is the mean of six evaluations, evenly spaced over 96 iterations. Training returns would not
 do: with 64 steps a batch, an episode spans many iterations, and its return is that of older
-policies. Name the algorithm, and then the tasks or none for all:
+policies. Name the tasks, or none for all:
 
-    python benchmarks/split.py fednpg-admm Hopper-v5
+    python benchmarks/split.py Hopper-v5
 """
 
 import sys
@@ -23,16 +23,15 @@ def score(record):
     return float(np.nanmean(record.history["eval_return"]))
 
 
-def make(algo, env):
-    plan = {it: seeded(env, seeds=range(5), algo=algo, **SPLITS[it], **LENGTH) for it in SPLITS}
+def make(env):
+    plan = {it: seeded(env, seeds=range(30, 40), **SPLITS[it], **LENGTH) for it in SPLITS}
     few, many = (list(map(score, records)) for records in carry_out(plan).values())
-    row = {"env": env, "algo": algo, "few": round(mean(few)), "many": round(mean(many))}
+    row = {"env": env, "few": round(mean(few)), "many": round(mean(many))}
     row |= {"share": round(mean(many) / mean(few), 2)}
     row |= {"few_seeds": listed(few), "many_seeds": listed(many)}
-    merge_table("split", [row], key=("env", "algo"))
+    merge_table("split", [row], key=("env",))
 
 
 if __name__ == "__main__":
-    algo, *tasks = sys.argv[1:]
-    for env in tasks or TASKS:
-        make(algo, env)
+    for env in sys.argv[1:] or TASKS:
+        make(env)

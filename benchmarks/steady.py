@@ -12,7 +12,7 @@ import numpy as np
 from studies import carry_out, seeded
 from tables import listed, merge_table
 
-SEEDS = range(20)
+SEEDS = range(30, 50)
 CASES = {
     "CartPole": ("CartPole-v1", {"iterations": 100}),
     "CartPole, 64 envs": ("CartPole-v1", {"iterations": 100, "envs": 64}),
