@@ -21,15 +21,34 @@ TIER = "standard"
 
 
 def plan(task, names, seeds, algos, iterations):
-    tier = reproducing.plan(TIER)
+    tier = {
+        name: own
+        for name, runs in reproducing.plan(TIER).items()
+        if (own := [it for it in runs if it.env == task])
+    }
+    check(f"experiment on {task}", names, tier)
+    chosen = {name: tier[name] for name in names or tier}
+    check("algorithm in these", algos, {it.algo for runs in chosen.values() for it in runs})
     return {
         name: [
             it.model_copy(update={"iterations": iterations or it.iterations})
-            for it in tier[name]
-            if it.env == task and it.seed < seeds and it.algo in (algos or [it.algo])
+            for it in runs
+            if it.seed < seeds and it.algo in (algos or [it.algo])
         ]
-        for name in names or tier
+        for name, runs in chosen.items()
     }
+
+
+def check(kind, asked, known):
+    for it in asked:
+        if it not in known:
+            raise SystemExit(f"{it} is no {kind}. Choose from {', '.join(sorted(known))}.")
+
+
+def positive(text):
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
 def every_seed(records):
@@ -61,10 +80,11 @@ def make(task, **chosen):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("task")
+    tasks = sorted({it.env for runs in reproducing.plan(TIER).values() for it in runs})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=tasks)
     parser.add_argument("names", nargs="*", metavar="experiment")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--algos", nargs="+", help="only these")
-    parser.add_argument("--iterations", type=int, help="in place of the tier's")
+    parser.add_argument("--seeds", type=positive, default=3, help="3, or at most the tier's")
+    parser.add_argument("--algos", nargs="+", default=[], help="only these; FedNPG is fednpg-cg")
+    parser.add_argument("--iterations", type=positive, help="in place of the tier's")
     make(**vars(parser.parse_args()))
