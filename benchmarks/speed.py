@@ -35,7 +35,10 @@ def measure(env):
     setups = [(processes, threads) for processes in (False, True) for threads in {1, cores()}]
     processes, threads = max(setups, key=lambda setup: peer_pace(env, *setup, 1))
     rounds = [
-        (peer_pace(env, processes, threads, 3), pace(trained(env, iterations=ITERATIONS)))
+        (
+            peer_pace(env, processes, threads, 3),
+            pace(trained(env, steps=STEPS, iterations=ITERATIONS)),
+        )
         for _ in range(ROUNDS)
     ]
     theirs, ours = zip(*rounds, strict=True)

@@ -121,5 +121,6 @@ if __name__ == "__main__":
             measure(critic, algo, agents, EPISODES // agents)
         for part in (8, 64) if critic == "own" else ():
             measure(critic, "fednpg", 1, EPISODES // part)
-    write_table("speedup-slopes", list(slopes(splits())))
-    draw(splits())
+    lines = splits()
+    write_table("speedup-slopes", list(slopes(lines)))
+    draw(lines)
