@@ -49,3 +49,37 @@ class Drift(FuncEnv):
 
     def terminal(self, state, rng, params=None):
         return jnp.asarray(False)
+
+
+class Pair:
+    """A world of two players, each of which has a cart of its own."""
+
+    possible_agents = ("left", "right")
+
+    def __init__(self):
+        self.carts = {name: gym.make("CartPole-v1") for name in self.possible_agents}
+
+    def observation_space(self, name):
+        return self.carts[name].observation_space
+
+    def action_space(self, name):
+        return self.carts[name].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        seeds = np.random.default_rng(seed).integers(2**31, size=2).tolist()
+        starts = {name: self.carts[name].reset(seed=seeds.pop()) for name in self.agents}
+        return tuple({name: start[part] for name, start in starts.items()} for part in range(2))
+
+    def step(self, actions):
+        steps = {name: self.carts[name].step(action) for name, action in actions.items()}
+        self.agents = [name for name, step in steps.items() if not any(step[2:4])]
+        return tuple({name: step[part] for name, step in steps.items()} for part in range(5))
+
+    def close(self):
+        pass
+
+
+def braking(observation):
+    """A controller of Pendulum-v1."""
+    return np.clip([-0.5 * observation[2]], -2, 2)
