@@ -29,6 +29,12 @@ class System(NamedTuple):
     noise: float
     steps: int
 
+    def optimal_gain(self):
+        """K of the best stationary controller, u = −Kx, by the Riccati equation."""
+        price = self.effort * np.eye(self.b.shape[1])
+        value = solve_discrete_are(self.a, self.b, np.eye(len(self.a)), price)
+        return np.linalg.solve(price + self.b.T @ value @ self.b, self.b.T @ value @ self.a)
+
 
 def masses(springs, seconds):
     """The state is the positions and the velocities, and the action a force on each mass."""
@@ -88,10 +94,7 @@ def cost(system, controller, episodes=1000):
 
 def excess(system, policy):
     """In percent, over the optimal stationary controller."""
-    a, b, effort, *_ = system
-    price = effort * np.eye(b.shape[1])
-    value = solve_discrete_are(a, b, np.eye(len(a)), price)
-    gain = np.linalg.solve(price + b.T @ value @ b, b.T @ value @ a)
+    gain = system.optimal_gain()
     ours = cost(system, lambda it: policy.predict(it, deterministic=True)[0])
     return 100 * (ours / cost(system, lambda it: -it @ gain.T) - 1)
 

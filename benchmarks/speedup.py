@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.experimental.functional import FuncEnv
-from joining import Federation
+from one_process import Federation
 from regulator import SYSTEMS, Regulator, excess
 from studies import FIGURES
 from tables import listed, merge_table, read_table, write_table

@@ -12,21 +12,21 @@ def read_table(name):
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
 
 
-def write_table(name, rows):
-    """Replace a table, and print it."""
+def write_table(name, rows, quiet=False):
+    """Replace a table, and print it unless it is to be `quiet`."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     FOLDER.mkdir(exist_ok=True)
     with (FOLDER / f"{name}.csv").open("w", newline="") as file:
-        for target in (file, sys.stdout):
+        for target in [file] if quiet else [file, sys.stdout]:
             writer = csv.DictWriter(target, columns, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
 
 
-def merge_table(name, rows, key):
+def merge_table(name, rows, key, quiet=False):
     """Replace only the rows with these values in the `key` columns."""
     merged = {tuple(str(row[it]) for it in key): row for row in (*read_table(name), *rows)}
-    write_table(name, list(merged.values()))
+    write_table(name, list(merged.values()), quiet)
 
 
 def listed(values):

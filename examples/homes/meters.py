@@ -14,6 +14,9 @@ WEEK = 168  # week w has the hours 168w + 1 to 168w + 168, and begins with an em
 HELD_OUT = tuple(range(3, 52, 4))
 TRAINING = tuple(it for it in range(52) if it not in HELD_OUT)
 CAPACITY, POWER = 6.4, 5.0  # of every battery, in kWh and kW
+# CityLearn's curves: the round trip's efficiency by the power, and the most power by the charge.
+EFFICIENCY = np.array([[0, 0.3, 0.7, 0.8, 1], [0.83, 0.83, 0.9, 0.9, 0.85]])
+MOST_POWER = np.array([[0, 0.8, 1], [1, 1, 0.2]])
 FEATURES = (
     "charge",  # as a share of the capacity
     "sine",

@@ -7,11 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.experimental.functional import FuncEnv
 from gymnasium.spaces import Box
-from meters import CAPACITY, FEATURES, POWER, TRAINING, WEEK, Year
-
-# CityLearn's curves: the round trip's efficiency by the power, and the most power by the charge.
-EFFICIENCY = np.array([[0, 0.3, 0.7, 0.8, 1], [0.83, 0.83, 0.9, 0.9, 0.85]])
-MOST_POWER = np.array([[0, 0.8, 1], [1, 1, 0.2]])
+from meters import CAPACITY, EFFICIENCY, FEATURES, MOST_POWER, POWER, TRAINING, WEEK, Year
 
 
 class State(NamedTuple):
