@@ -55,5 +55,4 @@ class Federation(federation.Federation):
             np.concatenate([getattr(problem, name) for problem in problems])
             for name in ("inputs", "choices", "advantages")
         ]
-        bounds = self.spec.spaces.action_map.draw_bounds
-        return surrogate(self.spec.network, problems[0].parameters, *samples, bounds=bounds)
+        return surrogate(self.spec.network, problems[0].parameters, *samples)

@@ -23,16 +23,13 @@ def lockstep(learning: Learning) -> str | None:
         return "--epsilon sizes its noise for a fixed number of episodes from each site"
     if learning.robust:
         return "--robust would let a fast liar outweigh slow honest sites"
-    if learning.personal:
-        return "--personal needs a site's next batches to undo a step that was only noise"
     return "--episodes asks each site for whole episodes" if learning.episodes else None
 
 
 CLASHES = (
     Clash(
         lambda it: it.own_pace and lockstep(it),
-        "--epsilon, --robust, --episodes and --personal need each site's whole batch, and so keep "
-        "lockstep",
+        "--epsilon, --robust and --episodes need each site's whole batch, and so keep lockstep",
         "to leave --own-pace out",
     ),
     Clash(
@@ -49,11 +46,6 @@ CLASHES = (
         lambda it: it.robust and it.agents not in ROBUST_AGENTS,
         "--robust needs an honest majority, and compares every two agents",
         "3 to 1,000 agents",
-    ),
-    Clash(
-        lambda it: it.personal and it.algo == "fedppo",
-        "--personal sizes its step by the common one, and fedppo's fades where agents disagree",
-        "--algo fednpg-admm",
     ),
     Clash(
         lambda it: it.epsilon and it.personal,

@@ -125,16 +125,18 @@ class Learning(Options):
     """The initial log standard deviation, with actions scaled to [-1, 1]. Unset: -0.5 to -1."""
     std_rate: float = Field(0.7, ge=0, le=1)
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
-    clipped_gradient: bool = True
-    """Count all draws beyond an action's bound as one action, for a gradient with less noise."""
+    action_penalty: float = Field(0.1, ge=0, le=100)
+    """What a draw's advantage loses for each standard deviation that it lies beyond its bound."""
+    entropy: float = Field(0.2, ge=0, le=100)
+    """The weight of the entropy bonus of discrete actions, beside the standardised advantages."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
     standardise: bool = True
     """Standardise the federation's advantages, so that any scale or unit of reward works."""
     gamma: float | None = Field(None, ge=0, le=1)
-    """γ, the discount. Unset: 1 − 2 / the longest time limit, from 0.97 to 0.995, or else 0.99."""
+    """γ, the discount. Unset: 1 − 2 / the longest time limit, from 0.99 to 0.995."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """λ of GAE. Unset: 0.97, or 0.95 with four or more continuous actions."""
+    """λ of GAE. Unset: 0.95."""
     thinning: int | None = Field(None, ge=1, le=MAX_STEPS)
     """Take one sample in so many for the Fisher matrix and the KL. Unset: about 1,024 in all."""
     bits: int | None = None
@@ -265,8 +267,8 @@ class Settings(Learning):
     """η, a factor on the length of each step."""
     true_curvature: bool = True
     """Scale each step by its measured KL, so that it meets the radius."""
-    polyak: float = Field(5, ge=0)
-    """A step promises at most so many times the rewards' gap to the best so far. 0 is no limit."""
+    hold_solved: bool = True
+    """Take no step while every reward is the highest seen so far, and no episode terminates."""
     line_search: bool = True
     """Shorten a step until it gains and its KL is within the radius."""
     init_policy: str | None = None

@@ -6,12 +6,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fednpg.algorithms.admm import ADMM, LocalSolution
+from fednpg.algorithms.admm import ADMM, POOR, LocalSolution
 from fednpg.algorithms.base import Pooled, Sent
 from fednpg.config import Learning
 from fednpg.learning.conjugate_gradients import solve
 
 N, D, RHO = 8, 6, 1.0
+
+
+class Problem:
+    share = 1.0
+
+    def __init__(self, fisher, gradient):
+        self.fisher, self.gradient = fisher.dot, gradient
+        self.solve = partial(solve, self.fisher)
+
+    def blurred(self):
+        return self
 
 
 class Quadratic:
@@ -24,23 +35,20 @@ class Quadratic:
         self.admm = ADMM(learning, SimpleNamespace(share=1.0, size=D))
         self.shared = SimpleNamespace(share=1.0, carried=self.admm.carried)
         self.states, self.balance = [self.admm.agent_state] * N, self.admm.server_state
+        self.exchanges = 0
 
     def iterate(self, drawn):
         admm, shared, sent = self.admm, self.shared, {}
         weights = [self.samples[agent] for agent in drawn]
-        problems = {
-            agent: SimpleNamespace(
-                share=1.0,
-                gradient=self.gradients[agent],
-                solve=partial(solve, self.fishers[agent].dot),
-            )
-            for agent in drawn
-        }
+        problems = {agent: Problem(self.fishers[agent], self.gradients[agent]) for agent in drawn}
 
         def mean(vectors):
             return np.dot(weights, vectors) / sum(weights)
 
-        def ask(question):
+        def ask(question, fisher=False):
+            self.exchanges += 1
+            if fisher:
+                return Pooled(mean([it.fisher(question) for it in problems.values()]), sum(weights))
             for agent, problem in problems.items():
                 answer = admm.answer(self.states[agent], shared, problem, question)
                 sent[agent] = Sent(sent[agent].term, answer)
@@ -122,3 +130,24 @@ def test_after_an_agent_leaves_for_good_it_converges_to_the_answer_of_the_rest()
         direction = quadratic.iterate(range(1, N))
         assert quadratic.dual_sum() < 1e-4
     np.testing.assert_allclose(direction, quadratic.answer(slice(1, None)), atol=1e-5)
+
+
+def test_a_poor_direction_gives_way_to_the_pooled_one_and_no_dual_moves():
+    quadratic = Quadratic(mean_gradient=True)
+    quadratic.iterate(range(N))
+    # Each agent now sees curvature along one coordinate alone, so every y_i overshoots in the rest.
+    quadratic.fishers = np.array([np.diag(1000 * np.eye(D)[agent % D]) for agent in range(N)])
+    duals = np.array(quadratic.states)
+    quadratic.balance = quadratic.admm.measured(quadratic.balance, 2 * POOR)
+    for _ in range(2):  # the second is checked without a new measure
+        np.testing.assert_allclose(quadratic.iterate(range(N)), quadratic.answer(), rtol=1e-5)
+        quadratic.balance = quadratic.admm.measured(quadratic.balance, 1.0)
+    np.testing.assert_array_equal(quadratic.states, duals)
+
+
+def test_a_sound_direction_costs_one_more_exchange_only_after_a_poor_measure():
+    quadratic, twin = Quadratic(mean_gradient=True), Quadratic(mean_gradient=True)
+    quadratic.balance = quadratic.admm.measured(quadratic.balance, 2 * POOR)
+    for _ in range(3):
+        np.testing.assert_array_equal(quadratic.iterate(range(N)), twin.iterate(range(N)))
+    assert (quadratic.exchanges, twin.exchanges) == (4, 3)

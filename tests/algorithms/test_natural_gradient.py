@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from federations import Federation
 
-from fednpg.algorithms.admm import EXCESS
+from fednpg.algorithms.admm import POOR
 
 PLAIN = {"line_search": False, "true_curvature": False, "std_rate": 1}
 
@@ -73,18 +73,18 @@ def test_the_dense_method_sends_its_matrix():
     assert federation.iterate(1)[0].traffic.up / 2 > 4 * (size * (size + 1) / 2 + size)
 
 
-def test_admms_damping_rises_while_the_local_solves_overshoot():
+@pytest.mark.parametrize("secure", [False, True])
+def test_admm_turns_to_pooled_products_while_the_local_solves_overshoot(monkeypatch, secure):
     """Each agent's two samples miss most of the others' curvature."""
 
-    def overshoot(damping_boost):
+    def overshoot(bar):
+        monkeypatch.setattr("fednpg.algorithms.admm.POOR", bar)
         settings = {"agents": 8, "steps": 2, "rho": 1e-3, "damping": 1e-3, "log_std": -2}
-        federation = Federation(hidden=(32,), damping_boost=damping_boost, polyak=0, **settings)
+        federation = Federation(hidden=(32,), secure=secure, **settings)
         algorithm, excesses = federation.spec.algorithm, []
         measured = algorithm.measured
         algorithm.measured = lambda state, it: excesses.append(it) or measured(state, it)
-        federation.iterate(40)
-        return np.median(excesses[-15:]), federation.server.shared.carried.boost
+        federation.iterate(15)
+        return np.median(excesses[-10:])
 
-    (fixed, unmoved), (adapted, boost) = overshoot(1), overshoot(1e5)
-    assert unmoved == 1 < 10 < boost
-    assert adapted < 2 * EXCESS < fixed / 2
+    assert overshoot(POOR) < POOR < overshoot(np.inf) / 2

@@ -140,7 +140,7 @@ def test_the_compiled_actor_is_the_network(network):
 
 
 @pytest.mark.parametrize(
-    ("limit", "gamma"), [(None, 0.99), (10, 0.97), (100, 0.98), (10**6, 0.995)]
+    ("limit", "gamma"), [(None, 0.99), (10, 0.99), (250, 0.992), (10**6, 0.995)]
 )
 def test_an_unset_discount_follows_the_time_limit(train, limit, gamma):
     def make():
@@ -156,7 +156,7 @@ def test_a_federation_has_one_discount_and_trace_and_saves_them(train):
 
     by_id = train(env_args={"max_episode_steps": 50})
     assert outcome(train(limited(50)).path) == outcome(by_id.path)
-    mixed = train([limited(50), limited(100)])
-    assert (by_id.settings.gamma, mixed.settings.gamma) == (0.97, 0.98)
-    assert outcome(mixed.path) == outcome(train([limited(50), limited(100)], gamma=0.98).path)
-    assert "gamma = 0.98\ngae_lambda = 0.97\n" in (mixed.path / "config.toml").read_text()
+    mixed = train([limited(50), limited(250)])
+    assert (by_id.settings.gamma, mixed.settings.gamma) == (0.99, 0.992)
+    assert outcome(mixed.path) == outcome(train([limited(50), limited(250)], gamma=0.992).path)
+    assert "gamma = 0.992\ngae_lambda = 0.95\n" in (mixed.path / "config.toml").read_text()

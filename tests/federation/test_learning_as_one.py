@@ -1,10 +1,12 @@
 """A split of the samples among agents changes nothing, and agents that differ still learn."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from federations import Federation
-from toys import Target, error_on_target
+from toys import CALM, Aimed, Target, error_on_target
 
 from fednpg.collectors.base import Batch, Behaviour, Collector
 from fednpg.collectors.gymnasium_env import GymnasiumCollector
@@ -104,7 +106,7 @@ class Half(Target):
 
 @pytest.mark.parametrize(
     ("critic", "other"),
-    [("shared", {"scale": 1000}), ("own", {"scale": 1000}), ("shared", {"scale": 10})],
+    [("shared", {"scale": 1000}), ("own", {"scale": 1000}), ("shared", {"scale": 100})],
 )
 @pytest.mark.slow
 def test_agents_with_rewards_in_different_units_all_count(critic, other):
@@ -127,17 +129,34 @@ def test_an_agent_whose_values_are_all_higher_does_not_drown_the_rest():
     assert error_on_target(federation.server.policy()) < 0.06
 
 
-def test_a_unit_that_an_agents_first_batches_gave_it_by_chance_is_taken_back():
-    lucky = Target(scale=3)
-    federation = Federation([Target] * 7 + [lambda: lucky], agents=8)
+def test_an_agent_says_that_it_takes_another_unit_and_takes_it_back_once_it_is_alike(caplog):
+    odd = Target(scale=1000)
+    federation = Federation([Target] * 7 + [lambda: odd], agents=8)
+    federation.iterate(3)
+    assert [agent.state.unit.size for agent in federation.agents] == pytest.approx(
+        [1] * 7 + [1000], rel=0.6
+    )
+    assert {it.split(":")[0] for it in caplog.messages if "another unit" in it} == {"agent 7"}
+    odd.scale = 1
     federation.iterate(2)
-    assert federation.agents[7].state.calibration.unit > 2
-    lucky.scale = 1
-    federation.iterate(4)
-    assert {agent.state.calibration.unit for agent in federation.agents} == {1}
+    assert {agent.state.unit.size for agent in federation.agents} == {1}
+    assert caplog.messages[-1] == "agent 7: its rewards now count as they are paid"
+
+
+def test_a_site_with_more_at_stake_counts_for_more():
+    """The objective is the mean return, which an action of (3 · 0.5 − 0.5) / 4 makes highest."""
+
+    def staked(aim, stake):
+        return gym.wrappers.TransformReward(Aimed(aim), lambda reward: stake * reward)
+
+    envs = [partial(staked, 0.5, 3), partial(staked, -0.5, 1)]
+    federation = Federation(envs, steps=512, hidden=(), **CALM)
+    federation.iterate(40)
+    action, _ = federation.server.policy().predict(np.array([0.0, 7.0]))
+    assert action[0] == pytest.approx(0.25, abs=0.06)
 
 
 def test_agents_that_are_alike_keep_no_unit_or_offset_of_their_own():
     federation = Federation(agents=8)
     federation.iterate(30)
-    assert {agent.state.calibration[:2] for agent in federation.agents} == {(0, 0)}
+    assert {(it.state.unit.size, it.state.offset.value) for it in federation.agents} == {(1, 0)}

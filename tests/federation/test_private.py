@@ -231,7 +231,7 @@ def test_an_audit_passes_and_fails_with_half_the_noise(
 
 
 def test_an_episodes_gradient_is_the_surrogates():
-    federation = Federation(Mixed, squash=True, critic="own", std_rate=1, clipped_gradient=False)
+    federation = Federation(Mixed, squash=True, critic="own", std_rate=1)
     federation.iterate(3)
     agent, network = federation.agents[0], federation.spec.network
     problem, batch = agent.problem, agent.batch

@@ -189,11 +189,11 @@ def test_lies_leave_the_variance_of_features_in_raw_units_and_the_logged_means()
 
 
 def false_census(reply, others, random):
-    """It asks for every comparison, and is for ever a newcomer with huge rewards and features."""
+    """It asks for every comparison, and has huge rewards and features."""
     if isinstance(asked := reply.asked, Census):
-        return reply._replace(asked=Census(1, 1, 1, asked.holding))
+        return reply._replace(asked=Census(1, 1, 1, 1, asked.holding))
     if isinstance(asked, Units):
-        return reply._replace(asked=Units(1, np.array([1, 60.0]), asked.magnitudes + 1e6))
+        return reply._replace(asked=Units(np.array([1, 60.0]), asked.magnitudes + 1e6))
     return reply
 
 
@@ -204,15 +204,15 @@ def test_a_false_census_sets_no_unit_and_costs_no_agent_its_place(rewarded):
     with liars.told(false_census, (5, 6)):
         outcomes = federation.iterate(11)  # the normaliser is not due to move in the last
     assert not any(it.left_out for it in outcomes)
-    assert [it.state.calibration.unit for it in federation.agents[:5]] == [1] * 5
+    assert [it.state.unit.size for it in federation.agents[:5]] == [1] * 5
     assert federation.server.shared.normaliser.scale[0] == SPREAD
 
 
 def test_a_false_census_does_not_keep_an_agent_from_converting_its_unit():
-    federation = Federation([Target] * 6 + [partial(Target, scale=8)], agents=7, **WIDE)
+    federation = Federation([Target] * 6 + [partial(Target, scale=80)], agents=7, **WIDE)
     with liars.told(false_census, (0, 1)):
         federation.iterate(4)
-    assert federation.agents[6].state.calibration.unit == pytest.approx(8, rel=0.4)
+    assert federation.agents[6].state.unit.size == pytest.approx(80, rel=0.4)
 
 
 def test_a_false_weight_changes_no_step():

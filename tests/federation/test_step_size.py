@@ -1,10 +1,10 @@
-"""The size of a step: the ladder that finds it, and Polyak's rule."""
+"""The size of a step: the ladder that finds it, and the hold of a solved task."""
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from federations import Federation
-from toys import Target
+from toys import CALM, Target, error_on_target
 
 import fednpg
 from fednpg.config import Settings
@@ -14,7 +14,7 @@ from fednpg.presets import resolve
 DELTA = 0.05
 
 
-def chosen(kl, gain=lambda size: size, headroom=np.inf, **settings):
+def chosen(kl, gain=lambda size: size, **settings):
     """The step, and how many exchanges it took."""
     asked = []
 
@@ -22,7 +22,7 @@ def chosen(kl, gain=lambda size: size, headroom=np.inf, **settings):
         asked.append(sizes := size * multiples(bool(aim)))
         return Effects.of(gain(sizes), kl(sizes))
 
-    return choose(Settings(delta=DELTA, **settings), 1, 1.0, probe, headroom), len(asked)
+    return choose(Settings(delta=DELTA, **settings), 1, 1.0, probe), len(asked)
 
 
 @pytest.mark.parametrize("curvature", [0.2, 1.0, 3.0, 30.0])
@@ -46,12 +46,6 @@ def test_a_kl_beyond_the_ladder_or_far_from_quadratic_is_measured_again(kl):
 def test_the_line_search_shortens_a_step_until_it_gains():
     step, exchanges = chosen(lambda it: it**2 / 2, lambda it: it * (0.2 - it))
     assert (0.16 < step.size < 0.2, step.gain > 0, exchanges) == (True, True, 1)
-
-
-def test_a_step_promises_no_more_than_its_multiple_of_what_is_left():
-    step, _ = chosen(lambda it: it**2 / 2, headroom=0.01, polyak=2)
-    assert step.gain == pytest.approx(0.02 * MARGIN**0.5)
-    assert chosen(lambda it: it**2 / 2, headroom=0.0, polyak=0)[0].kl > 0.9 * DELTA
 
 
 class Paying(Target):
@@ -93,22 +87,30 @@ def test_a_wild_guess_at_the_curvature_still_meets_the_radius():
     )
 
 
-class Wobbly(Target):
-    """It pays 1 and a little noise. Its first episode ends at once, if it is `mortal`."""
+def test_a_reward_that_has_never_varied_is_not_taken_for_the_best():
+    outcomes = Federation(lambda: Paying(0.01, 0.01)).iterate(4)
+    assert any(it.step.size for it in outcomes)
+    assert not any("the highest" in (it.step.skipped or "") for it in outcomes)
 
-    def __init__(self, mortal):
+
+class TrippedOnce(Target):
+    """It pays a revenue of 100 beside the cost of its error, and its first step terminates."""
+
+    def __init__(self):
         super().__init__(length=10**6)
-        self.mortal = mortal
+        self.tripped = False
 
     def step(self, action):
-        (observation, *_, info), fell, self.mortal = super().step(action), self.mortal, False
-        return observation, 1 + 0.01 * self.np_random.random(), fell, False, info
+        observation, reward, *_, info = super().step(action)
+        terminated = not self.tripped
+        self.tripped = True
+        return observation, 100 + reward, terminated, False, info
 
 
-@pytest.mark.parametrize("mortal", [True, False])
-def test_near_the_best_reward_is_enough_only_where_an_episode_can_end(mortal):
-    outcomes = Federation(lambda: Wobbly(mortal)).iterate(5)[1:]
-    assert any(it.step.size for it in outcomes) != mortal
+def test_learning_goes_on_after_a_trip_under_a_large_revenue():
+    federation = Federation(TrippedOnce, steps=256, **CALM)
+    assert not any("the highest" in (it.step.skipped or "") for it in federation.iterate(30))
+    assert error_on_target(federation.server.policy()) < 0.08
 
 
 @pytest.mark.parametrize("critic", ["shared", "own"])
@@ -128,4 +130,4 @@ def test_a_solved_task_stays_solved(tmp_path):
 
 
 def test_the_papers_step_has_no_such_rule():
-    assert resolve({"env": "Hopper-v4"}, preset="paper").polyak == 0
+    assert resolve({"env": "Hopper-v4"}, preset="paper").hold_solved is False

@@ -12,6 +12,7 @@ from federations import Federation
 from toys import CALM, Aimed
 
 import fednpg
+from fednpg.algorithms.catalogue import ALGORITHMS
 from fednpg.learning import personal
 
 AIMS = (-0.4, 0.4)
@@ -27,33 +28,73 @@ def federation(aims, **settings):
     return Federation([partial(Aimed, it) for it in aims], agents=len(aims), **CALM | settings)
 
 
-def test_the_direction_is_the_natural_gradient_of_what_the_common_step_leaves():
-    one = federation(AIMS, steps=4096, hidden=(), personal=True)
+def test_a_code_takes_the_natural_gradient_of_what_the_common_step_leaves_in_its_own_weights():
+    one = federation(AIMS, steps=1024, hidden=(3,), personal=True, thinning=1)
     one.iterate(3)
-    problem = one.agents[0].problem
-    fisher, gradient = (
-        problem.fisher_matrix().astype(float),
-        problem.gradient_at(problem.parameters, problem.advantages - problem.advantages.mean()),
+    problem, network = one.agents[0].problem, one.spec.network
+    fisher = problem.fisher_matrix().astype(float)
+    gradient = problem.gradient_at(
+        problem.parameters, problem.advantages - problem.advantages.mean()
     )
     common = np.random.default_rng(0).normal(0, 0.1, len(gradient))
     common *= np.sign(common @ gradient)
     left = gradient - fisher @ common * (gradient @ common) / (common @ fisher @ common)
-    expected = np.linalg.solve(fisher + personal.DAMPING * np.eye(len(left)), left)
+    dampings = np.full(network.size, personal.DAMPING)
+    first, last = network.unflatten(dampings).weights
+    first.weights[:] = np.inf
+    last.weights[:] = personal.LAST_LAYER_DAMPING
+    own = np.isfinite(dampings)
+    expected = np.zeros(network.size)
+    expected[own] = np.linalg.solve(fisher[own][:, own] + np.diag(dampings[own]), left[own])
 
-    part = personal.PersonalPart(*np.zeros((2, len(left))))
-    part, first = part.directed(problem, common, 0)
-    assert not first.any()  # evidence takes two batches
-    _, second = part.directed(problem, common, 1)
-    new = personal.PersonalPart(*np.zeros((2, len(left))))
-    slow, late = (new.directed(problem, common, missed)[1] for missed in (5, 500))
-    assert not slow.any()
-    assert late == pytest.approx(second)  # a newcomer needs none
-    assert second == pytest.approx(expected / np.sqrt(left @ expected), abs=0.03)
+    code, direction = personal.Code.zero(network.size).directed(problem, common, 0.01)
+    assert not direction.any()  # evidence takes two batches
+    _, direction = code.directed(problem, common, 0.01)
+    assert direction == pytest.approx(expected, abs=1e-3 * np.abs(expected).max())
+    _, bounded = code.directed(problem, common, 1e6)
+    assert 1e12 * bounded @ fisher @ bounded / 2 <= personal.LARGEST_KL
+
+
+def test_a_code_moves_by_the_size_of_the_common_step_whose_kl_is_that_of_both():
+    one = federation(AIMS, steps=256, personal=True, thinning=1)
+    one.iterate(4)
+    before = [agent.code.policy for agent in one.agents]
+    (outcome,) = one.iterate(1)
+    moves = [agent.code.policy - code for agent, code in zip(one.agents, before, strict=True)]
+    kls = [
+        agent.problem.measure(one.parameters + move)[1]
+        for agent, move in zip(one.agents, moves, strict=True)
+    ]
+    assert all(move.any() for move in moves)
+    assert np.mean(kls) == pytest.approx(outcome.step.kl, rel=0.05)
+
+
+class Signed(Aimed):
+    """It pays its feature, times a sign. Two opposite ones have a mean value of zero."""
+
+    def __init__(self, sign):
+        super().__init__()
+        self.sign = sign
+
+    def step(self, action):
+        reward = self.sign * self.x
+        observation, _, *rest = super().step(action)
+        return observation, reward, *rest
+
+
+def test_the_critics_code_learns_values_that_the_shared_critic_cannot_tell_apart():
+    def error(**settings):
+        one = Federation([partial(Signed, 1), partial(Signed, -1)], steps=256, gamma=0, **settings)
+        one.iterate(8)
+        agent, shared = one.agents[0], one.server.shared
+        return agent.estimate(shared, agent.batch, agent.targets(shared, agent.batch)).advantages
+
+    assert error(personal=True).std() < 0.2 * error().std()
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"algo": it} for it in ("fednpg-admm", "fednpg-lean", "fednpg", "fednpg-cg")]
+    [{"algo": it} for it in (*ALGORITHMS, "momentum:Momentum")]
     + [{"secure": True}, {"critic": "own"}],
     ids=str,
 )
@@ -64,27 +105,22 @@ def test_each_agent_finds_its_own_aim(train, settings):
     assert found == pytest.approx(AIMS, abs=0.2)  # one policy would be 0.4 from each
 
 
-def test_the_evidence_for_a_personal_step_is_slight_where_no_agent_has_anything_of_its_own():
-    def share(aims):
+def test_the_evidence_for_a_step_of_the_code_is_slight_where_agents_are_alike():
+    def agreement(aims):
         one = federation(aims, personal=True, steps=256, hidden=())
         one.iterate(8)
-        return np.mean([it.state.personal.agreement / it.state.personal.most for it in one.agents])
+        return np.mean([it.code.agreement / it.code.batches for it in one.agents])
 
-    assert share((0, 0, 0)) < 0.15 < 0.4 < share((-0.8, 0.8))
-
-
-def test_fedppo_is_refused(train):
-    with pytest.raises(fednpg.InputError, match="--personal sizes its step"):
-        train(algo="fedppo", personal=True)
+    assert agreement((0, 0, 0)) < personal.FULL_AGREEMENT < agreement((-0.8, 0.8))
 
 
-def test_it_sends_no_more_bytes():
+def test_all_that_it_adds_to_the_traffic_is_the_size_of_each_step():
     def sizes(**settings):
-        one = federation(AIMS, critic="own", line_search=False, true_curvature=False, **settings)
-        one.iterate(4)
-        return [[len(it) for side in both for it in side.values()] for both in one.traffic]
+        one = federation(AIMS, algo="fednpg", line_search=False, true_curvature=False, **settings)
+        (outcome,) = one.iterate(1)
+        return outcome.traffic.up + outcome.traffic.down
 
-    assert sizes(personal=True) == sizes()
+    assert 0 < sizes(personal=True, critic="own") - sizes(critic="own") < 2 * 50
 
 
 @pytest.mark.parametrize("algo", ["fednpg-admm", "fednpg-lean"])

@@ -56,7 +56,7 @@ DAMAGE = {
     "checksum": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
     "is damaged": lambda data: data.replace(b"tanh", b"relu"),
     "damaged: its checksum": lambda data: data.replace(b'"F32"', b'"I32"'),
-    "version 7, newer": lambda data: data.replace(b'version\\": 3', b'version\\": 7'),
+    "version 7, newer": lambda data: data.replace(b'version\\": 4', b'version\\": 7'),
 }
 
 

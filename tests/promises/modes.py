@@ -55,6 +55,10 @@ AXES = {
         "one_policy": {},
         "personal": {"personal": True},
     },
+    "discount": {
+        "default_gamma": {},
+        "short_horizon": {"gamma": 0.5},
+    },
 }
 # Modes of one axis exclude each other, but for these, of which a user can ask for several.
 COMBINABLE = ("secure", "private", "robust")
@@ -76,13 +80,12 @@ REFUSED = {
     ("private", "own_pace"): "lockstep",
     ("robust", "own_pace"): "lockstep",
     ("private", "personal"): "--personal",
-    ("own_pace", "personal"): "lockstep",
     ("private", "world"): "--epsilon",
     ("world", "demos"): "controller",
     ("world", "own_pace"): "one clock",
 }
 COMMON = {"env": tasks.single, "agents": 5, "steps": 64}
-COMMON |= {"gamma": 0.5, "delta": 0.05, "delta_halflife": 4}  # so that a run's last steps are short
+COMMON |= {"delta": 0.05, "delta_halflife": 4}  # so that a run's last steps are short
 
 MODES = {name: mode for axis in AXES.values() for name, mode in axis.items()}
 PAIRS = [

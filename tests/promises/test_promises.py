@@ -18,6 +18,8 @@ import fednpg
 # The stake is too small to show in a return, and yet the policy moves.
 PAID, RETURN = {"pay": 1.5, "limit": 7, "stake": 1e-4}, 1.5 * 7
 
+LEARNED = 0.14  # an error that only a policy which follows all three dials can have
+
 
 class Row:
     """The public calls, with the settings of some modes."""
@@ -30,10 +32,6 @@ class Row:
             mode.pop("patch", lambda _: None)(monkeypatch)
             self.settings |= mode
         self.env, self.private = self.settings.pop("env"), "private" in modes
-        # An error that only a policy which follows all three dials can have.
-        self.learned = 0.16 if "personal" in modes else 0.14
-        if {"personal", "cnn", "own_critic"} <= self.modes:
-            self.settings["steps"] = 256  # as docs/promises.md says
         self.network = {"network": self.settings["network"]} if "own_network" in modes else {}
 
     def train(self, task=None, odd=None, env=None, **settings):
@@ -144,7 +142,7 @@ def test_the_manual_has_the_same_modes_and_refusals():
 def test_raw_units_of_features_and_one_agents_unit_of_reward_change_nothing(row):
     raw = {"units": (100, 1e-5, 1), "offsets": (101_325, 0, 300)}
     run = row.train(raw, odd={0: {"stake": 1e6, "deaf": True}}, **updates())
-    assert row.error(run, **raw) < row.learned
+    assert row.error(run, **raw) < LEARNED
 
 
 def test_an_agent_with_absurd_readings_is_named_and_the_others_learn(row, caplog):
@@ -170,7 +168,7 @@ def test_glitches_in_a_reward_cost_little_beside_an_agent_with_another_unit(row,
     harness.on_batches(monkeypatch, glitch)
     run = row.train(odd={0: {"stake": 1e3, "deaf": True}}, **updates())
     assert len(glitched) == 2
-    assert row.error(run) < row.learned
+    assert row.error(run) < LEARNED
 
 
 def test_glitches_in_readings_a_late_feature_and_a_lost_reply_cost_little(row, monkeypatch, caplog):
@@ -180,7 +178,7 @@ def test_glitches_in_readings_a_late_feature_and_a_lost_reply_cost_little(row, m
     run = row.resume(early, row.envs(glitches=0.005), **updates(16))
     assert [agent for it in run.metrics for agent, _ in it.left_out] == [3]
     assert any(3 in it.agents for it in run.metrics[-5:])
-    assert row.error(run) < row.learned
+    assert row.error(run) < LEARNED
     assert named(caplog) == (set() if row.private else {1})
 
 
@@ -195,7 +193,7 @@ def test_a_late_feature_gets_its_true_scale_at_once(row):
 @rows_with("single")
 @pytest.mark.parametrize("at", [30, 300])
 def test_a_feature_that_is_always_zero_may_read_the_largest_integer_once(row, at):
-    assert row.error(row.train(env=row.envs(spike=at), **updates())) < row.learned
+    assert row.error(row.train(env=row.envs(spike=at), **updates())) < LEARNED
 
 
 # What is logged is true, and a run can go on.
@@ -228,7 +226,7 @@ def test_a_resume_goes_on_from_where_the_run_stopped_and_logs_the_true_return(ro
 @pytest.mark.slow
 def test_a_run_of_the_default_length_stays_sound(row):
     run = row.train(iterations=250)
-    assert row.error(run) < row.learned
+    assert row.error(run) < LEARNED
     # An episode has at most eight steps, and no action is further than 2 from the best.
     assert all(-32 < it.return_mean < 5 for it in run.metrics if it.return_mean is not None)
     assert all(np.isfinite([it.kl, it.gain, it.step_size]).all() for it in run.metrics)

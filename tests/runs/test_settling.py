@@ -30,31 +30,20 @@ def test_more_actions_share_the_same_noise_and_each_gets_the_same_kl(count):
 @pytest.mark.parametrize(
     ("actions", "expected"),
     [
-        (box(1), (-0.5, 0.025, 0.97)),
-        (box(40), (-1, 0.1, 0.95)),
-        (Discrete(40), (-0.5, 0.05, 0.97)),
-        (Tuple([Discrete(40), box(1)]), (-0.5, 0.05, 0.97)),
+        (box(1), (-0.5, 0.025)),
+        (box(40), (-1, 0.1)),
+        (Discrete(40), (-0.5, 0.05)),
+        (Tuple([Discrete(40), box(1)]), (-0.5, 0.05)),
     ],
 )
 def test_they_stay_within_bounds_and_only_continuous_actions_count(actions, expected):
     settings, _ = chosen(actions)
-    assert (settings.log_std, settings.delta, settings.gae_lambda) == expected
+    assert (settings.log_std, settings.delta) == expected
 
 
 def test_what_is_given_stands_even_if_it_is_zero():
     settings, deviations = chosen(box(8), log_std=0, delta=0.01, gae_lambda=0)
     assert (set(deviations), settings.delta, settings.gae_lambda) == ({1}, 0.01, 0)
-
-
-@pytest.mark.parametrize(
-    ("algo", "usual"), [("fednpg-admm", 0.005), ("fednpg-lean", 0.002), ("fednpg-cg", 0.03)]
-)
-def test_one_action_with_no_bound_on_a_side_raises_the_damping_unless_it_is_given(algo, usual):
-    open_ended = Box(np.float32([-1, 0]), np.float32([1, np.inf]))
-    assert chosen(box(2), algo=algo)[0].damping == usual
-    assert chosen(Discrete(2), algo=algo)[0].damping == usual
-    assert chosen(open_ended, algo=algo, damping=None)[0].damping == 0.1
-    assert chosen(open_ended, algo=algo, damping=usual)[0].damping == usual
 
 
 def test_the_papers_preset_has_own_critics_but_under_epsilon():

@@ -10,10 +10,19 @@ from fednpg.envs.making import sources
 from fednpg.runs.evaluation import Evaluator, usual_trial
 
 
+def test_a_run_shows_the_settings_that_it_chose_and_no_others(train, caplog):
+    with caplog.at_level("INFO", "fednpg"):
+        train("CartPole-v1", delta=0.02)
+    (shown,) = (it for it in caplog.messages if it.startswith("chosen for this task"))
+    assert "gamma = 0.995" in shown
+    assert "delta" not in shown  # it was given
+    assert "log_std" not in shown  # the actions are discrete
+
+
 def test_the_run_folder_repeats_the_run(train, tmp_path):
     run = train(env_args={"slope": -0.3}, participation=0.5, seed=4)
     record = json.loads((run.path / "run.json").read_text())
-    assert (record["format_version"], record["parameters"]) == (3, 34)
+    assert (record["format_version"], record["parameters"]) == (4, 34)
     assert [metrics.iteration for metrics in run.metrics] == [1, 2, 3, 4]
     assert run.metrics[-1].env_steps == 4 * 64
     again = fednpg.train(config=run.path / "config.toml", out=tmp_path / "again", progress=False)

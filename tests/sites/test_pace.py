@@ -31,9 +31,7 @@ def counting(pause=0.0):
     return Counted, threads
 
 
-@pytest.mark.parametrize(
-    "mode", [{"robust": True}, {"epsilon": 1}, {"episodes": 4}, {"personal": True}]
-)
+@pytest.mark.parametrize("mode", [{"robust": True}, {"epsilon": 1}, {"episodes": 4}])
 def test_it_is_refused_where_a_mode_needs_lockstep(mode):
     with pytest.raises(InputError, match="keep lockstep"):
         resolve({"own_pace": True} | mode)

@@ -14,6 +14,7 @@ from deployments import Deployment
 import fednpg
 from fednpg.runs.checkpoint import Checkpoint
 from fednpg.runs.folder import RunFolder
+from fednpg.studies.grid import by_folder, read_sweep
 
 STORED = Path(__file__).parents[1] / "fixtures"
 EXPECTED = {
@@ -21,8 +22,9 @@ EXPECTED = {
     for file in sorted(STORED.glob("*/expected.json"))
     for name, expected in json.loads(file.read_text()).items()
 }
-SITE, SERVED = "version-2/site", ["version-1/served", "version-2/served"]
-TRAINED = [name for name in EXPECTED if name not in (SITE, *SERVED)]
+SITE = "version-2/site"
+SERVED = [f"version-{version}/served" for version in (1, 2, 3)]
+TRAINED = [name for name in EXPECTED if not name.endswith(("/site", "/served"))]
 # The rest have a checkpoint at their end.
 CHECKPOINTED = {"version-1/interrupted": 3, "version-1/interrupted-early": 0}
 
@@ -33,7 +35,7 @@ def stored(tmp_path):
 
 
 def assert_acts_as_it_did(policy, name):
-    actions, _ = policy.predict(np.array(EXPECTED[name]["observations"]))
+    actions, _ = policy.predict(np.array(EXPECTED[name]["observations"]), None, True)
     np.testing.assert_allclose(actions, EXPECTED[name]["actions"], atol=1e-6)
 
 
@@ -59,6 +61,7 @@ def test_its_export_acts_as_it_did(name, tmp_path):
     [
         ("version-1", "fednpg-admm fednpg-lean fednpg fednpg-cg fedppo half raw"),
         ("version-2", "plain lean-own robust-3 robust-5 cnn cnn-own compiled"),
+        ("version-3", "lean history demos world"),
     ],
 )
 def test_every_run_is_reported_with_the_return_that_it_had(command, tmp_path, version, alone):
@@ -76,7 +79,8 @@ def test_every_run_is_reported_with_the_return_that_it_had(command, tmp_path, ve
 @pytest.mark.parametrize(
     "name",
     [f"version-1/{it}" for it in ("half", "continued", "half/best.safetensors")]
-    + [f"version-2/{it}" for it in ("private", "cnn", "compiled", "site")],
+    + [f"version-2/{it}" for it in ("private", "cnn", "compiled", "site")]
+    + [f"version-3/{it}" for it in ("personal", "history", "world", "site")],
 )
 def test_it_is_evaluated_in_its_own_environment(command, name):
     code, out, _ = command("evaluate", STORED / name, "--json", "--episodes=2")
@@ -119,6 +123,41 @@ def test_a_sweep_of_format_1_is_recognised_as_done(stored, command):
     assert err.count("mean_gradient = False, not True") == 2
 
 
+def test_a_sweep_of_format_3_is_recognised_as_done(stored, command):
+    code, out, _ = command(
+        "sweep", STORED / "version-3/sweep.toml", "--out", stored("version-3/sweep")
+    )
+    assert (code, out) == (0, "0 finished, 2 done before, 0 failed\n")
+
+
+@pytest.mark.usefixtures("train")
+@pytest.mark.parametrize("name", ["version-3/personal", "version-3/personal-own"])
+def test_each_agent_of_a_personal_run_acts_as_it_did_and_goes_on_from_there(stored, name):
+    path, observations = stored(name), np.array(EXPECTED[name]["observations"])
+
+    def actions():
+        return np.array([fednpg.load(path, agent=it).predict(observations)[0] for it in range(2)])
+
+    np.testing.assert_allclose(actions(), EXPECTED[name]["agents"], atol=1e-6)
+    fednpg.resume(path, progress=False)  # which writes them anew, from the agents' state
+    np.testing.assert_allclose(actions(), EXPECTED[name]["agents"], atol=1e-6)
+
+
+def test_a_config_with_settings_that_have_gone_opens_without_them(train, tmp_path):
+    stored = train(None, config=STORED / "version-3/rules/config.toml").settings
+    assert (stored.hold_solved, stored.action_penalty, stored.entropy) == (True, 0, 0)
+    (tmp_path / "typed.toml").write_text("polyak = 0\ndamping_boost = 1\n")
+    typed = train(config=tmp_path / "typed.toml").settings
+    assert (typed.hold_solved, "damping_boost" in typed.options) == (False, False)
+
+
+def test_a_sweep_with_settings_that_have_gone_runs_without_them(caplog):
+    study = {"env": "CartPole-v1", "polyak": 0, "grid": {"damping_boost": [1, 10], "seed": [0]}}
+    (run,) = by_folder(read_sweep(study)).values()
+    assert not run.hold_solved
+    assert "damping_boost" in caplog.text
+
+
 def test_a_config_of_format_1_means_what_it_did_wherever_it_is(train, tmp_path):
     config = shutil.copy(STORED / "version-1/fednpg-admm/config.toml", tmp_path)
     settings = train(None, config=config).settings
@@ -151,3 +190,29 @@ def test_a_served_run_resumes_with_its_metrics_whole(stored, spawn, tmp_path, na
     assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
     assert logged(path)[:4] == before
     assert [(it.iteration, it.agents) for it in logged(path)] == [(k, (0, 1)) for k in range(1, 9)]
+
+
+@pytest.mark.slow
+def test_a_sites_folder_goes_on_with_its_run_and_keeps_its_personal_part(spawn, tmp_path):
+    deployment = Deployment(tmp_path, spawn, ["north", "south"])
+    served, site = (
+        shutil.copytree(STORED / "version-3" / name, tmp_path / f"stored-{name}")
+        for name in ("served", "site")
+    )
+    before = logged(site)
+    place = ["--listen", deployment.address, "--certs", deployment.certs / "server"]
+    processes = [
+        spawn("resume", served, "--iterations=5", *place),
+        deployment.join("north", "--out", site, env="CartPole-v1"),
+        deployment.join("south", env="CartPole-v1"),
+    ]
+    assert [process.wait(120) for process in processes] == [0, 0, 0]
+    assert logged(site)[:-1] == before
+
+    def personal_part(site, served):
+        return fednpg.load(site).parameters - fednpg.load(served).parameters
+
+    kept = personal_part(STORED / "version-3/site", STORED / "version-3/served")
+    assert kept.any()
+    # A code takes no step in its first batch, for lack of evidence.
+    np.testing.assert_allclose(personal_part(site, served), kept, atol=1e-6)

@@ -11,7 +11,11 @@ def test_an_agent_keeps_its_compiled_states_and_its_critics_memory(tmp_path, mon
     agent = {
         "collector": {"lanes": {"0": np.ones(2)}},
         "critic": {"memory": {"0": {name: np.array(at) for at, name in enumerate(names)}}},
-        "state": {"increments": {"first": np.ones(1)}, "calibration": {"cuts": np.array(7)}},
+        "state": {
+            "increments": {"first": np.ones(1)},
+            "calibration": {"log_unit": np.array(2.0), "offset": np.array(3.0)},
+            "algorithm": {"cuts": np.array(7)},
+        },
         "replica": {"shared": {"iteration": np.array(1)}},
     }
     with monkeypatch.context() as older:
@@ -20,4 +24,4 @@ def test_an_agent_keeps_its_compiled_states_and_its_critics_memory(tmp_path, mon
     found = tensors.load_tree(tmp_path / "agents", "agents' state")[0]["0"]
     assert found["collector"]["states"]["0"].tolist() == [1, 1]
     assert Batch(**found["critic"]["memory"]["0"])[: len(names)] == tuple(range(len(names)))
-    assert found["state"]["calibration"]["cuts"] == 7  # elsewhere, names are not ours to change
+    assert found["state"]["algorithm"]["cuts"] == 7  # elsewhere, names are not ours to change

@@ -135,7 +135,7 @@ def test_a_given_damping_differs_from_an_unset_one_but_finds_a_folder_whose_name
         resolve(SMALL | {"env": "toys:Target-v0"} | it) for it in ({}, {"damping": 0.005})
     )
     assert folder_name(given) != folder_name(unset)
-    train(out=tmp_path / folder_name(unset))
+    train(out=tmp_path / folder_name(unset), damping=0.005)  # the default of that time
     assert stored_name(given, tmp_path) == folder_name(unset)
 
 

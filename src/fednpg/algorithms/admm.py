@@ -5,9 +5,12 @@ algorithm shares line 3, in federation/round.py, and line 13, in federation/step
 
 With `mean_gradient`, line 8 waits for the mean of the g_i, and uses it in place of g_i. The
 solution is the same. But a small batch's g_i lies where its own H_i is large, so that its y_i
-comes out too short. The mean gradient has the opposite fault: an agent that missed some rare states
-sees no curvature along their part of it, and overshoots. So the damping adapts, as in
-Levenberg-Marquardt, to keep the true curvature of y near what was predicted.
+comes out too short.
+
+The mean gradient has the opposite fault where sites differ: an agent sees no curvature along what
+only the others see, and its y_i overshoots there. Two things mend that. Each agent blurs its states
+by their distance from the federation's, which costs no bytes, and is enough where features differ.
+And where y is still poor, the server solves by conjugate gradients on pooled products instead.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,13 +22,13 @@ from fednpg.aggregation.layout import NUMBER, Layout, joined, vectors
 from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Sent, Shared
 from fednpg.arrays import Array
 from fednpg.config import Learning
-from fednpg.learning.conjugate_gradients import Solving
+from fednpg.learning.conjugate_gradients import Solving, solve
 from fednpg.policy.network import PolicyNetwork
 
 if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
-EXCESS = 8.0  # of yᵀHy over gᵀy, beyond which the damping rises. Sound directions have 1 to 5.
+POOR = 4.0  # yᵀHy over gᵀy, beyond which y is replaced. The exact solution has at most 1.
 
 
 class LocalSolution(NamedTuple):
@@ -35,7 +38,7 @@ class LocalSolution(NamedTuple):
 
 class Consensus(NamedTuple):
     direction: Array
-    boost: float = 1.0  # the factor on the damping, in the next iteration
+    replaced: float = 0.0  # 1 if conjugate gradients gave it, in place of line 12
 
 
 class Dual(NamedTuple):
@@ -49,7 +52,8 @@ class Balance(NamedTuple):
 
     total: Array
     samples: float
-    boost: float = 1.0  # for the next broadcast
+    suspect: bool = False  # whether the last y of line 12 was poor, so that the next is checked
+    replaced: bool = False  # whether conjugate gradients replaced it
 
 
 class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
@@ -58,13 +62,10 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         """ρ, the penalty."""
         mean_gradient: bool = True
         """Let the agents solve against the mean gradient, which small batches need."""
-        damping: float = Field(0.005, ge=0)
-        """The least that is added to each Fisher diagonal. Unbounded actions default to 0.1."""
-        damping_boost: float = Field(1000, ge=1, le=10**6)
-        """The largest factor by which the damping rises, while the agents' solves overshoot."""
 
     options: Options
-    usual_bits, predicts_gain, asks_gradient = 16, True, True
+    usual_bits = 16
+    asks_gradient = True
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
@@ -96,9 +97,12 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         self, state: Dual, shared: Shared[Consensus], problem: "Surrogate", question: Array
     ) -> Array:
         """y_i, for the gradient in question."""
-        penalty, damping = self.options.rho, self.options.damping * float(shared.carried.boost)
+        options = self.options
+        penalty = options.rho
         target = question - state.dual / problem.share + penalty * shared.carried.direction
-        return problem.solve(target, penalty + damping, self.options.cg_steps)  # 8
+        if options.mean_gradient and self.learning.normalise and self.learning.agents > 1:
+            problem = problem.blurred()
+        return problem.solve(target, penalty + options.damping, options.cg_steps)  # 8
 
     def settle(self, state: Dual, sent: Sent[LocalSolution], broadcast: Consensus) -> Dual:
         """Line 6, run at the end of the iteration that y_i went into.
@@ -106,6 +110,8 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         The paper runs it at the start of the agent's next one. With every agent drawn the two are
         the same. Under selection the paper's pairs an old y_i with a newer y, and diverges.
         """
+        if broadcast.replaced:
+            return state
         own = sent.term.direction if sent.answer is None else sent.answer
         return Dual(state.dual + sent.share * self.options.rho * (own - broadcast.direction))  # 6
 
@@ -125,10 +131,27 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         # It is not once y is quantised, and the term then makes it zero again.
         imbalance = state.total - penalty * state.samples * shared.carried.direction.astype(float)
         direction = local.mean + imbalance / (penalty * local.samples)  # 12
+        if mean_gradient and state.suspect and _is_poor(direction, gradient, ask):
+            # No dual moves in such an iteration, so the imbalance stays as it is.
+            direction = self._pooled_solution(gradient, ask)
+            proposal = Proposal(Consensus(direction, replaced=1.0), float(gradient @ direction))
+            return Balance(imbalance, 0.0, suspect=True, replaced=True), proposal
         total = imbalance + penalty * local.samples * local.mean
-        proposal = Proposal(Consensus(direction, state.boost), float(gradient @ direction))
-        return Balance(total, float(local.samples), state.boost), proposal
+        proposal = Proposal(Consensus(direction), float(gradient @ direction))
+        return Balance(total, float(local.samples)), proposal
 
     def measured(self, state: Balance, excess: float) -> Balance:
-        boost = state.boost * np.clip(excess / EXCESS, 0.1, 10) ** 0.3
-        return state._replace(boost=float(np.clip(boost, 1, self.options.damping_boost)))
+        return state if state.replaced else state._replace(suspect=bool(excess > POOR))
+
+    def _pooled_solution(self, gradient: Array, ask: Ask) -> Array:
+        """The direction that `fednpg-cg` would take, at an exchange for each of its steps."""
+
+        def product(vector: Array) -> Array:
+            return ask(vector, fisher=True).mean
+
+        return solve(product, gradient, self.options.damping, self.options.cg_steps)
+
+
+def _is_poor(direction: Array, gradient: Array, ask: Ask) -> bool:
+    """Whether its pooled curvature is far above the predicted one. It takes an exchange."""
+    return bool(direction @ ask(direction, fisher=True).mean > POOR * (gradient @ direction))

@@ -15,10 +15,10 @@ as its receiver decoded it, so the two sides stay consistent.
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -97,7 +97,9 @@ class Proposal(Generic[Broadcast]):
     metrics: Mapping[str, float] = field(default_factory=dict)  # to be logged
 
 
-Ask = Callable[[Array], Pooled[Array]]
+class Ask(Protocol):
+    def __call__(self, vector: Array, fisher: bool = False) -> Pooled[Array]:
+        """The mean of the agents' answers to a vector v, or with `fisher` that of their H_i v."""
 
 
 class Method(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried]):
@@ -135,7 +137,6 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
     ignores: ClassVar[tuple[str, ...]] = ()  # the general settings that have no effect on it
     needs_layers: ClassVar[bool] = False  # it takes only an MLP
     own_critic_steps: ClassVar[float] = float("inf")  # from this batch on, an unset critic is own
-    predicts_gain: ClassVar[bool] = False  # its proposal's curvature is gᵀy, and no mere guess
     asks_gradient: ClassVar[bool] = False  # its question, if it has one, is the mean gradient
     usual_bits: ClassVar[int] = 32  # if `bits` is unset
 

@@ -14,7 +14,6 @@ from fednpg.algorithms.ppo import FedPPO
 from fednpg.config import Learning, Options, Settings, validated
 from fednpg.errors import InputError, unknown
 from fednpg.importing import Named, named
-from fednpg.learning.conjugate_gradients import Damped
 from fednpg.policy.network import PolicyNetwork
 
 Kind = type[AnyAlgorithm]
@@ -68,20 +67,13 @@ def with_options(model: type[Some], values: Mapping[str, Any]) -> Some:
     """Validated, with the algorithm's own settings filled in."""
     kind = kind_of(values.get("algo", model.model_fields["algo"].default))
     own = kind.Options.model_fields
-    unset = {it for it in follow_the_task(kind) if values.get(it) is None}
-    values = {key: it for key, it in values.items() if key not in unset}
     options = validated(kind.Options, {key: values[key] for key in own if key in values})
-    checked = options.model_dump(mode="json", exclude=unset)
+    checked = options.model_dump(mode="json")
     for key in values.keys() - model.model_fields.keys() - own.keys():
         if key not in OUR_OPTIONS:
             raise unknown("key", key, [*model.model_fields, *own, *OUR_OPTIONS])
         checked[key] = getattr(validated(OUR_OPTIONS[key].Options, {key: values[key]}), key)
     return validated(model, {**values, **dict(sorted(checked.items()))})
-
-
-def follow_the_task(kind: Kind) -> set[str]:
-    """The options that stay unset until a run knows its task."""
-    return {"damping"} if issubclass(kind.Options, Damped) else set()
 
 
 def idle_options(learning: Learning) -> set[str]:

@@ -27,7 +27,6 @@ class Quadratic(NamedTuple):
 class Dense(Algorithm[Quadratic, Array, Nothing, Nothing, Nothing]):
     Options = Solving
     options: Solving
-    predicts_gain = True
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)

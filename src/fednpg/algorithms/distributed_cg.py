@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 class DistributedCG(Algorithm[Array, Array, Nothing, Nothing, Nothing]):
     Options = Solving
     options: Solving
-    predicts_gain = True
 
     def contribute(
         self, state: Nothing, shared: Shared[Nothing], problem: "Surrogate", agent: int

@@ -107,13 +107,12 @@ class Guarded(AnyAlgorithm):
     def combine(
         self, state: object, shared: SharedState, terms: Pooled[object], ask: Ask
     ) -> tuple[object, Proposal[object]]:
-        def asked(vector: Array) -> Pooled[Array]:
+        def asked(vector: Array, fisher: bool = False) -> Pooled[Array]:
             try:
-                if not self.answers:
+                if not (fisher or self.answers):
                     raise self._broken("combine calls ask, so give the class a method answer")
-                return self._narrow(
-                    ask(self._shaped("what combine asks", shared.parameters, vector))
-                )
+                vector = self._shaped("what combine asks", shared.parameters, vector)
+                return self._narrow(ask(vector, fisher))
             except Exception as error:
                 self._passing = error
                 raise

@@ -45,13 +45,16 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
     # The Kronecker model takes each layer alone, but their steps add up. Scaled to δ, a step thus
     # leaves less to the log standard deviation, and at the usual rate exploration would fade late.
     defaults: ClassVar[dict[str, float]] = {"bits": 3, "std_rate": 1.0}
-    needs_layers = predicts_gain = True
+    needs_layers = True
     own_critic_steps = 512  # which saves a shared critic's bytes
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
         self.basis = basis = SharedBasis(network, self.options, learning.seed)
         self.kept, self.model_size = basis.kept, len(basis.standard_model)
+        # Each layer's block takes a whole step, and momentum adds up several. This factor brings
+        # the direction to a natural gradient's length, beside which a site's code is sized.
+        self.natural = (1 - self.options.momentum) / len(network.mlp("fednpg-lean").template)
         self.period = math.ceil(self.model_size / (MODEL_SHARE * self.kept))
         self.carried = Carried(np.zeros(self.size, np.float32), basis.standard_model)
         self.agent_state = SeenStates(
@@ -70,7 +73,7 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
     def direction(self, shared: Shared[Carried], broadcast: Sketch) -> tuple[Array, Carried]:
         last, model = shared.carried
         direction = self._subspace(shared).direction(broadcast.gradient, last)
-        return direction, Carried(
+        return direction * np.float32(self.natural), Carried(
             direction,
             on_grid(model + broadcast.correction.astype(float))
             if len(broadcast.correction)
@@ -92,7 +95,10 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
         if not self._refreshes(shared.iteration):
             return state, Sketch(gradient, np.empty(0))
         mean = state.first / state.weight
-        values, axes = np.linalg.eigh(state.second / state.weight - np.outer(mean, mean))
+        covariance = state.second / state.weight - np.outer(mean, mean)
+        # The federation's states also vary between its sites, which no site's own covariance shows.
+        apart = mean - self.basis.states(shared.carried.state_model).mean
+        values, axes = np.linalg.eigh(covariance + np.diag(apart**2))
         root = axes * np.sqrt(np.maximum(values, 0)) @ axes.T
         gap = np.r_[mean, root[self.basis.lower]] - shared.carried.state_model
         # A weight of 5 batches is the most that the decay leaves; fewer move the model less.
@@ -106,7 +112,8 @@ class Lean(Algorithm[Sketch, Sketch, SeenStates, Nothing, Carried]):
     ) -> tuple[Nothing, Proposal[Sketch]]:
         subspace = self._subspace(shared)
         coordinates = subspace.coordinates(terms.mean.gradient, shared.carried.direction)
-        return state, Proposal(terms.mean, float(subspace.basis.curvature @ coordinates**2))
+        curvature = float(subspace.basis.curvature @ coordinates**2) * self.natural**2
+        return state, Proposal(terms.mean, curvature)
 
     def _subspace(self, shared: Shared[Carried]) -> Subspace:
         return self.basis.at(shared.parameters, shared.carried.state_model, shared.iteration)

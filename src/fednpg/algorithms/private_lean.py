@@ -92,8 +92,12 @@ class Reading:
 class PrivateLean(Method[Array, Broadcast, Nothing, Nothing, Carried]):
     """Its halves are `terms` and `read`. Clipping and noise go between them."""
 
-    defaults: ClassVar[dict[str, float]] = Lean.defaults | {"delta": 0.05, "delta_halflife": 10}
-    ignores = ("standardise", "thinning", "critic_hidden", "clipped_gradient")
+    defaults: ClassVar[dict[str, float]] = Lean.defaults | {
+        "damping": 0.002,
+        "delta": 0.05,
+        "delta_halflife": 10,
+    }
+    ignores = ("standardise", "thinning", "critic_hidden", "action_penalty", "entropy")
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         self.learning, self.network = learning, network

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fednpg.arrays import Array, on_grid, symmetric
-from fednpg.learning.conjugate_gradients import Damped
+from fednpg.config import Options
 from fednpg.learning.derivatives import GaussianStates, kronecker_basis
 from fednpg.models.kronecker import Basis, check_width
 from fednpg.policy.network import PolicyNetwork
@@ -17,9 +17,9 @@ from fednpg.streams import Stream
 FEWEST_COORDINATES = 64
 
 
-class BasisOptions(Damped):
-    damping: float = Field(0.002, ge=0)
-    """What is added to the diagonal of each Fisher matrix. Unbounded actions default to 0.1."""
+class BasisOptions(Options):
+    damping: float = Field(0.05, ge=0)
+    """What is added to the diagonal of each Fisher matrix."""
     coordinates: float = Field(0.08, gt=0, le=1)
     """The share of the d coordinates that is sent."""
     momentum: float = Field(0.5, ge=0, lt=1)

@@ -15,8 +15,6 @@ from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
 
-_ROWS = 64  # at a time, since the user's network compiles for each shape
-
 
 class Ends(NamedTuple):
     """The steps from which the next row of a batch does not follow on. Its last is one of them."""
@@ -74,6 +72,11 @@ class Batch(NamedTuple):
         return self.ratios if len(self.ratios) else np.ones(len(self.rewards))
 
     @property
+    def terminations(self) -> int:
+        """How many of its steps ended an episode for good."""
+        return int(self.ends.sum()) - len(self.truncations)
+
+    @property
     def figures(self) -> Array:
         """Like `measures`, with a first row for the return."""
         return np.vstack([[len(self.returns), self.returns.sum()], self.measures])
@@ -108,12 +111,8 @@ class Behaviour:
 
     def log_probabilities(self, batch: Batch) -> Array:
         """Of each step's action, up to a constant."""
-        network, steps = self.network, len(batch.rewards)
-        rows = np.resize(np.arange(steps), (-(-steps // _ROWS), _ROWS))
-        parts = [
-            network.outputs(self.parameters, self.inputs(batch.observations[it])) for it in rows
-        ]
-        outputs = np.concatenate(parts)[:steps]
+        network = self.network
+        outputs = network.outputs_in_blocks(self.parameters, self.inputs(batch.observations))
         return network.log_probabilities(self.parameters, outputs, batch.choices, batch.legal)
 
 

@@ -67,5 +67,6 @@ def discount(time_limit: int | None) -> float:
     """A γ that looks half an episode ahead, after the rule of TD-MPC2 (Hansen et al., 2024).
 
     Further ahead, the critic of a short episode learns mostly from its own guesses past the limit.
+    But below 0.99, a reward at the end of even a short episode would count for too little.
     """
-    return min(max(1 - 2 / time_limit, 0.97), 0.995) if time_limit else 0.99
+    return min(max(1 - 2 / time_limit, 0.99), 0.995) if time_limit else 0.99

@@ -1,8 +1,9 @@
 """An agent: its collector, its critic, its own state, and the local work of an iteration."""
 
 import logging
+import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -20,12 +21,19 @@ from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.spec import Spec
 from fednpg.federation.step_size import Effect, Effects, Line, multiples
 from fednpg.learning.advantages import Estimate, Targets, by_shared_critic
-from fednpg.learning.calibration import Calibration, Normalisation
+from fednpg.learning.calibration import Normalisation, Offset, RewardsSeen, Unit
+from fednpg.learning.disagreement import PULL_NOTICE, WATCH_EVERY, Pull
+from fednpg.learning.exploration import NARROW_NOTICE, bonuses, cramped_actions
 from fednpg.learning.moments import Increments
 from fednpg.learning.own_critic import OwnCritic
-from fednpg.learning.personal import PULL_NOTICE, WATCH_EVERY, PersonalPart, Pull
+from fednpg.learning.personal import Code
 from fednpg.learning.surrogate import Surrogate
 from fednpg.streams import Stream
+
+UNIT_NOTICE = (
+    "agent %d: its rewards seem to be in another unit than the federation's, "
+    "so it multiplies them by %.2g; --no-standardise would leave them as they are"
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +41,11 @@ log = logging.getLogger(__name__)
 class AgentState(NamedTuple):
     algorithm: object
     increments: Increments  # of the moments, since the normaliser last moved
-    calibration: Calibration
+    rewards: RewardsSeen
+    unit: Unit
+    offset: Offset
     figures: Array  # of episodes that it has yet to report
-    personal: PersonalPart | Nothing
+    code: Code | Nothing
 
 
 @dataclass
@@ -60,18 +70,19 @@ class Agent:
         own = learning.critic == "own"
         self._critic = OwnCritic(features, learning, index, seed) if own else None
         self.state = AgentState(
-            spec.method.agent_state,
-            Increments.none(features.width),
-            Calibration(),
-            np.zeros((1 + len(learning.measured), 2)),
-            PersonalPart(*np.zeros((2, spec.network.size), "f"))
-            if learning.personal
-            else Nothing(),
+            algorithm=spec.method.agent_state,
+            increments=Increments.none(features.width),
+            rewards=RewardsSeen(),
+            unit=Unit(),
+            offset=Offset(),
+            figures=np.zeros((1 + len(learning.measured), 2)),
+            code=Code.zero(spec.network.size) if learning.personal else Nothing(),
         )
         self.work: Work | None = None
         self.warned = False  # of an observation far beyond the usual
         self.cloned = False  # whether its logs went into the first policy
         self._pull = Pull() if learning.agents > 1 else None  # None too once it has said so
+        self._cramped = frozenset[int]()  # the actions that it has named for their narrow band
         self._latest = 0  # the last iteration that it sampled for
 
     def keep(self, **fields: object) -> None:
@@ -83,13 +94,13 @@ class Agent:
         return replace(self.spec.behaviour(shared), parameters=self.own(shared.parameters))
 
     def own(self, parameters: Array) -> Array:
-        """Common parameters, with its personal part."""
-        return parameters if self._residual is None else parameters + self._residual
+        """Common parameters, with its code."""
+        return parameters + self.code.policy if self.code else parameters
 
     @property
-    def _residual(self) -> Array | None:
-        part = self.state.personal
-        return part.residual if isinstance(part, PersonalPart) else None
+    def code(self) -> Code | None:
+        """Its private weights, in a run with `personal`."""
+        return self.state.code if isinstance(self.state.code, Code) else None
 
     def sample(self, shared: SharedState) -> Batch:
         if wanted := self.spec.learning.episodes:
@@ -129,83 +140,106 @@ class Agent:
         self.keep(increments=nothing, figures=np.zeros_like(self.state.figures))
         return secrets.randbits(62)
 
+    def compare_unit(self, gap: float) -> None:
+        """Take the unit of reward that `Unit.compared` gives, and say so if that is news."""
+        before = self.state.unit
+        after = before.compared(gap)
+        if after == before._replace(comparisons=after.comparisons):
+            self.keep(unit=after)
+            return
+        self.keep(unit=after, offset=Offset())  # the offset was in the former unit
+        if not after.log_size:
+            log.warning("agent %d: its rewards now count as they are paid", self.index)
+        elif abs(after.log_size - before.log_size) > math.log(2):
+            log.warning(UNIT_NOTICE, self.index, 1 / after.size)
+
     def targets(self, shared: SharedState, batch: Batch) -> Targets | None:
         """For a shared critic, from a normalised batch. `estimate` gives them their returns."""
         if self._critic:
             return None
         random = Stream.MINIBATCHES.generator(self._seed, self.index, shared.iteration)
         states = self.spec.network.features.expanded(batch.observations)
-        return Targets(states, self.spec.learning.thinning or 1, random)
+        code = self.code.critic if self.code else None
+        return Targets(states, self.spec.learning.thinning or 1, random, code)
 
     def estimate(self, shared: SharedState, batch: Batch, targets: Targets | None) -> Estimate:
         """A normalised batch's advantages, by GAE, in the federation's unit of reward."""
-        spec, calibration = self.spec, self.state.calibration
-        shortfall = calibration.shortfall(batch, spec.learning.gamma or 0.0)
+        spec, unit = self.spec, self.state.unit.size
         if self._critic:
-            advantages = self._critic.learn(batch, shared.iteration) / calibration.unit
-            return Estimate(batch, advantages, shortfall)
+            return Estimate(batch, self._critic.learn(batch, shared.iteration) / unit)
         assert targets is not None
-        fit, features = spec.states.fit(shared, ()), spec.network.features
-        advantages, lever = by_shared_critic(
-            fit, targets, features, batch, calibration, spec.learning
+        fit = spec.states.fit(shared, ())
+        converted = batch._replace(rewards=batch.rewards / unit)
+        advantages, slope = by_shared_critic(
+            fit, targets, spec.network.features, converted, self.state.offset.value, spec.learning
         )
-        return Estimate(batch, advantages, shortfall, lever)
+        return Estimate(batch, advantages, slope)
 
     def surrogate(
         self, shared: SharedState, estimate: Estimate, request: Contribute, weight: int
     ) -> Surrogate:
         """With the advantages normalised. Their gap to the others' also corrects its values."""
-        learning, batch = self.spec.learning, estimate.batch
-        normalisation, steps = Normalisation(request.centre, request.scale), len(batch.rewards)
-        if learning.standardise:
-            calibration = self.state.calibration
-            self.keep(
-                calibration=calibration.offset_by(
-                    batch, estimate.sums, normalisation, estimate.lever
-                )
-            )
+        learning, network, batch = self.spec.learning, self.spec.network, estimate.batch
+        normalisation = Normalisation(request.centre, request.scale)
+        advantages = normalisation.applied(estimate.advantages, batch.importance)
+        bounds = self.spec.spaces.action_map.draw_bounds
+        if learning.standardise and normalisation.scale:
+            mean = float(estimate.advantages.mean())
+            self.keep(offset=self.state.offset.after(batch, mean, normalisation, estimate.slope))
+            advantages += bonuses(network, self.own(shared.parameters), batch, bounds, learning)
+        for action in set(cramped_actions(batch, bounds).tolist()) - self._cramped:
+            log.warning(NARROW_NOTICE, self.index, action)
+            self._cramped |= {action}
         return Surrogate(
-            self.spec.network,
+            network,
             shared.parameters,
             batch,
-            normalisation.applied(estimate.advantages, batch.importance),
+            advantages,
             Stream.LOCAL_UPDATE.generator(self._seed, self.index, shared.iteration),
             learning.std_rate,
-            learning.padded_length(self.index, steps),
+            learning.padded_length(self.index, len(batch.rewards)),
             learning.thinning or 1,
             weight / self._steps,
-            self._residual,
-            self.spec.spaces.action_map.draw_bounds if learning.clipped_gradient else None,
+            self.code.policy if self.code else None,
         )
 
-    def personal_step(
-        self, problem: Surrogate, step: Array, question: Array | None
-    ) -> Callable[[float], None]:
-        """Beside the common `step`. It gives a function that takes its own, from that one's KL.
+    def personalise(self, problem: Surrogate, common: Array, size: float) -> Array:
+        """Its code's part of the direction, beside the `common` one. It weighs the evidence too."""
+        assert self.code is not None
+        code, direction = self.code.directed(problem, common, size)
+        self.keep(code=code)
+        return direction
 
-        With no personal part, it only watches for the signs that it needs one.
-        """
-        if isinstance(self.state.personal, PersonalPart):
-            part, direction = self.state.personal.directed(problem, step, self._latest - 1)
-            return lambda kl: self.keep(personal=part.stepped(direction, kl))
-        if self._pull is not None and self._latest % WATCH_EVERY == 0:
-            algo = self.spec.learning.algo
-            mean_gradient = question if kind_of(algo).asks_gradient else None
-            self._pull = self._pull.extended(problem, step, mean_gradient)
-            if self._pull.lasting(self._latest, algo):
-                log.warning("agent %d: %s", self.index, PULL_NOTICE)
-                self._pull = None
-        return lambda _: None
+    def move_code(self, policy: Array) -> None:
+        """Replace the policy's part of its code."""
+        assert self.code is not None
+        self.keep(code=self.code._replace(policy=policy))
 
-    def measure(self, problem: Surrogate, direction: Array, probe: Probe) -> tuple[Effects, float]:
-        """It also gives the KL that it expects of the step, whose size is not yet chosen."""
+    def fit_code(self, shared: SharedState, targets: Targets, heard: tuple[bytes, ...]) -> None:
+        """Fit the critic's part of its code to what the shared critic leaves of its targets."""
+        assert self.code is not None
+        self.keep(code=self.code.fitted(self.spec.states.fit(shared, heard), targets))
+
+    def watch_for_pull(self, problem: Surrogate, step: Array, question: Array | None) -> None:
+        """With no code, it looks for the signs that it needs one, and says so once."""
+        if self._pull is None or self._latest % WATCH_EVERY:
+            return
+        algo = self.spec.learning.algo
+        mean_gradient = question if kind_of(algo).asks_gradient else None
+        self._pull = self._pull.extended(problem, step, mean_gradient)
+        if self._pull.lasting(self._latest, algo):
+            log.warning("agent %d: %s", self.index, PULL_NOTICE)
+            self._pull = None
+
+    def measure(self, problem: Surrogate, direction: Array, probe: Probe) -> Effects:
+        """The gain and the KL on its batch, at each size that the probe asks for."""
         sizes = (probe.size * multiples(bool(probe.aim))).astype(np.float32)
         effects = Effects.of(*problem.measure_each(problem.parameters + sizes[:, None] * direction))
-        line = Line(probe.size, effects)
-        effect = line.at(line.size_for(probe.aim) if probe.aim else probe.size)
         if self.work:
-            self.work.effect, self.work.line = effect, line
-        return effects, effect.kl
+            line = Line(probe.size, effects)
+            self.work.line = line
+            self.work.effect = line.at(line.size_for(probe.aim) if probe.aim else probe.size)
+        return effects
 
     def stepped(self, size: float) -> None:
         """The size that was chosen for its last batch's step."""

@@ -170,9 +170,9 @@ class ServerChannel:
             payload, layout, ()
         )
 
-    def question(self, vector: Array) -> Question:
+    def question(self, vector: Array, kind: type[Question] = Question) -> Question:
         key = self.cohort.next.iteration, _QUESTION, self.cohort.next.number
-        return Question(b"", self._spec.codec.encode(vector, self._spec.vector, key))
+        return kind(b"", self._spec.codec.encode(vector, self._spec.vector, key))
 
     def finish_critic(self) -> None:
         """Run what is left of the fit."""

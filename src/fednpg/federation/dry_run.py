@@ -77,7 +77,7 @@ def warm_up(agent: Agent) -> None:
     for aim in (0.0, 1.0):
         twin.measure(problem, shared.parameters, Probe(b"", 0.0, b"", aim))
     if spec.learning.personal:
-        problem.solve(shared.parameters, 1.0, 1)
+        twin.personalise(problem, shared.parameters, 1.0)
 
 
 def try_out(spec: Spec) -> None:

@@ -13,7 +13,7 @@ from pydantic.dataclasses import dataclass
 
 from fednpg.errors import InputError
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_KEY_BYTES = 16 << 10
 STAMP_BYTES = 3
 DIGEST_BYTES = 4
@@ -124,6 +124,11 @@ class Question(Proceed):
 
 
 @dataclass(frozen=True, config=_CHECKED)
+class Multiply(Question):
+    """Send the Fisher matrix times this vector, in place of the algorithm's answer."""
+
+
+@dataclass(frozen=True, config=_CHECKED)
 class Probe(Proceed):
     """Try this step size. An iteration's first has the broadcast."""
 
@@ -187,6 +192,7 @@ REPLIES: dict[type[Request], type[Terms]] = {
     Totals: Report,
     Contribute: Contribution,
     Question: Answer,
+    Multiply: Answer,
     Probe: Measure,
     Proceed: Fitting,
     Grids: Vectors,

@@ -14,12 +14,11 @@ import numpy as np
 
 from fednpg import trees
 from fednpg.algorithms.base import Pooled, Sent, SharedState
-from fednpg.algorithms.catalogue import kind_of
 from fednpg.arrays import Array
 from fednpg.config import Settings
 from fednpg.federation import statistics, step_size
 from fednpg.federation.channel import AgentChannel, Conversation, ServerChannel, expected
-from fednpg.federation.messages import Contribute, Probe, Question
+from fednpg.federation.messages import Contribute, Multiply, Probe, Question
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import Logged
 from fednpg.federation.step_size import Effects, Step
@@ -49,8 +48,13 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     request, term = yield from server.mean(term, algorithm.uplink(shared.iteration))
     question = answer = None
     while isinstance(request, Question):
-        answer = algorithm.answer(state, shared, problem, question := server.question(request))
-        request, answer = yield from server.mean(answer, spec.vector)
+        vector = server.question(request)
+        if isinstance(request, Multiply):
+            request, _ = yield from server.mean(problem.fisher(vector), spec.vector)
+        else:
+            question = vector
+            answer = algorithm.answer(state, shared, problem, question)
+            request, answer = yield from server.mean(answer, spec.vector)
 
     # 4. Update the algorithm's state, such as ADMM's dual, now that the direction is known.
     request = expected(Probe, request)
@@ -58,14 +62,22 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     sent = Sent(term, answer, problem.share if server.linear else 0.0)
     agent.keep(algorithm=algorithm.settle(state, sent, broadcast.message))
 
-    # 5. With a personal part, find its direction from what the common one leaves of the gradient.
-    step_personally = agent.personal_step(problem, request.size * broadcast.direction, question)
+    # 5. With a code, find that part of the direction too, and fit the code of the critic.
+    direction = broadcast.direction
+    start = agent.code
+    if start:
+        own = agent.personalise(problem, direction, request.size)
+        direction = direction + own
+        if targets:
+            agent.fit_code(shared, targets, server.heard)
+    else:
+        agent.watch_for_pull(problem, request.size * direction, question)
 
-    # 6. Size the step: measure the sizes that the server tries. The last ones size the personal
-    # step too, and no message says which are the last.
+    # 6. Size the step: measure the sizes that the server tries. The last moves the code.
     while isinstance(request, Probe):
-        effects, kl = agent.measure(problem, broadcast.direction, request)
-        step_personally(kl)
+        effects = agent.measure(problem, direction, request)
+        if start and not request.aim:
+            agent.move_code(start.policy + np.float32(request.size) * own)
         layout = Effects.layout(bool(request.aim))
         request = yield from server.sum(trees.scaled(effects, server.weight), layout)
 
@@ -83,7 +95,6 @@ class Decision:
     normaliser: bytes  # empty if it does not move
     algorithm: object  # the server half's next state
     moments: Moments
-    scale: float = 0.0  # of the advantages, where a step was sized on them
 
 
 def server_round(
@@ -99,7 +110,7 @@ def server_round(
 
     # 1. The agents have sampled. Count their steps.
     agents.fit_critic(steps=1)
-    request, samples = statistics.server_census(spec, agents)
+    request, census, samples = statistics.server_census(spec, agents)
 
     # 2. They estimate their advantages. Pool those, the episodes' figures and the moments.
     agents.fit_critic()
@@ -107,8 +118,8 @@ def server_round(
     moments, normaliser = report.moved(moments, shared)
 
     # 3. Solve for the direction.
-    def ask(vector: Array) -> Pooled[Array]:
-        return agents.mean(agents.question(vector), spec.vector)
+    def ask(vector: Array, fisher: bool = False) -> Pooled[Array]:
+        return agents.mean(agents.question(vector, Multiply if fisher else Question), spec.vector)
 
     terms = agents.mean(Contribute(b"", *report.normalisation), algorithm.uplink(shared.iteration))
     after, proposal = algorithm.combine(state, shared, terms, ask)
@@ -123,15 +134,13 @@ def server_round(
         request = Probe(b"", size, unsent.pop() if unsent else b"", float(np.float32(aim)))
         return agents.mean(request, Effects.layout(bool(request.aim)), Effects.check).mean
 
-    # Where the curvature is a mere guess, no gain is predicted, and only no headroom at all counts.
-    usable = kind_of(settings.algo).predicts_gain or not report.headroom
-    headroom = report.headroom if usable else np.inf
-    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, headroom)
+    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, census.solved)
+    if settings.personal:  # each code takes the same step as θ, so its agent must hear the size
+        probe(step.size, 0.0)
     if proposal.curvature and step.size:
         after = algorithm.measured(after, 2 * step.kl / step.size**2 / proposal.curvature)
 
     # 7. The caller applies the update, as each agent will.
     agents.finish_critic()
     step = replace(step, metrics=proposal.metrics)
-    scale = report.normalisation.scale
-    return Decision(report.logged, step, broadcast, normaliser, after, moments, scale)
+    return Decision(report.logged, step, broadcast, normaliser, after, moments)

@@ -28,13 +28,12 @@ from fednpg.federation.cohort import (
 from fednpg.federation.messages import POST, Clone, Finish, Update, stamp
 from fednpg.federation.pace import Pacer
 from fednpg.federation.private_round import private_server_round
-from fednpg.federation.round import Decision, server_round
+from fednpg.federation.round import server_round
 from fednpg.federation.secure_cohort import CORRUPT, MAX_STRIKES, FaultIsolation, KeyExchange
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import Logged
 from fednpg.federation.step_size import Step
 from fednpg.federation.sync import CatchUp
-from fednpg.learning.exploration import NOISE_NOTICE, WATCHED, Progress, too_noisy
 from fednpg.learning.moments import Moments
 from fednpg.policy.saved import Policy
 from fednpg.streams import Stream
@@ -80,7 +79,6 @@ class Server:
         self._keys, self._isolation = KeyExchange(transport), FaultIsolation()
         self._cloned = False
         self._pacer = Pacer(transport, settings.timeout)
-        self._progress: list[Progress] = []
 
     def policy(self) -> Policy:
         return self._spec.policy(self.shared, self.state.moments.samples)
@@ -209,7 +207,6 @@ class Server:
         update = Update(decision.step.size, decision.normaliser, restart, ending, heard)
         self._catch_up.record(shared.iteration, update, cohort.members if broadcast else [])
         self.shared = spec.states.advance(shared, update)
-        self._watch_noise(shared.parameters, decision)
         state = spec.method.server_state if restart else decision.algorithm
         reputation = cohort.aggregation.reputation()
         seen, past = decision.moments, self.state
@@ -230,23 +227,6 @@ class Server:
             traffic=traffic,
             distrusted=reputation.named() if isinstance(reputation, Reputation) else {},
         )
-
-    def _watch_noise(self, parameters: Array, decision: Decision) -> None:
-        """In the first iterations of a run from scratch."""
-        settings, step, logged = self._settings, decision.step, decision.logged
-        before, after = map(self._spec.network.log_std, (parameters, self.shared.parameters))
-        scratch = not (settings.init_policy or self._cloned)
-        if not (scratch and after.size and self.shared.iteration <= WATCHED + 1):
-            return
-        # A natural-gradient step moves log σ by its gradient times std_rate · KL / gain.
-        lever = settings.std_rate * step.kl
-        slope = float((before - after).sum()) * step.gain / lever if lever else 0.0
-        cost, returns = slope * decision.scale * logged.samples, logged.mean_return or 0.0
-        self._progress.append(
-            Progress(float(before.mean()), cost, logged.episodes, logged.episodes * returns)
-        )
-        if len(self._progress) == WATCHED and too_noisy(self._progress):
-            log.warning(NOISE_NOTICE)
 
     def _begin(self, cohort: Cohort) -> tuple[dict[int, bytes], list[int]]:
         """The first replies, and the agents that had to be sent the state whole for them."""

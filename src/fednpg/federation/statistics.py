@@ -6,7 +6,6 @@ all then compare theirs. Last comes the report: figures to log, advantages' sums
 """
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,7 +22,7 @@ from fednpg.federation.channel import AgentChannel, Conversation, Reply, ServerC
 from fednpg.federation.messages import Proceed, Totals
 from fednpg.federation.spec import Spec
 from fednpg.learning import moments
-from fednpg.learning.calibration import AdvantageSums, Normalisation, typical_spread
+from fednpg.learning.calibration import AdvantageSums, Normalisation, log_spread
 from fednpg.learning.moments import Increments, Moments
 
 if TYPE_CHECKING:
@@ -39,14 +38,20 @@ class Census(NamedTuple):
     """Each field counts agents."""
 
     rewarded: float  # that have seen their reward change, and so have a unit of reward
-    undecided: float  # whose unit of reward is not yet final
+    could_gain: float  # whose batch did not earn the best reward at every step
+    undecided: float  # whose unit of reward is due to be compared
     unscaled: float  # with a feature whose size the normaliser, which is due to move, does not fit
     holding: Array  # under secure aggregation, that have something to add to each figure
 
     @staticmethod
     def layout(spec: Spec) -> "Layout[Census]":
         figures = (1 + len(spec.learning.measured)) * bool(spec.learning.secure)
-        return Layout(Census, (_FLAG, _FLAG, _FLAG, Slot(figures, 32, unlike=True)))
+        return Layout(Census, (_FLAG, _FLAG, _FLAG, _FLAG, Slot(figures, 32, unlike=True)))
+
+    @property
+    def solved(self) -> bool:
+        """Whether every step earned the best reward, in a task that is known to have worse."""
+        return self.rewarded > 0 and not self.could_gain
 
     def compares_rewards(self, spec: Spec, threshold: int) -> bool:
         """Among enough agents to hide each one's unit, and to outvote any liars."""
@@ -55,12 +60,11 @@ class Census(NamedTuple):
 
     @staticmethod
     def check(agents: Sequence[int], census: "Census") -> None:
-        if not {*map(float, (*census[:3], *census.holding))} <= {*range(len(agents) + 1)}:
+        if not {*map(float, (*census[:-1], *census.holding))} <= {*range(len(agents) + 1)}:
             raise InputError("a census counts more agents than there are")
 
 
 class Units(NamedTuple):
-    new: float  # how many agents have just seen their reward change for the first time
     spreads: Array  # how many have a typical spread of rewards, and the sum of its logarithms
     magnitudes: Array  # of the features
 
@@ -68,13 +72,7 @@ class Units(NamedTuple):
     def layout(spec: Spec, census: Census) -> "Layout[Units]":
         features = spec.network.features.width * bool(census.unscaled)
         spreads, magnitudes = Slot(2, 32, unlike=True, paired=True), Slot(3 * features, 32, True)
-        # Not a flag: the others wait for a newcomer, and a liar could be one for ever.
-        return Layout(Units, (Slot(None, 16), spreads, magnitudes))
-
-    @staticmethod
-    def check(agents: Sequence[int], units: "Units") -> None:
-        if units.new not in range(len(agents) + 1):
-            raise InputError("a comparison of units counts more agents than there are")
+        return Layout(Units, (spreads, magnitudes))
 
 
 def agent_census(
@@ -83,19 +81,22 @@ def agent_census(
     """It sets the agent's weight and unit of reward, and gives the cohort's total."""
     spec, learning, normaliser = agent.spec, agent.spec.learning, shared.normaliser
     seen = spec.network.features.measured(batch.observations, shared.iteration)
-    spread = typical_spread(batch) if learning.standardise else None
-    calibration = agent.state.calibration.having_seen(batch, spread)
-    agent.keep(figures=agent.state.figures + batch.figures, calibration=calibration)
+    spread = log_spread(batch)
+    rewards, unit = agent.state.rewards.after(batch, spread), agent.state.unit
+    agent.keep(figures=agent.state.figures + batch.figures, rewards=rewards)
+    # An agent compares its unit once, and again from time to time for as long as it has its own.
+    due = not unit.comparisons or (unit.log_size != 0 and moments.due(shared.iteration))
     if learning.normalise:
         agent.keep(increments=agent.state.increments.extended(seen, normaliser))
     magnitudes = np.zeros(3 * spec.network.features.width)  # a liar's census can ask at any time
     if _moving(spec, shared) and server.linear:  # a robust total needs no outlier left out
         magnitudes = moments.magnitudes(seen, normaliser)
     own = Census(
-        calibration.rewarded > 0,
-        spread is not None and not calibration.of_unit.lasted,
-        bool(magnitudes.any() and moments.unfitted(magnitudes, normaliser).any()),
-        agent.state.figures[:, 0] > 0 if learning.secure else np.empty(0),
+        rewarded=rewards.varied,
+        could_gain=rewards.could_gain(batch),
+        undecided=learning.standardise and spread is not None and due,
+        unscaled=bool(magnitudes.any() and moments.unfitted(magnitudes, normaliser).any()),
+        holding=agent.state.figures[:, 0] > 0 if learning.secure else np.empty(0),
     )
     server.steps = server.weight = steps = len(batch.rewards)
     total, all_steps = yield from server.all_reduce(own, Census.layout(spec))
@@ -107,28 +108,28 @@ def agent_census(
         capped = all_steps // summed if learning.episodes else min(steps, all_steps - steps)
         server.weight = max(1, capped)
 
-    if (rewards := total.compares_rewards(spec, server.aggregation.threshold)) or total.unscaled:
-        spreads = np.array([own.rewarded, calibration.converted_spread]) * rewards
-        new = own.undecided and calibration.rewarded == 1
-        units = Units(new, spreads, magnitudes if total.unscaled else np.empty(0))
+    compares = total.compares_rewards(spec, server.aggregation.threshold)
+    if compares or total.unscaled:
+        spreads = np.array([1.0, rewards.log_spread - unit.log_size]) * rewards.varied * compares
+        units = Units(spreads, magnitudes if total.unscaled else np.empty(0))
         units, _ = yield from server.all_reduce(units, Units.layout(spec, total))
-        if rewards and own.undecided and units.spreads[0] > 1:
-            mean, counts = units.spreads[1] / units.spreads[0], (total.rewarded, units.new)
-            agent.keep(calibration=calibration.compared(batch, mean, *counts))
+        count, log_spreads = units.spreads
+        if compares and own.undecided and count > 1:
+            agent.compare_unit(rewards.log_spread - log_spreads / count)
         if own.unscaled:
             outlying = moments.outlying(magnitudes, units.magnitudes, normaliser)
             agent.keep(increments=agent.state.increments.without(outlying))
     return total
 
 
-def server_census(spec: Spec, agents: ServerChannel) -> tuple[Totals, int]:
-    """It gives the request that carries the last total, and the cohort's steps."""
+def server_census(spec: Spec, agents: ServerChannel) -> tuple[Totals, Census, int]:
+    """It gives the request that carries the last total, the census, and the cohort's steps."""
     total = agents.sum(None, Census.layout(spec), Census.check).sum
     request, census = agents.totals(total, Census.layout(spec))
     if census.compares_rewards(spec, agents.cohort.threshold) or census.unscaled:
         layout = Units.layout(spec, census)
-        request, _ = agents.totals(agents.sum(request, layout, Units.check).sum, layout)
-    return request, round(total.weight)
+        request, _ = agents.totals(agents.sum(request, layout).sum, layout)
+    return request, census, round(total.weight)
 
 
 class Report(NamedTuple):
@@ -157,7 +158,7 @@ class Report(NamedTuple):
             or sums[counts == 0].any()
         ):
             raise InputError("a report's episodes do not fit its samples and return")
-        if isinstance(self.advantages, AdvantageSums) and min(self.advantages[1:]) < 0:
+        if isinstance(self.advantages, AdvantageSums) and self.advantages.squares < 0:
             raise InputError("a report's advantages are impossible")
         if isinstance(self.increments, Increments):
             self.increments.check(most)
@@ -202,7 +203,6 @@ class PooledReport(NamedTuple):
     logged: Logged
     normalisation: Normalisation
     increments: Increments | Nothing
-    headroom: float = math.inf  # the most that a step could gain, on the advantages' scale
 
     def moved(self, past: Moments, shared: SharedState) -> tuple[Moments, bytes]:
         """The moments of all batches so far, and the normaliser's update if it is due."""
@@ -234,8 +234,7 @@ def server_report(
     )
     if isinstance(advantages, AdvantageSums):
         normalisation = Normalisation.of(advantages, total.sum.weight)
-        headroom = advantages.shortfall / total.sum.weight / (normalisation.scale or 1)
-        return PooledReport(logged, normalisation, increments, headroom)
+        return PooledReport(logged, normalisation, increments)
     return PooledReport(logged, Normalisation(), increments)
 
 

@@ -18,7 +18,6 @@ MARGIN = 0.95  # aim this far inside the radius, so that the line search's first
 LADDER = np.array([0.16, 0.4, 1.0, 2.5])
 _SMOOTH = 1.6, 2.5  # the powers of the size between which a KL may grow, and be interpolated
 _HUGE = 1e6  # the KL that stands for an overflow
-_TINY = 1e-9  # a smaller one is lost in rounding
 
 
 class Effect(NamedTuple):
@@ -112,11 +111,11 @@ def choose(
     iteration: int,
     curvature: float | None,
     probe: Callable[[float, float], Effects],
-    headroom: float = math.inf,
+    solved: bool = False,
 ) -> Step:
     """`probe` measures a size on the agents' data, and the whole ladder if it is given an aim.
 
-    It always runs, since it carries the broadcast. `headroom` is the most that a step could gain.
+    It always runs, since it carries the broadcast. `solved` says that no reward is left to gain.
     """
     lines: list[Line] = []
 
@@ -129,6 +128,11 @@ def choose(
     if not settings.eta:
         attempt(0.0)
         return Step(skipped="the critic is first fitted to the cloned policy")
+    if solved and settings.hold_solved:
+        # The advantages are then only the critic's error, which standardising makes as large as
+        # ever. Steps along them would walk at random until the policy fails.
+        attempt(0.0)
+        return Step(skipped="the rewards match the highest seen so far")
     if curvature is None:
         return attempt(settings.eta)
     if not curvature > 0:
@@ -140,14 +144,6 @@ def choose(
         )
 
     limit = radius(settings, iteration)
-    if settings.polyak:
-        # Near the best return, advantages are mostly noise, which standardising makes as large as
-        # ever. Polyak's step size follows the gain that is left, so it fades there.
-        worthwhile = min(settings.polyak * headroom, 1e100) ** 2 / (2 * curvature)
-        limit = min(limit, worthwhile)
-        if worthwhile < _TINY:
-            attempt(0.0)
-            return Step(skipped="the rewards match the highest seen so far")
     aim = settings.true_curvature * (limit * MARGIN if settings.line_search else limit)
     # Line 13 has sqrt(2Nδ / (Σg_i)ᵀy). The curvature here is a mean over agents, so N cancels.
     step = attempt(math.sqrt(2 * limit / curvature), aim)

@@ -9,9 +9,10 @@ import numpy as np
 from fednpg.arrays import Array, thinned
 from fednpg.collectors.base import Batch
 from fednpg.config import Learning
-from fednpg.learning.calibration import AdvantageSums, Calibration
+from fednpg.learning.calibration import AdvantageSums
 from fednpg.learning.shared_critic import ROUNDS, Fit
 from fednpg.models.kernels import activate, backpropagate, compiled
+from fednpg.models.mlp import Layer
 from fednpg.policy.features import Features
 
 
@@ -61,13 +62,12 @@ _FEWEST = 64  # the moments of fewer samples would tell much of each
 class Estimate:
     batch: Batch  # normalised
     advantages: Array  # in the federation's unit of reward
-    shortfall: float  # of the rewards, in that unit
-    lever: float = 0.0  # how far the mean advantage falls when the agent's offset rises by one
+    slope: float = 0.0  # how far the mean advantage falls when the agent's offset rises by one
 
     @cached_property
     def sums(self) -> AdvantageSums:
         squares = float(self.advantages @ self.advantages)
-        return AdvantageSums(self.advantages.sum(), squares, self.shortfall)
+        return AdvantageSums(self.advantages.sum(), squares)
 
 
 def by_shared_critic(
@@ -75,17 +75,19 @@ def by_shared_critic(
     targets: "Targets",
     features: Features,
     batch: Batch,
-    calibration: Calibration,
+    offset: float,
     learning: Learning,
 ) -> tuple[Array, float]:
-    """The advantages, and their `lever`. It also gives the targets their returns."""
-    paid = batch._replace(rewards=batch.rewards / calibration.unit)
-    scale = fit.state.scale.begun(paid, learning.gamma)
+    """The advantages, and their `slope`. It also gives the targets their returns.
+
+    The batch's rewards are in the federation's unit, and `offset` is added to each value.
+    """
+    scale = fit.state.scale.begun(batch, learning.gamma)
     states = np.concatenate([targets.states, features.expanded(batch.final_observations)])
-    values, final_values = np.split(scale.unscaled(_outputs(fit, states)), [len(targets.states)])
-    offset = calibration.offset
-    estimates = errors = advantages(paid, values + offset, final_values + offset, learning)
-    if (clipped := scale.without_glitches(paid, offset)) is not paid:
+    outputs = _outputs(targets.layers(fit), fit.mlp.activation, states)
+    values, final_values = np.split(scale.unscaled(outputs), [len(targets.states)])
+    estimates = errors = advantages(batch, values + offset, final_values + offset, learning)
+    if (clipped := scale.without_glitches(batch, offset)) is not batch:
         errors = advantages(clipped, values + offset, final_values + offset, learning)
     unpaid = batch._replace(rewards=np.zeros(len(values)))
     raised = advantages(unpaid, np.ones(len(values)), np.ones(len(final_values)), learning)
@@ -93,18 +95,18 @@ def by_shared_critic(
     return estimates, -float(raised.mean())
 
 
-def _activations(fit: Fit, states: Array) -> list[Array]:
+def _activations(layers: list[Layer], activation: str, states: Array) -> list[Array]:
     """What each layer gets, and the outputs."""
-    values, relu = [states], fit.mlp.activation == "relu"
-    for weights, bias in fit.layers[:-1]:
+    values = [states]
+    for weights, bias in layers[:-1]:
         values.append(values[-1] @ weights)
-        activate(values[-1], bias, relu)
-    return [*values, values[-1] @ fit.layers[-1].weights[:, 0] + fit.layers[-1].bias]
+        activate(values[-1], bias, activation == "relu")
+    return [*values, values[-1] @ layers[-1].weights[:, 0] + layers[-1].bias]
 
 
-def _outputs(fit: Fit, states: Array) -> Array:
-    starts = range(0, len(states), _ROWS)
-    return np.concatenate([_activations(fit, states[at : at + _ROWS])[-1] for at in starts])
+def _outputs(layers: list[Layer], activation: str, states: Array) -> Array:
+    blocks = (states[start : start + _ROWS] for start in range(0, len(states), _ROWS))
+    return np.concatenate([_activations(layers, activation, block)[-1] for block in blocks])
 
 
 class Linearised(NamedTuple):
@@ -116,19 +118,34 @@ class Linearised(NamedTuple):
 class Targets:
     """One agent's states and their λ-returns, to which the shared critic is fitted."""
 
-    def __init__(self, states: Array, thinning: int, random: np.random.Generator) -> None:
+    def __init__(
+        self, states: Array, thinning: int, random: np.random.Generator, code: Array | None = None
+    ) -> None:
+        """`code` is what the agent adds to the critic's weights, if anything."""
         self.states, self.returns = states, np.empty(0)
+        self._code = code
         # Each round of the fit draws its own samples, and twice as many as the policy's curvature.
         self.rows: list[Array | slice] = [slice(None)] * ROUNDS
         if (count := max(2 * len(states) // thinning, _FEWEST)) < len(states):
             self.rows = [thinned(len(states), count, random) for _ in range(ROUNDS)]
         self._last: tuple[object, Linearised] | None = None
 
+    def layers(self, fit: Fit) -> list[Layer]:
+        """The critic as this agent has it."""
+        if self._code is None or not self._code.size or not fit.state.scale.scale:
+            return fit.layers
+        code = self._code.copy()
+        # A code's last layer is in units of reward, so that it holds as the values' scale moves.
+        fit.mlp.matrices(code)[-1] /= fit.state.scale.scale
+        return fit.mlp.unflatten(fit.state.parameters + code)
+
     def at(self, fit: Fit) -> Linearised:
         if self._last is None or self._last[0] is not fit.layers:
-            *inputs, last = _activations(fit, self.states[self.rows[fit.round]])
+            layers = self.layers(fit)
+            states = self.states[self.rows[fit.round]]
+            *inputs, last = _activations(layers, fit.mlp.activation, states)
             slopes = [ones := np.ones((len(last), 1), np.float32)]
-            for (weights, _), values in zip(fit.layers[:0:-1], inputs[:0:-1], strict=True):
+            for (weights, _), values in zip(layers[:0:-1], inputs[:0:-1], strict=True):
                 single = len(slopes) == 1
                 slopes.append(slopes[-1] * weights.T if single else slopes[-1] @ weights.T)
                 backpropagate(slopes[-1], values, fit.mlp.activation == "relu")

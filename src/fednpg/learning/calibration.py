@@ -3,9 +3,9 @@
 They are centred and scaled by the whole federation's. An agent that used its own batch would count
 a large loss that it seldom sees as little as a common small one.
 
-Two things stay an agent's own, and move only on lasting evidence that it is unlike the rest: the
-unit of its rewards, and an offset to the shared critic's values. Agents that are alike keep both
-at zero, and so learn as one.
+Two things stay an agent's own, and move only where it is plainly unlike the rest: the unit of its
+rewards, and an offset to the shared critic's values. Agents that are alike have neither, and so
+learn as one.
 """
 
 import math
@@ -17,11 +17,10 @@ from fednpg.aggregation.layout import Layout, Slot
 from fednpg.arrays import Array
 from fednpg.collectors.base import Batch
 
-UNIT_GAP = math.log(2)  # from the federation's typical spread of rewards
-GROSS_GAP = math.log(20)  # one that needs no more evidence, in an agent's first such batch
+UNIT_RATIO = 5.0  # between an agent's spread of rewards and the federation's, for another unit
+UNIT_COMPARISONS = 4  # after so many, a unit can only be taken back
 OFFSET_GAP = 0.5  # from the federation's mean advantage, in its standard deviations
-EVIDENCE = 8  # episodes, over two batches or more, for which a gap must last
-NEAR = 0.02  # of the best reward
+OFFSET_EPISODES = 8  # over two batches or more, for which that gap must last
 
 _STEPS_PER_EPISODE = 1000  # so that an endless task gives evidence too
 
@@ -31,13 +30,10 @@ class AdvantageSums(NamedTuple):
 
     total: float
     squares: float
-    shortfall: float  # of the rewards, from the best that there could be
 
     @classmethod
     def layout(cls) -> "Layout[AdvantageSums]":
-        return Layout(
-            cls, (Slot(None, 64), Slot(None, 64, squares=True), Slot(None, 64, plain=True))
-        )
+        return Layout(cls, (Slot(None, 64), Slot(None, 64, squares=True)))
 
 
 class Normalisation(NamedTuple):
@@ -62,113 +58,84 @@ class Normalisation(NamedTuple):
         return scaled.astype(np.float32)
 
 
-def typical_spread(batch: Batch) -> float | None:
+def log_spread(batch: Batch) -> float | None:
     """The median logarithm of the gaps between the rewards' upper half and their lower, if any.
 
     Their order does not count, or slow dynamics would pass for a small unit. After a termination
     comes a reward of zero, so a constant one has a spread too.
     """
-    zeros = np.zeros(_terminations(batch))
-    rewards = np.sort(np.concatenate([batch.rewards, zeros]))
+    rewards = np.sort(np.concatenate([batch.rewards, np.zeros(batch.terminations)]))
     half = len(rewards) // 2
     gaps = rewards[len(rewards) - half :] - rewards[:half]
     return float(np.median(np.log(gaps[gaps > 0]))) if gaps.any() else None
 
 
-class Streak(NamedTuple):
-    """The gaps of some batches in a row."""
+class Unit(NamedTuple):
+    """What an agent divides its rewards by.
 
-    total: float = 0.0
+    Rewards count as they are paid, so that a site with more at stake counts for more. Only one
+    whose rewards have been `UNIT_RATIO` times the federation's, or that much smaller, in every
+    comparison so far, is taken to be paid in another unit.
+    """
+
+    log_size: float = 0.0
+    comparisons: float = 0.0
+
+    @property
+    def size(self) -> float:
+        return math.exp(self.log_size)
+
+    def compared(self, gap: float) -> "Unit":
+        """`gap` is the agent's log spread as it is paid, less the federation's mean log spread."""
+        comparisons = self.comparisons + 1
+        same_side = not self.comparisons or gap * self.log_size > 0
+        if not (same_side and abs(gap) > math.log(UNIT_RATIO)):
+            return Unit(0.0, comparisons)
+        if comparisons > UNIT_COMPARISONS:  # a moving unit would move the critic's targets
+            return Unit(self.log_size, comparisons)
+        return Unit(gap, comparisons)
+
+
+class Offset(NamedTuple):
+    """What an agent adds to the shared critic's values, as a site with a higher revenue must."""
+
+    value: float = 0.0
+    # Of the latest batches in a row whose mean advantage lay far off, on one side.
+    corrections: float = 0.0  # the sum of the changes to `value` that would have closed each gap
     batches: float = 0.0
     episodes: float = 0.0
 
-    def extended(self, gap: float, wide: bool, episodes: float) -> "Streak":
-        """For as long as they are wide, and on one side."""
-        if not wide:
-            return Streak()
-        return (self if self.total * gap > 0 else Streak()).plus(gap, episodes)
+    def after(self, batch: Batch, mean: float, pooled: Normalisation, slope: float) -> "Offset":
+        """With the evidence of one more batch, whose mean advantage is `mean`.
 
-    def plus(self, gap: float, episodes: float) -> "Streak":
-        return Streak(self.total + gap, self.batches + 1, self.episodes + episodes)
-
-    @property
-    def lasted(self) -> bool:
-        return self.batches >= 2 and self.episodes >= EVIDENCE
-
-    @property
-    def mean(self) -> float:
-        return float(self.total / self.batches)
-
-
-class Calibration(NamedTuple):
-    log_unit: float = 0.0
-    offset: float = 0.0
-    of_unit: Streak = Streak()  # once it has lasted, the unit is final
-    of_offset: Streak = Streak()
-    rewarded: float = 0.0  # in how many batches its reward has changed
-    log_spread: float = 0.0  # typically, in the last of them
-    best: float = 0.0  # the highest reward that it has seen, or zero
-    mortal: float = 0.0  # 1 once it has seen a termination
-
-    @property
-    def unit(self) -> float:
-        return math.exp(self.log_unit)
-
-    @property
-    def converted_spread(self) -> float:
-        """Its term in the comparison of units."""
-        return self.log_spread - self.log_unit if self.rewarded else 0.0
-
-    def having_seen(self, batch: Batch, log_spread: float | None) -> "Calibration":
-        best, mortal = max(self.best, float(batch.rewards.max())), _terminations(batch) > 0
-        seen = self._replace(best=best, mortal=max(self.mortal, float(mortal)))
-        if log_spread is None:
-            return seen
-        return seen._replace(rewarded=self.rewarded + 1, log_spread=log_spread)
-
-    def shortfall(self, batch: Batch, gamma: float) -> float:
-        """From the best reward at every step. A termination forgoes all the later ones too.
-
-        Where that is at stake, a reward's level is no mere offset, and near the best is enough.
+        `slope` is how far that mean falls when the offset rises by one.
         """
-        enough = self.best * (1 - NEAR * self.mortal)
-        forgone = _terminations(batch) * self.best / max(1 - gamma, 1 / _STEPS_PER_EPISODE)
-        return (max(float(np.sum(enough - batch.rewards)), 0.0) + forgone) / self.unit
-
-    def compared(self, batch: Batch, mean: float, agents: float, new: float) -> "Calibration":
-        """With the `mean` of so many agents' terms, of which `new` are in their first such batch.
-
-        A unit shows from the start. A later gap comes from learning, and must keep its weight. A
-        gross one is converted before the shared critic sees a value, which would set its scale.
-        """
-        first = self.rewarded == 1
-        if new and not first:  # the newcomers' units may be anything
-            return self
-        gap = self.converted_spread - mean
-        if new == 1:  # the others will not move towards it
-            gap *= agents / (agents - 1)
-        streak = self.of_unit.plus(gap, _episodes(batch))
-        if streak.lasted and abs(self.log_unit + streak.mean) < abs(streak.mean):
-            return Calibration(0.0, 0.0, Streak(), Streak(), *self[4:])  # it converted by chance
-        if (first and abs(gap) > GROSS_GAP) or (streak.lasted and abs(streak.mean) > UNIT_GAP):
-            return Calibration(self.log_unit + streak.mean, 0.0, Streak(), Streak(), *self[4:])
-        return self._replace(of_unit=streak)
-
-    def offset_by(
-        self, batch: Batch, own: AdvantageSums, pooled: Normalisation, lever: float
-    ) -> "Calibration":
-        """`lever` is how far the mean advantage falls when the offset rises by one."""
-        gap = own.total / len(batch.rewards) - pooled.centre
-        wide = lever > 0 and abs(gap) > OFFSET_GAP * pooled.scale > 0
-        streak = self.of_offset.extended(gap / (lever or 1), wide, _episodes(batch))
-        if streak.lasted:
-            return self._replace(offset=self.offset + streak.mean, of_offset=Streak())
-        return self._replace(of_offset=streak)
+        gap = mean - pooled.centre
+        if not (slope > 0 and abs(gap) > OFFSET_GAP * pooled.scale > 0):
+            return Offset(self.value)
+        past = self if self.corrections * gap > 0 else Offset(self.value)
+        corrections = past.corrections + gap / slope
+        batches = past.batches + 1
+        episodes = past.episodes + len(batch.returns) + len(batch.rewards) / _STEPS_PER_EPISODE
+        if batches >= 2 and episodes >= OFFSET_EPISODES:
+            return Offset(self.value + corrections / batches)
+        return Offset(self.value, corrections, batches, episodes)
 
 
-def _terminations(batch: Batch) -> int:
-    return int(batch.ends.sum()) - len(batch.truncations)
+class RewardsSeen(NamedTuple):
+    """What an agent remembers of its rewards."""
 
+    best: float = 0.0  # the highest, or zero if that is more
+    varied: float = 0.0  # 1 once they have differed within a batch
+    log_spread: float = 0.0  # in the last batch in which they did
 
-def _episodes(batch: Batch) -> float:
-    return len(batch.returns) + len(batch.rewards) / _STEPS_PER_EPISODE
+    def after(self, batch: Batch, spread: float | None) -> "RewardsSeen":
+        """With one more batch, whose `log_spread` is given."""
+        best = max(self.best, float(batch.rewards.max()))
+        if spread is None:
+            return self._replace(best=best)
+        return RewardsSeen(best, 1.0, spread)
+
+    def could_gain(self, batch: Batch) -> bool:
+        """Whether some step paid less than the best, or ended an episode and so forwent it."""
+        return bool(batch.rewards.min() < self.best or batch.terminations)

@@ -12,28 +12,12 @@ from fednpg.config import Options
 
 Product = Callable[[Array], Array]
 
-UNBOUNDED_DAMPING = 0.1
 _TOLERANCE = 1e-7  # products are float32, so a smaller relative residual is rounding
 
 
-class Damped(Options):
-    """Unless the damping is given, a run chooses it once it knows the actions."""
-
-    damping: float
-
-    @classmethod
-    def usual_damping(cls, unbounded: bool) -> float:
-        """A direction that the batch barely sees moves the actions most in the states beyond it.
-
-        With no bound on the actions, an episode that gets there can run away.
-        """
-        return max(float(cls.model_fields["damping"].default), UNBOUNDED_DAMPING * unbounded)
-
-
-class Solving(Damped):
-    # With no penalty beside it, and no past direction, the damping alone bounds a solve.
-    damping: float = Field(0.03, ge=0)
-    """What is added to the diagonal of each Fisher matrix. Unbounded actions default to 0.1."""
+class Solving(Options):
+    damping: float = Field(0.2, ge=0)
+    """What is added to the diagonal of each Fisher matrix."""
     cg_steps: int = Field(10, ge=1, le=200)
     """Conjugate-gradient steps per solve."""
 

@@ -1,40 +1,65 @@
-"""Seeing, from the totals alone, that the exploration noise costs more than it finds.
+"""Keeping a policy exploring, by two terms that are added to the standardised advantages.
 
-Under wide noise the mean can retreat to where the noise does no harm, as to a battery that is
-always empty, and no gradient leads back. The return then gains little more than the noise cost at
-first, and log σ falls, but too slowly to help.
+They are in units of the advantages' spread, suit any scale of reward, and work with every
+algorithm. Each is centred on its batch, which takes nothing from its expected gradient.
 """
-
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-WATCHED, _FIRST, _LAST = 30, 10, 5  # iterations: in all, for the cost, and for the return reached
-_FALL = 0.12  # of log σ over them. Less may be chance.
-_WIDE = -1.3  # below this log σ, the noise is fading by itself
-_GAIN = 6.0  # times the noise's cost, which its slope understates several times
-NOISE_NOTICE = (
-    "the exploration noise is costly, and so far the policy has learned little but to avoid that "
-    "cost; if it ends up doing too little, train anew with --log-std -2"
+from fednpg.arrays import Array
+from fednpg.collectors.base import Batch
+from fednpg.config import Learning
+from fednpg.policy.network import PolicyNetwork
+
+NARROW = 0.02  # of an action's range
+NARROW_NOTICE = (
+    "agent %d: action %d keeps to a narrow band at one of its bounds. If the useful actions lie "
+    "there, they are found slowly; narrow the bounds of the environment's action space"
 )
 
 
-class Progress(NamedTuple):
-    """Of one iteration."""
+def bonuses(
+    network: PolicyNetwork, parameters: Array, batch: Batch, bounds: Array, learning: Learning
+) -> Array:
+    """What is added to the advantage of each step of a normalised batch.
 
-    log_std: float  # the mean over the actions
-    cost: float  # what the batch's rewards would gain if each log σ were 1 less, to first order
-    episodes: int
-    returns: float  # their sum
+    `parameters` is the policy that the agent acts on, and `bounds` has the lowest and the highest
+    of each Gaussian draw that the environment takes unclipped.
+    """
+    total = np.zeros(len(batch.rewards))
+    if learning.action_penalty and network.draws:
+        total -= learning.action_penalty * _overshoot(network, parameters, batch, bounds)
+    if learning.entropy and network.groups:
+        total += learning.entropy * _surprise(network, parameters, batch)
+    return np.asarray((total - total.mean()) * batch.importance, np.float32)
 
 
-def too_noisy(run: Sequence[Progress]) -> bool:
-    """From a run's first `WATCHED` iterations."""
-    log_std, cost, episodes, returns = np.transpose(run)
-    early, late = episodes[:_FIRST].sum(), episodes[-_LAST:].sum()
-    if not (early and late and _WIDE < log_std[-1] < log_std[0] - _FALL):
-        return False
-    first = np.flatnonzero(episodes)[0]
-    gain = returns[-_LAST:].sum() / late - returns[first] / episodes[first]
-    return bool(0 < gain < _GAIN * cost[:_FIRST].sum() / early)
+def _overshoot(network: PolicyNetwork, parameters: Array, batch: Batch, bounds: Array) -> Array:
+    """How far each step's draws lie beyond their bounds, in standard deviations.
+
+    All such draws act alike, so no reward can lead back a mean that has left its bounds. MPO has
+    such an action penalty too (Hoffman et al., 2020).
+    """
+    draws = batch.choices[:, : network.draws]
+    beyond = np.abs(draws - draws.clip(*bounds))
+    return np.asarray(beyond @ np.exp(-network.log_std(parameters)))
+
+
+def _surprise(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:
+    """−log π of each step's discrete actions, whose mean is their entropy.
+
+    A natural gradient can all but rule an option out in one step, before the critic has seen what
+    it leads to. An entropy bonus keeps the option in play (Williams and Peng, 1991).
+    """
+    outputs = network.outputs_in_blocks(parameters, batch.observations)
+    return -network.log_probabilities_of_picks(outputs, batch.choices, batch.legal)
+
+
+def cramped_actions(batch: Batch, bounds: Array) -> Array:
+    """The continuous actions that vary, but only within a narrow band at one of their bounds."""
+    low, high = bounds
+    taken = batch.choices[:, : len(low)].clip(low, high)
+    least, most = taken.min(axis=0), taken.max(axis=0)
+    at_a_bound = (least == low) | (most == high)
+    # Where there are two bounds, they lie at ±1.
+    return np.flatnonzero(at_a_bound & (least < most) & (most - least < 2 * NARROW))

@@ -1,134 +1,125 @@
-"""A personal part of the policy: a residual on its weights, which never leaves the agent.
+"""A site's code: its private part of the policy and of the shared critic, under `--personal`.
 
-The agent acts on θ + r. θ takes the common step, from each agent's gradient at its own θ + r. Then
-r takes a natural-gradient step on what the common one leaves of that gradient. That is mostly
-noise where agents are alike, so the step is shrunk by how far it agrees with the recent ones.
+A network that is told its site by a one-hot input has, in effect, a private bias in its first
+layer. A code widens that to every bias and to the last layer, so that it can also reverse an
+action. The agent adds its code to the common weights, and never sends it.
+
+These coordinates are left out of the consensus (Boyd et al., 2011, section 7.2). Once the common
+direction is known, each agent solves for them by itself, and one step then moves both.
 """
 
 import math
-from typing import NamedTuple, Self
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
+from fednpg import trees
 from fednpg.arrays import Array
+from fednpg.learning.advantages import Targets
+from fednpg.learning.shared_critic import Fit
 from fednpg.learning.surrogate import Surrogate
+from fednpg.policy.network import PolicyNetwork
 
-DAMPING, CG_STEPS = 0.03, 6
-_RESCALINGS, _SLACK = 3, 1.25
-TREND_FADE, EVIDENCE_FADE, NOVELTY_FADE = 0.5, 0.8, 0.95  # at each batch
-LATE = 20  # iterations missed. Fewer are usual for an agent that is slow, or is not always drawn.
-
-WATCH_EVERY = 2  # iterations, since it can cost two gradients
-_PULL_FADE, _PULL_SIGMAS = 0.98, 3.0
-# The sum must also be so many times as long as noise would make it. The bar rises, since once
-# learning slows, the common steps leave a lasting gradient even to agents that are alike.
-# Those of fednpg-lean do so from the start, as they keep to a subspace.
-_EARLY, _EARLY_LENGTH, _LATER_LENGTH = 60, 1.6, 4.0
-PULL_NOTICE = (
-    "its gradients keep pulling away from the other agents', so one policy may not suit them all; "
-    "with --personal, each agent keeps a part of the policy to itself"
-)
+DAMPING = 0.2
+LAST_LAYER_DAMPING = 1.6  # it has many more weights than there are outputs, and so more noise
+CRITIC_DAMPING = 0.1
+CG_STEPS = 10
+LARGEST_KL = 0.1  # of a code's step, for an algorithm that bounds no step
+FULL_AGREEMENT = 1 / 6  # the mean cosine between successive directions that earns a full step
+TREND_MEMORY = 0.5  # how much of the trend a batch keeps
+AGREEMENT_MEMORY = 0.8
 
 
-def leftover(problem: Surrogate, step: Array) -> Array:
+class Code(NamedTuple):
+    """What an agent adds to the common weights, and the evidence that it needs to.
+
+    Lengths and cosines are those of the Fisher metric.
+    """
+
+    policy: Array  # a flat vector of the policy's weights
+    critic: Array  # the same for the shared critic; empty until it is first fitted
+    trend: Array  # a fading mean of the code's latest directions, each of unit length
+    agreement: float = 0.0  # a fading sum of each direction's product with the trend before it
+    batches: float = 0.0  # a fading count of those products
+
+    @classmethod
+    def zero(cls, size: int) -> "Code":
+        """The code with which an agent acts on the common policy, of `size` weights."""
+        zeros = np.zeros(size, np.float32)
+        return cls(policy=zeros, critic=np.zeros(0, np.float32), trend=zeros)
+
+    def directed(self, problem: Surrogate, common: Array, size: float) -> tuple["Code", Array]:
+        """Give the code with this batch's evidence, and its part of the step's direction.
+
+        That part is the natural gradient of what the `common` direction leaves undone. Where agents
+        are alike it is only noise, which does not recur from batch to batch. So it is shrunk by how
+        little it agrees with the latest ones. `size` is about the size that the step will have.
+        """
+        gradient = leftover(problem, common)
+        direction = problem.solve(gradient, DAMPING, CG_STEPS, _scales(problem.network))
+        square = float(gradient @ direction)
+        if not 0 < square < math.inf:
+            return self, np.zeros_like(common)
+        length = math.sqrt(square)
+        agreement = AGREEMENT_MEMORY * self.agreement + float(gradient @ self.trend) / length
+        batches = AGREEMENT_MEMORY * self.batches + 1
+        trend = TREND_MEMORY * self.trend + (1 - TREND_MEMORY) * direction / length
+        code = self._replace(trend=trend.astype(np.float32), agreement=agreement, batches=batches)
+        share = min(max(agreement / batches / FULL_AGREEMENT, 0.0), 1.0)
+        if (share * size * length) ** 2 / 2 > LARGEST_KL:
+            share = math.sqrt(2 * LARGEST_KL) / (size * length)
+        return code, (share * direction).astype(np.float32)
+
+    def fitted(self, fit: Fit, targets: Targets) -> "Code":
+        """Give the code after a damped Gauss-Newton step on the critic's error at this agent."""
+        linearised = targets.at(fit)
+        hidden_slopes = linearised.slopes[:-1]
+        # The derivatives of the values by each hidden bias, and then by the last layer.
+        jacobian = np.hstack([*hidden_slopes, linearised.inputs[-1]], dtype=float)
+        samples, width = jacobian.shape
+        curvature = jacobian.T @ jacobian / samples + CRITIC_DAMPING * np.eye(width)
+        step = np.linalg.solve(curvature, jacobian.T @ targets.residuals(fit) / samples)
+
+        critic = self.critic.copy() if self.critic.size else np.zeros(fit.mlp.size, np.float32)
+        *hidden_layers, last_layer = fit.mlp.matrices(critic)
+        for layer in hidden_layers:
+            biases, step = np.split(step, [layer.shape[1]])
+            layer[-1] += biases
+        last_layer[:, 0] += step * fit.state.scale.scale  # it is kept in units of reward
+        return self._replace(critic=critic)
+
+
+def leftover(problem: Surrogate, common: Array) -> Array:
     """g − αHy: the gradient that is left once the agent has gone as far along y as suits it.
 
-    Algorithms scale y differently, so α is the agent's own. Hy is a difference of two scores,
-    which needs no further compilation.
+    Algorithms scale their direction y differently, so α is the agent's own. The advantages are
+    centred on its own batch, since what the federation's centre leaves of their mean is only noise.
     """
-    weights, short = problem.importance, 0.1 * step
-    before, after = (problem.mean_score(problem.parameters + it) for it in (0, short))
-    product: Array = before.astype(float) - after
-    # The advantages are centred on the federation's. What is left of their mean would only add
-    # noise, and with steps of an earlier policy a bias, which would pass for evidence.
-    gradient: Array = (
-        problem.gradient - before.astype(float) * problem.advantages.sum() / weights.sum()
-    )
-    # The scores have `std_rate` in them, as y has already. The information of a log deviation is 2.
-    problem.network.log_std(product)[:] = 2 * problem.network.log_std(short)
-    gain, curvature = float(gradient @ short), float(product @ short)
-    return gradient - gain / curvature * product if gain > 0 and curvature > 0 else gradient
+    weights = problem.importance
+    centred = problem.advantages - weights * problem.advantages.sum() / weights.sum()
+    gradient = problem.gradient_at(problem.parameters, centred).astype(float)
+    product = problem.fisher(common)
+    gain = float(gradient @ common)
+    curvature = float(product.astype(float) @ common)
+    if gain > 0 and curvature > 0:
+        gradient -= gain / curvature * product
+    return gradient
 
 
-def _within(problem: Surrogate, step: Array, direction: Array, share: float) -> Array:
-    """A unit direction, scaled to that share of the common step's KL, as the batch measures it.
+@cache
+def _scales(network: PolicyNetwork) -> Array:
+    """For `Surrogate.solve`: 1 for a bias or a log σ, less for the last layer, and otherwise 0.
 
-    With a ReLU, as in a CNN, a step's KL can be tens of times what the Fisher matrix predicts.
+    In a network of the user's, the last layer is every array that is as wide as the outputs.
     """
-    size, kl = math.sqrt(share), share and problem.measure(problem.parameters + step)[1]
-    for _ in range(_RESCALINGS if kl > 0 else 0):
-        own = problem.measure(problem.parameters + size * math.sqrt(2 * kl) * direction)[1]
-        if not own > _SLACK * share * kl:
-            break
-        size *= math.sqrt(share * kl / own)
-    return size * direction
-
-
-class PersonalPart(NamedTuple):
-    """Lengths and products are those of the Fisher matrix."""
-
-    residual: Array
-    trend: Array  # a fading mean of the recent directions, each of unit length
-    agreement: float = 0.0  # a fading sum of each direction's product with the trend before it
-    most: float = 0.0  # what that would be if all directions were the same
-    batches: float = 0.0
-    novelty: float = 0.0  # how far θ was fitted without this agent, which then needs no evidence
-
-    def directed(self, problem: Surrogate, step: Array, missed: int) -> tuple[Self, Array]:
-        """With this batch's evidence, and the personal step beside a common one of unit length.
-
-        `missed` is the iterations before this one, which count only at its first batch.
-        """
-        left = leftover(problem, step)
-        direction = problem.solve(left, DAMPING, CG_STEPS)
-        if not 0 < (square := float(left @ direction)) < math.inf:
-            return self, np.zeros(len(step))
-        left, direction = left / math.sqrt(square), direction / math.sqrt(square)
-        agreement = EVIDENCE_FADE * self.agreement + float(left @ self.trend)
-        most = EVIDENCE_FADE * self.most + 1 - TREND_FADE**self.batches
-        trend = (TREND_FADE * self.trend + (1 - TREND_FADE) * direction).astype(np.float32)
-        # Of the direction's square, the share that lasts from batch to batch, and so is not noise.
-        share = min(max(agreement / most, 0.0), 1.0) if most else 0.0
-        late = not self.batches and missed >= LATE
-        novelty = 1 - NOVELTY_FADE**missed if late else NOVELTY_FADE * self.novelty
-        part = type(self)(self.residual, trend, agreement, most, self.batches + 1, novelty)
-        return part, _within(problem, step, direction, max(share, novelty))
-
-    def stepped(self, direction: Array, kl: float) -> "PersonalPart":
-        """Beside a common step with this KL."""
-        return self._replace(residual=(self.residual + math.sqrt(2 * kl) * direction).astype("f"))
-
-
-class Pull(NamedTuple):
-    """Without a personal part: a fading sum of the leftover gradients, each of unit length."""
-
-    total: Array = np.zeros(1)
-    noise: float = 0.0  # the sum's expected square, if they are mere noise
-    agreement: float = 0.0  # a fading sum of each one's cosine with the sum before it
-    variance: float = 0.0  # of that, if they are mere noise
-
-    def extended(self, problem: Surrogate, step: Array, mean_gradient: Array | None) -> "Pull":
-        """The mean gradient is surer, since a poor step leaves all agents the same gradient."""
-        if not step.any():
-            return self
-        if mean_gradient is None:
-            left = leftover(problem, step)
+    scales = []
+    for leaf in trees.leaves(network.template):
+        if leaf.ndim <= 1:
+            scale = 1.0
+        elif leaf.shape[-1] == network.width:
+            scale = math.sqrt(DAMPING / LAST_LAYER_DAMPING)
         else:
-            mean = mean_gradient.astype(float)
-            left = problem.gradient - mean * (mean @ problem.gradient) / (mean @ mean or 1)
-        if not 0 < (length := np.linalg.norm(left)) < math.inf:
-            return self
-        left, before = left / length, np.linalg.norm(self.total)
-        cosine = float(left @ self.total / before) if before else 0.0
-        return Pull(
-            _PULL_FADE * self.total + left,
-            _PULL_FADE**2 * self.noise + 1,
-            _PULL_FADE * self.agreement + cosine,
-            _PULL_FADE**2 * self.variance + cosine**2,
-        )
-
-    def lasting(self, iteration: int, algo: str) -> bool:
-        """With few effective dimensions noise can make a long sum, so the cosines must agree."""
-        length = _EARLY_LENGTH if iteration <= _EARLY and algo != "fednpg-lean" else _LATER_LENGTH
-        long = self.total @ self.total > length**2 * self.noise
-        return bool(long and self.agreement > _PULL_SIGMAS * math.sqrt(self.variance))
+            scale = 0.0
+        scales.append(np.full(leaf.size, scale, np.float32))
+    return np.concatenate(scales)

@@ -1,5 +1,6 @@
 """One agent's batch, as the calculus that algorithms need. The samples stay inside."""
 
+from copy import copy
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -26,17 +27,16 @@ class Samples(NamedTuple):
     choices: Array
     advantages: Array
     weights: Array
-    sides: Array | None = None  # ±1 for each Gaussian draw that is clipped, and otherwise 0
 
     def log_probability(self, policy: Any) -> Any:
-        return policy.log_probability(self.choices, self.sides)
+        return policy.log_probability(self.choices)
 
 
 class Surrogate:
     """The surrogate L(θ') = mean(π_θ' / π_θ · Â) and the KL around θ. Both are sample means.
 
     Attributes:
-        parameters: θ, under which the batch was drawn. An agent's personal part is added to it,
+        parameters: θ, under which the batch was drawn. An agent's code is added to it,
             and to every θ' that is given, so an algorithm need not know of one.
         gradient: Of L at θ.
         advantages: Â of each step, on the federation's scale.
@@ -60,15 +60,11 @@ class Surrogate:
         length: int | None = None,
         thinning: int = 1,
         share: float = 1.0,
-        residual: Array | None = None,
-        bounds: Array | None = None,
+        code: Array | None = None,
     ) -> None:
-        """`length` is what a batch whose length varies is padded to. `residual` is personal.
-
-        A Gaussian draw beyond `bounds` counts as the clipped action that it was.
-        """
+        """`length` is what a batch whose length varies is padded to. `code` is the agent's own."""
         self.network, self.parameters, self._std_rate = network, parameters, std_rate
-        self._residual, self.importance = residual, batch.importance
+        self._code, self.importance = code, batch.importance
         self._own = self._personal(parameters)
         self.inputs, self.choices, self.advantages = batch.observations, batch.choices, advantages
         self.rewards, self.ends, self.terminated = batch.rewards, batch.ends, batch.ends.copy()
@@ -76,12 +72,7 @@ class Surrogate:
         self._length, self.share = length or steps, share
         legal = batch.legal if batch.legal.size else np.empty((steps, 0), bool)
         weights = np.full(steps, 1 / steps, "f")
-        choices, sides = self.choices, None
-        if bounds is not None and (draws := network.draws):
-            clipped = choices[:, :draws].clip(*bounds.astype("f"))
-            sides = np.sign(choices[:, :draws] - clipped)
-            choices = np.hstack([clipped, choices[:, draws:]])
-        rows = Samples(self.inputs, legal, choices, advantages, weights, sides)
+        rows = Samples(self.inputs, legal, self.choices, advantages, weights)
         self.samples = jax.tree.map(self._padded, rows)
         gradient, self.policy = self._slope(self._own, self.samples)
         if not np.isfinite(gradient).all():
@@ -94,7 +85,6 @@ class Surrogate:
         # towards what those do not see. They have their policy, and what their gradient lacks.
         self._curved = self._measured = self.samples
         self._measured_policy, self._rest = self.policy, None
-        self._importance = self._padded(self.importance.astype("f"))
         if thinning > 1:
             count = -(-self._length // thinning)
             kept, others = (thinned(steps, count, random) for _ in range(2))
@@ -104,7 +94,7 @@ class Surrogate:
                 for at in (kept, others)
             )
             partial_gradient, self._measured_policy = self._slope(self._own, self._measured)
-            self._rest, self._importance = gradient - partial_gradient, self._importance[kept]
+            self._rest = gradient - partial_gradient
 
     def gradient_at(self, parameters: Array, advantages: Array | None = None) -> Array:
         """mean(∇ log π_θ'(a | s) · Â) at any θ', and with other numbers in place of Â if given."""
@@ -126,11 +116,32 @@ class Surrogate:
         weights = self._curved.weights
         return lambda v: np.asarray(_product(self.network, tangent, weights, self._flat(v)))
 
-    def solve(self, target: Array, shift: float, steps: int) -> Array:
-        """Approach (H + shift · I)⁻¹ target by conjugate gradients, in one compiled call."""
+    def solve(self, target: Array, shift: float, steps: int, scales: Array | None = None) -> Array:
+        """Approach (H + shift · I)⁻¹ target by conjugate gradients, in one compiled call.
+
+        With `scales`, each coordinate's shift is divided by the square of its scale. A coordinate
+        whose scale is zero is left out.
+        """
         size = float(np.abs(target).max()) or 1.0  # so that float32 holds its squares
-        arguments = *self._curved[:2], self._curved.weights, self._flat(target / size), shift, steps
-        return np.asarray(size * np.asarray(_solve(self.network, self._own, *arguments), float))
+        unit = self._flat(target / size)
+        solution = _solve(self.network, self._own, self._curved, unit, shift, steps, scales)
+        return np.asarray(size * np.asarray(solution, float))
+
+    def blurred(self) -> "Surrogate":
+        """The same, but its Fisher matrix also reaches the states that only other agents see.
+
+        Inputs are centred on the federation's mean, so the batch's own mean says how far this
+        agent lies from the others in each feature. Each feature gets noise of that size, which is
+        next to none where agents are alike. Pictures stay as they are.
+        """
+        if self.network.features.pixels:
+            return self
+        states = self._curved.inputs
+        noise = self.random.standard_normal(states.shape, np.float32) * self.inputs.mean(axis=0)
+        twin = copy(self)
+        twin._curved = self._curved._replace(inputs=states + noise)
+        vars(twin).pop("fisher", None)
+        return twin
 
     def fisher_matrix(self) -> Array:
         network = self.network
@@ -154,17 +165,12 @@ class Surrogate:
 
     def measure_each(self, rows: Array) -> tuple[Array, Array]:
         """The same for each row of parameters."""
-        moved = rows if self._residual is None else rows + self._residual
+        moved = rows if self._code is None else rows + self._code
         gains, kls = np.asarray(
             _measure(self.network, moved, self._measured_policy, self._measured)
         ).T
         # With this, the gain of thinned samples is the whole batch's to first order.
         return gains + (0 if self._rest is None else (moved - self._own) @ self._rest), kls
-
-    def mean_score(self, parameters: Array) -> Array:
-        """mean(∇ log π_θ'(a | s)) over the samples that curvature is measured on."""
-        samples = self._curved._replace(advantages=self._importance)
-        return self._slowed(self._slope(self._personal(parameters), samples)[0])
 
     def _slope(self, parameters: Array, samples: Samples) -> tuple[Array, Any]:
         gradient, policy = _gradient(self.network, parameters, samples)
@@ -177,7 +183,7 @@ class Surrogate:
 
     def _personal(self, parameters: Array) -> Array:
         flat = self._flat(parameters)
-        return flat if self._residual is None else flat + self._residual
+        return flat if self._code is None else flat + self._code
 
     def _flat(self, vector: Array) -> Array:
         if np.shape(vector) != self.parameters.shape:
@@ -216,13 +222,24 @@ def _product(network: PolicyNetwork, tangent: Any, weights: Any, vector: Any) ->
 
 
 @partial(jax.jit, static_argnums=0)
-def _solve(network: PolicyNetwork, parameters: Any, inputs: Any, legal: Any, *system: Any) -> Any:
-    (weights, target, shift, steps), tangent = (
-        system,
-        _linearise(network, parameters, inputs, legal),
-    )
-    product = partial(_product, network, tangent, weights)
-    return iterated(product, target, shift, steps, jnp, jax.lax.while_loop)
+def _solve(
+    network: PolicyNetwork,
+    parameters: Any,
+    samples: Any,
+    target: Any,
+    shift: Any,
+    steps: Any,
+    scales: Any,
+) -> Any:
+    tangent = _linearise(network, parameters, samples.inputs, samples.legal)
+
+    def scaled(vector: Any) -> Any:
+        return vector if scales is None else vector * scales
+
+    def product(vector: Any) -> Any:
+        return scaled(_product(network, tangent, samples.weights, scaled(vector)))
+
+    return scaled(iterated(product, scaled(target), shift, steps, jnp, jax.lax.while_loop))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -245,7 +262,7 @@ def _log_ratios(network: PolicyNetwork, parameters: Any, old: Any, samples: Any)
 
 @partial(jax.jit, static_argnums=0)
 def _measure(network: PolicyNetwork, rows: Any, old: Any, samples: Any) -> Any:
-    inputs, legal, _, advantages, weights, _ = samples
+    inputs, legal, _, advantages, weights = samples
 
     def effect(parameters: Any) -> Any:
         new = distribution(network, network.unflatten(parameters), inputs, legal)

@@ -31,9 +31,9 @@ class ValueScale(NamedTuple):
         Learned from zero, the critic's error would drown their differences for a long time. Equal
         rewards have none, and there that error moves the policy about until it finds some.
         """
-        level, endless = float(batch.rewards.mean()), batch.ends.sum() == len(batch.truncations)
-        if self.scale or gamma in (None, 1) or not endless:
+        if self.scale or gamma in (None, 1) or batch.terminations:
             return self
+        level = float(batch.rewards.mean())
         offset = np.ptp(batch.rewards) > 0 and abs(level) > _OFFSET * batch.rewards.std()
         return ValueScale(level / (1 - (gamma or 0))) if offset else self
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import erfc
 
 from fednpg.arrays import Array
 from fednpg.policy.network import Parameters, PolicyNetwork
@@ -16,17 +15,10 @@ class Gaussian(NamedTuple):
     mean: jax.Array
     log_std: jax.Array
 
-    def log_probability(self, choices: jax.Array, sides: jax.Array | None = None) -> jax.Array:
-        """Up to a constant, which cancels in every ratio.
-
-        `sides` is ±1 for a choice that was clipped to a bound. All draws beyond it act alike, so
-        it has their whole probability (clipped action policy gradient: Fujita and Maeda, 2018).
-        """
+    def log_probability(self, choices: jax.Array) -> jax.Array:
+        """Up to a constant, which cancels in every ratio."""
         scores = (choices - self.mean) * jnp.exp(-self.log_std)
-        if sides is None:
-            return -0.5 * jnp.sum(scores**2, axis=-1) - jnp.sum(self.log_std)
-        tails = jnp.log(erfc(sides * scores * 0.5**0.5) + 1e-18)
-        return jnp.sum(jnp.where(sides, tails, -0.5 * scores**2 - self.log_std), axis=-1)
+        return -0.5 * jnp.sum(scores**2, axis=-1) - jnp.sum(self.log_std)
 
     def kl(self, new: "Gaussian") -> jax.Array:
         shift = (self.mean - new.mean) * jnp.exp(-new.log_std)
@@ -43,7 +35,7 @@ class Categorical(NamedTuple):
 
     groups: tuple[jax.Array, ...]
 
-    def log_probability(self, choices: jax.Array, sides: jax.Array | None = None) -> jax.Array:
+    def log_probability(self, choices: jax.Array) -> jax.Array:
         picked = [
             group * (choices[:, index, None] == jnp.arange(group.shape[-1]))
             for index, group in enumerate(self.groups)
@@ -67,9 +59,9 @@ class Mixed(NamedTuple):
     draws: Gaussian
     picks: Categorical
 
-    def log_probability(self, choices: jax.Array, sides: jax.Array | None = None) -> jax.Array:
+    def log_probability(self, choices: jax.Array) -> jax.Array:
         draws, picks = jnp.split(choices, [len(self.draws.log_std)], axis=1)
-        return self.draws.log_probability(draws, sides) + self.picks.log_probability(picks)
+        return self.draws.log_probability(draws) + self.picks.log_probability(picks)
 
     def kl(self, new: "Mixed") -> jax.Array:
         return self.draws.kl(new.draws) + self.picks.kl(new.picks)

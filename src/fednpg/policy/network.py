@@ -23,6 +23,8 @@ from fednpg.policy.spaces import Spaces
 if TYPE_CHECKING:
     from fednpg.policy.own_network import OwnNetwork
 
+_BLOCK = 64  # rows
+
 
 class Parameters(NamedTuple):
     """θ."""
@@ -132,6 +134,12 @@ class PolicyNetwork(Model[Parameters]):
     def outputs(self, parameters: Array, inputs: Array) -> Array:
         return self.apply(self.unflatten(parameters), inputs)
 
+    def outputs_in_blocks(self, parameters: Array, inputs: Array) -> Array:
+        """As `outputs`, for any number of rows. The user's network compiles for each shape."""
+        blocks = np.resize(np.arange(len(inputs)), (-(-len(inputs) // _BLOCK), _BLOCK))
+        weights = self.unflatten(parameters)
+        return np.concatenate([self.apply(weights, inputs[rows]) for rows in blocks])[: len(inputs)]
+
     def log_std(self, parameters: Array) -> Array:
         return parameters[self.model.size :]
 
@@ -153,9 +161,15 @@ class PolicyNetwork(Model[Parameters]):
         self, parameters: Array, outputs: Array, choices: Array, legal: Array
     ) -> Array:
         """Of each row's choices, up to a constant."""
-        log_std, logits = self.log_std(parameters), outputs.astype(float)
-        scores = (choices[:, : self.draws] - logits[:, : self.draws]) * np.exp(-log_std)
-        total = -0.5 * np.sum(scores**2, axis=1) - log_std.sum()
+        log_std = self.log_std(parameters)
+        scores = (choices[:, : self.draws] - outputs[:, : self.draws]) * np.exp(-log_std)
+        of_draws = -0.5 * np.sum(scores**2, axis=1, dtype=float) - log_std.sum()
+        return np.asarray(of_draws + self.log_probabilities_of_picks(outputs, choices, legal))
+
+    def log_probabilities_of_picks(self, outputs: Array, choices: Array, legal: Array) -> Array:
+        """Of each row's discrete choices alone."""
+        logits = outputs.astype(float)
+        total = np.zeros(len(logits))
         if legal.size:
             self.forbid(logits, legal)
         for span, picks in zip(self.spans, choices[:, self.draws :].T.astype(int), strict=True):

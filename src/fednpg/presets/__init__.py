@@ -31,7 +31,6 @@ from fednpg.config import (
 )
 from fednpg.errors import InputError, unknown
 from fednpg.importing import named
-from fednpg.learning.conjugate_gradients import Damped
 from fednpg.policy.features import has_pictures
 from fednpg.policy.history import History
 from fednpg.policy.spaces import ActionMap, Spaces
@@ -40,7 +39,6 @@ from fednpg.storage import migrated_config
 PRESETS = ("paper", "tuned")
 # Only a run's own file has all of these.
 _GENERATED = {"critic_batch", "checkpoint_every", "eval_episodes", "ray_cpus", "ray_gpus"}
-PERSONAL_CRITIC_STEPS = 256  # on shorter batches an own critic fails
 CURVATURE_SAMPLES, FEWEST_CURVATURE_SAMPLES = 1024, 64  # of an iteration, and of each agent
 
 Tasks = Sequence[str | None]  # each agent's id, where it is known
@@ -129,13 +127,12 @@ def with_defaults(
 ) -> Settings:
     """Fill in what was left unset, now that the tasks are known. `discount` is what suits them."""
     kind = kind_of(settings.algo)
-    # Agents that differ in their policies differ in their values too.
-    enough = PERSONAL_CRITIC_STEPS if settings.personal else kind.own_critic_steps
-    long = not settings.episodes and min(settings.steps) >= enough
+    long = not settings.episodes and min(settings.steps) >= kind.own_critic_steps
     inputs = History.of(spaces, settings.history).width
     too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
     unset: dict[str, object] = {
         "gamma": discount,
+        "gae_lambda": 0.95,
         "bits": kind.usual_bits,
         "thinning": _thinning(settings),
         **_for_actions(spaces.action_map),
@@ -144,8 +141,6 @@ def with_defaults(
         "secure": served and not settings.robust,
         "own_pace": not lockstep(settings) if served else None,
     }
-    if issubclass(kind.Options, Damped):
-        unset["damping"] = kind.Options.usual_damping(bool(spaces.action_map.unbounded.any()))
     chosen = dict(settings)
     return settings.model_copy(
         update={key: it for key, it in unset.items() if chosen.get(key) is None}
@@ -168,7 +163,6 @@ def _for_actions(actions: ActionMap) -> dict[str, float]:
         # The noise's length is then about 1, however many actions share it.
         "log_std": round(min(max(-math.log(draws or 1) / 2, -1), -0.5), 2),
         "delta": min(max(draws / 80, 0.05 if actions.groups else 0.025), 0.1),
-        "gae_lambda": 0.97 if draws < 4 else 0.95,
     }
 
 
@@ -193,6 +187,7 @@ def unused(
 ) -> dict[str, str]:
     """Each such setting, and the circumstance that makes it so."""
     discrete = actions is not None and not actions.draw_bounds.size
+    continuous = actions is not None and not actions.groups
     unbounded = actions is not None and bool(actions.unbounded.all())
     cases = {
         f"with {settings.algo}": (*idle_options(settings), *kind_of(settings.algo).ignores),
@@ -206,12 +201,13 @@ def unused(
         "without both epsilon and secure aggregation": not (settings.epsilon and settings.secure)
         and ("honest",),
         "with a shared critic": settings.critic == "shared" and _OF_OWN_CRITICS,
+        "without standardise": not settings.standardise and ("action_penalty", "entropy"),
         "with episodes": settings.episodes and ("steps",),
         "without eval_every": not settings.eval_every and ("eval_episodes",),
         "with init_policy": settings.init_policy
         and ("hidden", "activation", "history", "squash", "log_std", "demos"),
-        "with discrete actions": discrete and ("squash", "log_std", "std_rate", "clipped_gradient"),
-        "with unbounded actions": unbounded and ("clipped_gradient",),
-        "with no damping": settings.options.get("damping") == 0 and ("damping_boost",),
+        "with discrete actions": discrete and ("squash", "log_std", "std_rate", "action_penalty"),
+        "with continuous actions": continuous and ("entropy",),
+        "with unbounded actions": unbounded and ("action_penalty",),
     }
     return {name: why for why, names in reversed(cases.items()) for name in names or ()}

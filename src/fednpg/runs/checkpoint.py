@@ -67,9 +67,9 @@ def _agents_file(done: int | str) -> str:
 
 def personal_policies(common: Policy, agents: Saved) -> dict[int, Policy]:
     """Of those agents whose saved state has a personal part."""
-    parts = {int(agent): it["state"].get("personal") for agent, it in agents.items() if it}
+    parts = {int(agent): it["state"].get("code") for agent, it in agents.items() if it}
     return {
-        agent: replace(common, parameters=common.parameters + part["residual"])
+        agent: replace(common, parameters=common.parameters + part["policy"])
         for agent, part in parts.items()
         if part
     }

@@ -60,7 +60,9 @@ def begin(
             # Under ε a normaliser moves only before a policy has learned to rely on it.
             frozen = {"normalise": False} if settings.epsilon else {}
             settings = validated(Settings, settings.values() | start.network.architecture | frozen)
-        settings, spec = _specified(settings, checks, expected, engine.remote)
+        asked = settings
+        settings, spec = _specified(asked, checks, expected, engine.remote)
+        _announce_choices(asked, settings, spec.spaces)
         _warn_of_unused(request, settings, checks, served=port is not None)
         cloning = start is None and not spec.private and engine.open_demos(spec.spaces)
         engine.start(spec, {})
@@ -190,6 +192,21 @@ def _of_factories(sources: Sequence[Source], checks: Sequence[EnvCheck]) -> dict
     if None in tasks:
         tasks = {getattr(it.recipe, "__name__", "<").partition("<")[0] or None for it in sources}
     return {"factory": fingerprint(sources), "task": tasks.pop() if len(tasks) == 1 else None}
+
+
+def _announce_choices(asked: Settings, settings: Settings, spaces: Spaces) -> None:
+    """Show each setting that was left unset, with the value that the run has chosen for it."""
+    idle = unused(settings, actions=spaces.action_map)
+    chosen = [
+        f"{name} = {value:g}" if isinstance(value, float) else f"{name} = {value}"
+        for name, value in settings
+        if getattr(asked, name) is None
+        and value is not None
+        and value is not False
+        and name not in idle
+    ]
+    if chosen:
+        log.info("chosen for this task: %s", ", ".join(chosen))
 
 
 def _warn_of_unused(

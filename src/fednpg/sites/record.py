@@ -103,7 +103,7 @@ class SiteRecord:
         """It gets back the personal part that it had in this run."""
         if self._folder and self.joined.policy and self._folder.part.exists():
             saved = load_tree(self._folder.part, _PART)[0]
-            agent.keep(personal=trees.restored(agent.state.personal, saved))
+            agent.keep(code=trees.restored(agent.state.code, saved))
 
     def replied(self, client: "Client", request: bytes, reply: bytes) -> None:
         if client.agent.work is not self._work:
@@ -148,7 +148,7 @@ class SiteRecord:
                 batch = learning.episodes or 0
             samples = (shared.iteration - 1) * learning.agents * batch  # an estimate
             own = client.agent.own(shared.parameters)
-            self._shared, self._part = shared, trees.saved(client.agent.state.personal)
+            self._shared, self._part = shared, trees.saved(client.agent.state.code)
             joined.policy = replace(spec.policy(shared, samples), parameters=own)
             if self.on_policy:
                 self.on_policy(joined.policy)

@@ -12,11 +12,12 @@ import safetensors.numpy
 
 from fednpg.arrays import Array, Saved
 from fednpg.errors import InputError
-from fednpg.storage import version_1, version_2
+from fednpg.storage import version_1, version_2, version_3
 from fednpg.storage.files import write_atomically
 
-FORMAT_VERSION = 3
-_MIGRATIONS = {1: version_1.migrated, 2: version_2.migrated}  # each to the next version
+FORMAT_VERSION = 4
+# Each leads to the next version.
+_MIGRATIONS = {1: version_1.migrated, 2: version_2.migrated, 3: version_3.migrated}
 
 
 def save_tree(path: Path, kind: str, tree: Saved, details: object, private: bool = False) -> None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from fednpg.arrays import Array, Saved
-from fednpg.storage import version_2
+from fednpg.storage import version_2, version_3
 
 _CLIP = np.array(10.0)  # every policy clipped its inputs here, with a normaliser or without
 _ZERO = np.array(0.0)
@@ -32,13 +32,15 @@ def checksum(leaves: dict[str, Array]) -> str:
 def migrated_config(values: Saved) -> Saved:
     """Any release's config in today's form. It has no version, and may have left its folder."""
     old = values.keys() >= _WRITTEN and "mean_gradient" not in values
-    return version_2.migrated_config(LATER_SETTINGS | values if old else values)
+    values = version_2.migrated_config(LATER_SETTINGS | values if old else values)
+    return version_3.without_retired(values)
 
 
 def earlier_identities(
     identity: dict[str, object], settings: dict[str, object]
 ) -> Iterator[dict[str, object]]:
     """A sweep names a run by its `identity`: the settings that are not at their defaults."""
+    yield (identity := version_3.earlier_identity(identity))
     yield (identity := version_2.earlier_identity(identity, str(settings["algo"])))
     then = DEFAULTS | OF_ALGORITHMS.get(str(settings["algo"]), {})
     rest = {key: it for key, it in identity.items() if key not in (*LATER_SETTINGS, *DEFAULTS)}
@@ -67,7 +69,7 @@ def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
 
 
 def _server(saved: Saved, features: int, algo: str) -> Saved:
-    """Its tables reduce to totals. Its log is of old messages, so agents get the state whole."""
+    """Its tables reduce to totals."""
     counts, (means, spreads) = saved["counts"], saved["moments"].transpose(1, 0, 2)
     shares = counts / max(counts.sum(), 1)
     mean = shares @ means
@@ -82,8 +84,8 @@ def _server(saved: Saved, features: int, algo: str) -> Saved:
         ledger, last = saved["state"], saved["catch_up"]["last"]
         state["algorithm"] = {"total": ledger["samples"] @ ledger["duals"], "samples": _ZERO}
         state["restart_due"] = np.any(last < 0)  # a lost agent's dual was cleared in the ledger
-    catch_up = {"last": np.full_like(saved["catch_up"]["last"], -1), "log": version_2.packed([])}
-    return {"shared": _shared(saved, features, algo), "state": state, "catch_up": catch_up}
+    shared = _shared(saved, features, algo)
+    return {"shared": shared, "state": state, "catch_up": saved["catch_up"]}
 
 
 def _agent(saved: Saved, features: int, algo: str) -> Saved:

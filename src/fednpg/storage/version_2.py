@@ -51,10 +51,7 @@ def _server(saved: Saved, learning: Saved) -> Saved:
     if "history" in saved["state"]:
         saved["state"]["reputation"] = _reputation(saved["state"].pop("history"))
     saved["state"]["guesses"] = np.zeros(0, np.uint8)
-    # Its log is of old messages, so agents get the state whole.
-    saved["catch_up"] = {"last": np.full_like(saved["catch_up"]["last"], -1), "log": packed([])}
     _extended(saved["shared"])
-    _with_boost(saved["state"].get("algorithm"))
     if learning.get("epsilon"):
         saved["shared"] = _private(saved["shared"], learning["normalise"])
     return saved
@@ -79,14 +76,7 @@ def _extended(shared: Saved) -> Saved:
     """The shared critic remembered two steps."""
     if critic := shared.get("critic"):
         critic["steps"] = np.pad(critic["steps"], [(0, 2), (0, 0)])
-    _with_boost(shared.get("carried"))
     return shared
-
-
-def _with_boost(state: object) -> None:
-    """ADMM's damping was fixed. Another algorithm does not read the entry."""
-    if isinstance(state, dict):
-        state.setdefault("boost", np.array(1.0))
 
 
 def _renamed(tree: Saved) -> Saved:

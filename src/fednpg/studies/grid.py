@@ -11,7 +11,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
-from fednpg.algorithms.catalogue import OUR_OPTIONS, follow_the_task, found, kind_of
+from fednpg.algorithms.catalogue import OUR_OPTIONS, found, kind_of
 from fednpg.arguments import Arguments, merged
 from fednpg.config import INCIDENTAL, Settings, read_toml
 from fednpg.envs.making import Envs, sources
@@ -20,7 +20,7 @@ from fednpg.errors import InputError, unknown
 from fednpg.importing import class_name
 from fednpg.presets import Request, unused
 from fednpg.runs.folder import RunFolder
-from fednpg.storage import earlier_identities
+from fednpg.storage import RETIRED, earlier_identities, without_retired
 
 MAX_RUNS = 10_000
 
@@ -41,7 +41,7 @@ def read_sweep(study: str | Path | Mapping[str, object], env: Envs | None = None
     default = fixed.get("algo", Settings.model_fields["algo"].default)
     algos = [it for grid in grids for it in grid.get("algo", [default])]
     declared = {key for algo in algos if isinstance(algo, str | type) for key in _options(algo)}
-    known = [*Settings.model_fields, *OUR_OPTIONS, *declared, "preset"]
+    known = [*Settings.model_fields, *OUR_OPTIONS, *declared, "preset", *RETIRED]
     for key in set(fixed).union(*grids).difference(known):
         raise unknown("key", key, [*known, "grid"])
     count = sum(math.prod(map(len, grid.values())) for grid in grids)
@@ -52,6 +52,7 @@ def read_sweep(study: str | Path | Mapping[str, object], env: Envs | None = None
     for grid in grids:
         for values in itertools.product(*grid.values()):
             chosen = _laid_over(fixed, dict(zip(grid, values, strict=True)))
+            chosen = without_retired(chosen)
             preset = chosen.pop("preset", None)
             for key in declared - OUR_OPTIONS.keys() - _options(chosen.get("algo", default)):
                 chosen.pop(key, None)  # it is another algorithm's
@@ -99,7 +100,6 @@ def _identity(run: Settings) -> dict[str, object]:
     fields = kind_of(run.algo).Options.model_fields
     defaults = {key: it.get_default(call_default_factory=True) for key, it in fields.items()}
     usual = {key for key, it in run.options.items() if it == defaults.get(key)}
-    usual -= follow_the_task(kind_of(run.algo))
     return run.model_dump(mode="json", exclude={*INCIDENTAL, *usual}, exclude_defaults=True)
 
 

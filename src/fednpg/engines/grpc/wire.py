@@ -95,7 +95,7 @@ class Welcome(Greeting, frozen=True):
 def largest_reply(spec: Spec) -> int:
     """An upper bound, in bytes."""
     aggregation, first = Aggregation(spec.learning), spec.states.initial
-    units = Units.layout(spec, Census(1, 1, 1, np.empty(0)))
+    units = Units.layout(spec, Census(1, 1, 1, 1, np.empty(0)))
     asked = Census.layout(spec), units, Report.layout(spec, first), spec.method.largest_uplink()
     riding = [it.uplink for it in spec.critic.steps(1)] if spec.critic else []
     size = sum(max(map(aggregation.size, [*it, spec.vector])) for it in (asked, riding))
