@@ -6,8 +6,6 @@ A rule with no setting is turned off by replacing a name in the library, for the
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 LEARNING = "fednpg.learning"
 
 
@@ -32,10 +30,6 @@ def _last(*arguments):
 ABLATIONS = {
     "damping": Ablation(("Hopper", "HalfCheetah", "free mass"), {"damping": 0.005}),
     "mean gradient": Ablation(("Hopper", "HalfCheetah", "rooms"), {"mean_gradient": False}),
-    "blurred states": Ablation(
-        ("constant features", "Pendulum"),
-        replaced={f"{LEARNING}.surrogate.Surrogate.blurred": _first},
-    ),
     "pooled solve": Ablation(
         ("pendulums", "constant features"), replaced={"fednpg.algorithms.admm.POOR": math.inf}
     ),
@@ -43,7 +37,7 @@ ABLATIONS = {
     "falling radius": Ablation(("trip", "deadline", "free mass", "homes"), {"delta_halflife": 0}),
     "hold": Ablation(("CartPole",), {"hold_solved": False}),
     "action penalty": Ablation(("dose", "homes", "HalfCheetah"), {"action_penalty": 0}),
-    "entropy": Ablation(("tic-tac-toe", "late reward", "corridor"), {"entropy": 0}),
+    "entropy": Ablation(("Taxi", "tic-tac-toe", "late reward"), {"entropy": 0}),
     "discount by time limit": Ablation(("Hopper", "HalfCheetah"), {"gamma": 0.99}),
     "noise and radius by actions": Ablation(
         ("HalfCheetah", "Hopper", "free mass"), {"log_std": -0.5, "delta": 0.05}
@@ -64,13 +58,7 @@ ABLATIONS = {
         },
     ),
     "kept outputs": Ablation(
-        ("free mass", "Pendulum", "CartPole", "HalfCheetah"),
+        ("free mass", "Pendulum", "HalfCheetah"),
         replaced={"fednpg.policy.features.Normaliser.carried_to": _last},
-    ),
-    "sparse scale": Ablation(
-        ("Taxi", "tic-tac-toe", "constant features"),
-        replaced={
-            f"{LEARNING}.moments.Moments.spread": property(lambda seen: np.sqrt(seen.variance))
-        },
     ),
 }

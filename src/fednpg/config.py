@@ -127,7 +127,7 @@ class Learning(Options):
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
     action_penalty: float = Field(0.1, ge=0, le=100)
     """What a draw's advantage loses for each standard deviation that it lies beyond its bound."""
-    entropy: float = Field(0.2, ge=0, le=100)
+    entropy: float = Field(0.35, ge=0, le=100)
     """The weight of the entropy bonus of discrete actions, beside the standardised advantages."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""

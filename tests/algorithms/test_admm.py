@@ -21,9 +21,6 @@ class Problem:
         self.fisher, self.gradient = fisher.dot, gradient
         self.solve = partial(solve, self.fisher)
 
-    def blurred(self):
-        return self
-
 
 class Quadratic:
     def __init__(self, samples=(1,) * N, mean_gradient=False):

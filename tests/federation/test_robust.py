@@ -176,8 +176,7 @@ def test_lies_leave_the_variance_of_features_in_raw_units_and_the_logged_means()
     for agent, steps in enumerate(random.integers(200, 2000, 7)):
         seen, ended = units * random.normal(1e5, 1, (steps, 3)), agent + 1.0
         figures = np.array([ended, 9 * ended, 0, 0, ended, ended / 2])
-        counts = np.full(3, steps), np.zeros(3)
-        sums = Increments(steps, 0, seen.sum(axis=0), (seen**2).sum(axis=0), *counts)
+        sums = Increments(steps, 0, seen.sum(axis=0), (seen**2).sum(axis=0), np.zeros(3))
         if agent < 2:  # within the honest spread of the squares, but not of the variance
             sums = sums._replace(second=sums.second * (1 + 1e-7))
             figures = np.array([150, 1e9, 0, 0, 150, -1e9])

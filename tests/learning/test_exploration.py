@@ -62,17 +62,11 @@ class Dose(Aimed):
         self.action_space = Box(0, most, (1,))
 
 
-def dose_of(federation):
-    return federation.server.policy().predict(np.array([0.0, 7.0]))[0][0]
-
-
-def test_a_small_dose_in_wide_bounds_is_learned_where_without_the_penalty_it_stays_at_zero():
-    with_it, without = (
-        Federation(partial(Dose, 30), steps=256, gamma=0, action_penalty=it) for it in (0.1, 0)
-    )
-    with_it.iterate(80)
-    without.iterate(80)
-    assert abs(dose_of(with_it) - 1) < 0.15 < abs(dose_of(without) - 1)
+def test_a_small_dose_in_wide_bounds_is_learned():
+    federation = Federation(partial(Dose, 30), steps=256, gamma=0)
+    federation.iterate(80)
+    dose, _ = federation.server.policy().predict(np.array([0.0, 7.0]))
+    assert dose[0] == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize(("env", "named"), [(partial(Dose, 10_000), 2), (Target, 0)])

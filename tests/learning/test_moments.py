@@ -45,13 +45,6 @@ def test_an_outlier_moves_it_little_and_its_agent_is_named(train, caplog, at, ou
     assert [it.split(":")[0] for it in caplog.messages] == ["agent 1"]
 
 
-def test_a_feature_that_is_mostly_zero_is_not_blown_up():
-    env = showing(lambda it, _, random: np.array([it[0], 5.0 * (random.random() < 0.01)]))
-    federation = Federation(env, agents=4)
-    federation.iterate(20)
-    assert federation.server.shared.normaliser(np.array([0, 5]))[1] == pytest.approx(1, abs=0.05)
-
-
 def test_it_follows_a_feature_that_grows():
     federation = Federation(showing(lambda it, count, _: it * [1 if count < 200 else 1e3, 1]))
     federation.iterate(20)

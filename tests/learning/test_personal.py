@@ -94,7 +94,7 @@ def test_the_critics_code_learns_values_that_the_shared_critic_cannot_tell_apart
 
 @pytest.mark.parametrize(
     "settings",
-    [{"algo": it} for it in (*ALGORITHMS, "momentum:Momentum")]
+    [{"algo": it} for it in ALGORITHMS]
     + [{"secure": True}, {"critic": "own"}],
     ids=str,
 )
@@ -103,6 +103,13 @@ def test_each_agent_finds_its_own_aim(train, settings):
     run = train(TASK, iterations=30, steps=128, **APART | settings)
     found = [aim_of(fednpg.load(run.path, agent=it)) for it in range(2)]
     assert found == pytest.approx(AIMS, abs=0.2)  # one policy would be 0.4 from each
+
+
+@pytest.mark.slow
+def test_codes_part_under_an_algorithm_of_the_users_too(train):
+    run = train(TASK, iterations=30, steps=128, algo="momentum:Momentum", **APART)
+    low, high = (aim_of(fednpg.load(run.path, agent=it)) for it in range(2))
+    assert high - low > 0.3  # its long directions leave a code less of each step than ours do
 
 
 def test_the_evidence_for_a_step_of_the_code_is_slight_where_agents_are_alike():

@@ -8,9 +8,8 @@ solution is the same. But a small batch's g_i lies where its own H_i is large, s
 comes out too short.
 
 The mean gradient has the opposite fault where sites differ: an agent sees no curvature along what
-only the others see, and its y_i overshoots there. Two things mend that. Each agent blurs its states
-by their distance from the federation's, which costs no bytes, and is enough where features differ.
-And where y is still poor, the server solves by conjugate gradients on pooled products instead.
+only the others see, and its y_i overshoots there. The step's measured KL shows that. For as long as
+y is poor, the server then solves by conjugate gradients on pooled products instead.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,7 +27,7 @@ from fednpg.policy.network import PolicyNetwork
 if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
-POOR = 4.0  # yᵀHy over gᵀy, beyond which y is replaced. The exact solution has at most 1.
+POOR = 5.0  # yᵀHy over gᵀy, beyond which y is replaced. The exact solution has at most 1.
 
 
 class LocalSolution(NamedTuple):
@@ -100,8 +99,6 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         options = self.options
         penalty = options.rho
         target = question - state.dual / problem.share + penalty * shared.carried.direction
-        if options.mean_gradient and self.learning.normalise and self.learning.agents > 1:
-            problem = problem.blurred()
         return problem.solve(target, penalty + options.damping, options.cg_steps)  # 8
 
     def settle(self, state: Dual, sent: Sent[LocalSolution], broadcast: Consensus) -> Dual:

@@ -71,33 +71,32 @@ class Increments(NamedTuple):
     wild: float  # how many values
     first: Array
     second: Array
-    active: Array  # how often each feature was not zero
     omitted: Array  # how many of the samples are not in each feature's sums
 
     @classmethod
     def none(cls, features: int) -> "Increments":
-        return cls(0.0, 0.0, *np.zeros((4, features)))
+        return cls(0.0, 0.0, *np.zeros((3, features)))
 
     @classmethod
     def layout(cls, iteration: int, normaliser: Normaliser) -> "Layout[Increments]":
         features = len(normaliser.mean)
         first = Slot(features, _bits(iteration, normaliser), unlike=True, per=-2)
         second = first._replace(per=-3, squares=True, watched="moments")
-        counts = Slot(features, 32, per=-4), Slot(features, 32, per=-5)
-        return Layout(cls, (Slot(None, 64), Slot(None, 32), first, second, *counts))
+        omitted = Slot(features, 32, per=-4)
+        return Layout(cls, (Slot(None, 64), Slot(None, 32), first, second, omitted))
 
     def check(self, most: int) -> None:
         """As the total of agents that can have taken `most` steps."""
         if not 0 < self.samples <= most:
             raise InputError(f"a report claims {self.samples:,.0f} samples")
-        counts = np.array([self.active, self.omitted])
-        if min(self.second.min(), counts.min()) < 0 or counts.max() > 1.001 * self.samples:
+        negative = min(self.second.min(), self.omitted.min()) < 0
+        if negative or self.omitted.max() > 1.001 * self.samples:
             raise InputError("the observations' moments are impossible")
 
     def without(self, features: Array) -> "Increments":
-        first, second, active = np.where(features, 0, [self.first, self.second, self.active])
+        first, second = np.where(features, 0, [self.first, self.second])
         wild, omitted = self.wild + features.sum(), self.samples * features
-        return Increments(self.samples, wild, first, second, active, omitted)
+        return Increments(self.samples, wild, first, second, omitted)
 
     def extended(self, observations: Array, normaliser: Normaliser) -> "Increments":
         observations = np.asfortranarray(observations)  # NumPy is slow over a short last axis
@@ -113,7 +112,6 @@ class Increments(NamedTuple):
             self.wild + float(np.count_nonzero(np.abs(values - bounded) > WILD * unit)),
             self.first + bounded.sum(axis=0),
             self.second + np.einsum("ij,ij->j", bounded, bounded),
-            self.active + np.count_nonzero(observations, axis=0),
             self.omitted,
         )
 
@@ -132,12 +130,11 @@ class Moments(NamedTuple):
     samples: float
     mean: Array
     variance: Array
-    active: Array  # the share in which each feature was not zero
 
     @classmethod
     def behind(cls, normaliser: Normaliser, samples: float) -> "Moments":
         variance = np.where(normaliser.unscaled, 0, normaliser.scale**2)
-        return cls(samples, normaliser.mean, variance, np.ones(len(variance)))
+        return cls(samples, normaliser.mean, variance)
 
     def extended(self, total: Increments, iteration: int, normaliser: Normaliser) -> "Moments":
         counted = np.maximum(total.samples - total.omitted, 1e-6 * total.samples)
@@ -149,24 +146,18 @@ class Moments(NamedTuple):
         samples = self.samples + total.samples
         new, old = total.samples / samples, self.samples / samples
         # A feature that starts to vary late would get too small a scale from its constant past.
-        late = (self.spread == 0) & (variance > 0) & (self.active > 0)
+        late = (self.spread == 0) & (variance > 0)
         before = np.where(late, variance + gap**2, self.variance)
         return Moments(
             samples,
             self.mean + new * gap,
             old * before + new * variance + old * new * gap**2,
-            old * self.active + new * total.active / counted,
         )
 
     @property
     def spread(self) -> Array:
-        """The standard deviation, or zero where it is only rounding.
-
-        A feature that is mostly zero gets about the size that it has when it is not. Its standard
-        deviation would blow those values up.
-        """
-        varies = (self.variance > (1e-12 * self.mean) ** 2) & (self.active > 0)
-        return np.sqrt(np.divide(self.variance, self.active, np.zeros(len(varies)), where=varies))
+        """The standard deviation, or zero where it is only rounding."""
+        return np.sqrt(np.where(self.variance > (1e-12 * self.mean) ** 2, self.variance, 0))
 
 
 def encode(mean: Array, std: Array, current: Normaliser) -> bytes:

@@ -1,6 +1,5 @@
 """One agent's batch, as the calculus that algorithms need. The samples stay inside."""
 
-from copy import copy
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -126,22 +125,6 @@ class Surrogate:
         unit = self._flat(target / size)
         solution = _solve(self.network, self._own, self._curved, unit, shift, steps, scales)
         return np.asarray(size * np.asarray(solution, float))
-
-    def blurred(self) -> "Surrogate":
-        """The same, but its Fisher matrix also reaches the states that only other agents see.
-
-        Inputs are centred on the federation's mean, so the batch's own mean says how far this
-        agent lies from the others in each feature. Each feature gets noise of that size, which is
-        next to none where agents are alike. Pictures stay as they are.
-        """
-        if self.network.features.pixels:
-            return self
-        states = self._curved.inputs
-        noise = self.random.standard_normal(states.shape, np.float32) * self.inputs.mean(axis=0)
-        twin = copy(self)
-        twin._curved = self._curved._replace(inputs=states + noise)
-        vars(twin).pop("fisher", None)
-        return twin
 
     def fisher_matrix(self) -> Array:
         network = self.network

@@ -42,6 +42,10 @@ def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
     last = tree["server"]["catch_up"]["last"]
     tree["server"]["catch_up"] = {"last": np.full_like(last, -1), "log": packed([])}
     _with_flag(tree["server"]["shared"])
+    # A feature that was mostly zero had a wider scale, from which the normaliser must not jump.
+    seen = tree["server"]["state"]["moments"]
+    active = seen.pop("active")
+    seen["variance"] = np.divide(seen["variance"], active, np.zeros(len(active)), where=active > 0)
     balance = tree["server"]["state"].get("algorithm")
     if isinstance(balance, dict):
         balance |= dict.fromkeys(("suspect", "replaced"), np.array(False))
