@@ -22,6 +22,8 @@ from suite_tasks import TASKS
 from tables import merge_table, read_table
 
 from fednpg.engines.processes import agent_environment, cores
+from fednpg.errors import InputError
+from fednpg.presets import resolve
 
 SEEDS = (30, 31, 32)  # no rule or constant was chosen on these
 TIERS = {
@@ -80,7 +82,7 @@ def show(names, learners):
     print("| Task | Floor | Reference |", *(f"{learner} |" for learner in learners))
     print("| --- " * (3 + len(learners)) + "|")
     for name in names:
-        cells = [f"{value:.5g}" for value in scale[name]]
+        cells = [f"{round(value, 9) + 0:.5g}" for value in scale[name]]
         for returns in learners.values():
             if name in returns:
                 mean = returns[name].mean()
@@ -94,7 +96,10 @@ def show(names, learners):
             1 - np.mean([score(returns[name], *scale[name]) for name in common])
             for returns in learners.values()
         ]
-        print(f"| Mean gap, of {len(common)} tasks | | |", *(f"{gap:.3f} |" for gap in gaps))
+        print(
+            f"| Mean gap, where all have a score ({len(common)}) | | |",
+            *(f"{gap:.3f} |" for gap in gaps),
+        )
 
 
 def trained(run, names, seeds, jobs):
@@ -117,16 +122,28 @@ def arguments():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("tasks", nargs="*", help=f"names of tasks, or any of {', '.join(TIERS)}")
-    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
-    parser.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument(
+        "tasks",
+        nargs="*",
+        help=f"tasks, quoted if need be, or any of {', '.join(TIERS)}; default: quick",
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help=f"default: {SEEDS}")
+    parser.add_argument(
+        "--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="a setting"
+    )
     parser.add_argument("--without", choices=ABLATIONS, metavar="RULE", help=", ".join(ABLATIONS))
     parser.add_argument("--ppo", action="store_true", help="train Stable-Baselines3's PPO instead")
     parser.add_argument("--record", metavar="NAME", help="keep the returns in results/suite.csv")
     parser.add_argument("--show", action="store_true", help="only show what is recorded")
-    parser.add_argument("--beside", nargs="*", default=["fednpg", "ppo"], metavar="NAME")
+    parser.add_argument(
+        "--beside", nargs="*", default=["fednpg", "ppo"], metavar="NAME", help="recorded learners"
+    )
     parser.add_argument("--jobs", type=int, default=cores(), help="runs at a time")
     asked = parser.parse_args()
+    if asked.jobs < 1:
+        parser.error("--jobs must be 1 or more")
+    if asked.show and (asked.set or asked.ppo or asked.record or asked.seeds != SEEDS):
+        parser.error("--show trains nothing, so it takes no --set, --seeds, --ppo or --record")
     if not asked.tasks:
         asked.tasks = ABLATIONS[asked.without].tasks if asked.without else ["quick"]
     asked.tasks = [name for word in asked.tasks for name in TIERS.get(word, [word])]
@@ -142,6 +159,7 @@ def main():
     learners = {name: recorded()[name] for name in asked.beside}
     if not asked.show:
         settings = {key: value for pair in asked.set for key, value in pair.items()}
+        resolve(settings)  # which refuses a bad setting before any worker starts
         run = partial(suite_runs.ours, settings=settings, without=asked.without)
         names = asked.tasks
         if asked.ppo:
@@ -155,4 +173,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except InputError as error:
+        raise SystemExit(error) from None

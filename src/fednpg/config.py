@@ -127,8 +127,8 @@ class Learning(Options):
     """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
     action_penalty: float = Field(0.1, ge=0, le=100)
     """What a draw's advantage loses for each standard deviation that it lies beyond its bound."""
-    entropy: float = Field(0.35, ge=0, le=100)
-    """The weight of the entropy bonus of discrete actions, beside the standardised advantages."""
+    entropy: float | None = Field(None, ge=0, le=100)
+    """The first weight of discrete actions' entropy bonus. Unset: 0.5, or 0 from a given policy."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
     standardise: bool = True

@@ -140,7 +140,7 @@ def test_an_agent_says_that_it_takes_another_unit_and_takes_it_back_once_it_is_a
     odd.scale = 1
     federation.iterate(2)
     assert {agent.state.unit.size for agent in federation.agents} == {1}
-    assert caplog.messages[-1] == "agent 7: its rewards now count as they are paid"
+    assert caplog.messages[-1].startswith("agent 7: its rewards are now near the federation's")
 
 
 def test_a_site_with_more_at_stake_counts_for_more():

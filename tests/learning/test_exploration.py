@@ -32,7 +32,7 @@ def gradient_of_the_bonus(action_space, parameters, legal=None):
     choices = network.mode(network.outputs(parameters, inputs) + noise).astype("f")
     none = np.arange(0)
     batch = Batch(inputs, choices, np.zeros(SAMPLES), none, none, none, none, legal)
-    added = bonuses(network, parameters, batch, spaces.action_map.draw_bounds, learning)
+    added = bonuses(network, parameters, batch, spaces.action_map.draw_bounds, learning, 1)
     gradient = surrogate(network, parameters, inputs, choices, added, legal).gradient
     return gradient[network.width :]
 

@@ -94,8 +94,7 @@ def test_the_critics_code_learns_values_that_the_shared_critic_cannot_tell_apart
 
 @pytest.mark.parametrize(
     "settings",
-    [{"algo": it} for it in ALGORITHMS]
-    + [{"secure": True}, {"critic": "own"}],
+    [{"algo": it} for it in ALGORITHMS] + [{"secure": True}, {"critic": "own"}],
     ids=str,
 )
 @pytest.mark.slow

@@ -10,10 +10,10 @@ from fednpg.envs.making import sources
 from fednpg.runs.evaluation import Evaluator, usual_trial
 
 
-def test_a_run_shows_the_settings_that_it_chose_and_no_others(train, caplog):
-    with caplog.at_level("INFO", "fednpg"):
-        train("CartPole-v1", delta=0.02)
-    (shown,) = (it for it in caplog.messages if it.startswith("chosen for this task"))
+def test_a_run_shows_the_settings_that_it_chose_and_no_others(train, capsys):
+    train("CartPole-v1", delta=0.02, progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    (shown,) = (it for it in lines if it.startswith("chosen for this task"))
     assert "gamma = 0.995" in shown
     assert "delta" not in shown  # it was given
     assert "log_std" not in shown  # the actions are discrete

@@ -151,6 +151,17 @@ def test_a_config_with_settings_that_have_gone_opens_without_them(train, tmp_pat
     assert (typed.hold_solved, "damping_boost" in typed.options) == (False, False)
 
 
+@pytest.mark.parametrize("flag", ["--polyak=0", "--no-clipped-gradient", "--damping-boost=1"])
+def test_a_flag_that_has_gone_is_refused_with_what_replaces_it(command, flag):
+    code, _, err = command("train", "CartPole-v1", flag)
+    assert (code, "has gone" in err) == (2, True)
+
+
+def test_an_argument_that_has_gone_is_refused_with_what_replaces_it(train):
+    with pytest.raises(fednpg.InputError, match="hold_solved"):
+        train(polyak=0)
+
+
 def test_a_sweep_with_settings_that_have_gone_runs_without_them(caplog):
     study = {"env": "CartPole-v1", "polyak": 0, "grid": {"damping_boost": [1, 10], "seed": [0]}}
     (run,) = by_folder(read_sweep(study)).values()

@@ -15,6 +15,7 @@ from fednpg.config import Learning, Options, Settings, validated
 from fednpg.errors import InputError, unknown
 from fednpg.importing import Named, named
 from fednpg.policy.network import PolicyNetwork
+from fednpg.storage import RETIRED
 
 Kind = type[AnyAlgorithm]
 Some = TypeVar("Some", bound=Learning)
@@ -70,6 +71,8 @@ def with_options(model: type[Some], values: Mapping[str, Any]) -> Some:
     options = validated(kind.Options, {key: values[key] for key in own if key in values})
     checked = options.model_dump(mode="json")
     for key in values.keys() - model.model_fields.keys() - own.keys():
+        if key in RETIRED:
+            raise InputError(RETIRED[key])
         if key not in OUR_OPTIONS:
             raise unknown("key", key, [*model.model_fields, *own, *OUR_OPTIONS])
         checked[key] = getattr(validated(OUR_OPTIONS[key].Options, {key: values[key]}), key)

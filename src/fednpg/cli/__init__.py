@@ -79,7 +79,10 @@ def _run() -> int | None:
     except Exception as error:
         if not hasattr(error, "format_message"):  # Click's errors, which Typer may have a copy of
             raise
-        raise InputError(error.format_message()) from None
+        from fednpg.storage import RETIRED
+
+        flag = getattr(error, "option_name", "").removeprefix("--").removeprefix("no-")
+        raise InputError(RETIRED.get(flag.replace("-", "_"), error.format_message())) from None
     return code
 
 

@@ -32,7 +32,7 @@ from fednpg.streams import Stream
 
 UNIT_NOTICE = (
     "agent %d: its rewards seem to be in another unit than the federation's, "
-    "so it multiplies them by %.2g; --no-standardise would leave them as they are"
+    "so it multiplies them by %.2g. A stake this far from the others' is taken for a unit too"
 )
 
 log = logging.getLogger(__name__)
@@ -149,7 +149,8 @@ class Agent:
             return
         self.keep(unit=after, offset=Offset())  # the offset was in the former unit
         if not after.log_size:
-            log.warning("agent %d: its rewards now count as they are paid", self.index)
+            text = "agent %d: its rewards are now near the federation's, and count as they are paid"
+            log.warning(text, self.index)
         elif abs(after.log_size - before.log_size) > math.log(2):
             log.warning(UNIT_NOTICE, self.index, 1 / after.size)
 
@@ -186,7 +187,8 @@ class Agent:
         if learning.standardise and normalisation.scale:
             mean = float(estimate.advantages.mean())
             self.keep(offset=self.state.offset.after(batch, mean, normalisation, estimate.slope))
-            advantages += bonuses(network, self.own(shared.parameters), batch, bounds, learning)
+            own = self.own(shared.parameters)
+            advantages += bonuses(network, own, batch, bounds, learning, shared.iteration)
         for action in set(cramped_actions(batch, bounds).tolist()) - self._cramped:
             log.warning(NARROW_NOTICE, self.index, action)
             self._cramped |= {action}
@@ -271,4 +273,6 @@ class Agent:
         if self._critic:
             self._critic.restore(saved["critic"])
         self.state = trees.restored(self.state, saved["state"])
+        if self.state.unit.log_size:
+            log.warning(UNIT_NOTICE, self.index, 1 / self.state.unit.size)
         yield from self.collector.restore(saved.get("collector", {}))

@@ -18,7 +18,7 @@ from fednpg.arrays import Array
 from fednpg.collectors.base import Batch
 
 UNIT_RATIO = 5.0  # between an agent's spread of rewards and the federation's, for another unit
-UNIT_COMPARISONS = 4  # after so many, a unit can only be taken back
+UNIT_COMPARISONS = 2  # that set a unit; a later gap comes from learning, and can only take it back
 OFFSET_GAP = 0.5  # from the federation's mean advantage, in its standard deviations
 OFFSET_EPISODES = 8  # over two batches or more, for which that gap must last
 
@@ -91,7 +91,7 @@ class Unit(NamedTuple):
         same_side = not self.comparisons or gap * self.log_size > 0
         if not (same_side and abs(gap) > math.log(UNIT_RATIO)):
             return Unit(0.0, comparisons)
-        if comparisons > UNIT_COMPARISONS:  # a moving unit would move the critic's targets
+        if comparisons > UNIT_COMPARISONS:
             return Unit(self.log_size, comparisons)
         return Unit(gap, comparisons)
 

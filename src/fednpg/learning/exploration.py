@@ -11,15 +11,21 @@ from fednpg.collectors.base import Batch
 from fednpg.config import Learning
 from fednpg.policy.network import PolicyNetwork
 
+ENTROPY_HALFLIFE = 10  # iterations; a lasting bonus keeps a policy from becoming precise
 NARROW = 0.02  # of an action's range
 NARROW_NOTICE = (
     "agent %d: action %d keeps to a narrow band at one of its bounds. If the useful actions lie "
-    "there, they are found slowly; narrow the bounds of the environment's action space"
+    "there, they may never be found; narrow the bounds of the environment's action space"
 )
 
 
 def bonuses(
-    network: PolicyNetwork, parameters: Array, batch: Batch, bounds: Array, learning: Learning
+    network: PolicyNetwork,
+    parameters: Array,
+    batch: Batch,
+    bounds: Array,
+    learning: Learning,
+    iteration: int,
 ) -> Array:
     """What is added to the advantage of each step of a normalised batch.
 
@@ -30,7 +36,8 @@ def bonuses(
     if learning.action_penalty and network.draws:
         total -= learning.action_penalty * _overshoot(network, parameters, batch, bounds)
     if learning.entropy and network.groups:
-        total += learning.entropy * _surprise(network, parameters, batch)
+        weight = learning.entropy * 0.5 ** ((iteration - 1) / ENTROPY_HALFLIFE)
+        total += weight * _surprise(network, parameters, batch)
     return np.asarray((total - total.mean()) * batch.importance, np.float32)
 
 

@@ -4,6 +4,7 @@ A preset is a TOML file. Its `[all]` table always applies, then `[algo.NAME]` fo
 `[env.NAME]` for the task, whatever its version, and `[env.NAME.algo.NAME]` for the two together.
 """
 
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -34,12 +35,14 @@ from fednpg.importing import named
 from fednpg.policy.features import has_pictures
 from fednpg.policy.history import History
 from fednpg.policy.spaces import ActionMap, Spaces
-from fednpg.storage import migrated_config
+from fednpg.storage import RETIRED, migrated_config
 
 PRESETS = ("paper", "tuned")
 # Only a run's own file has all of these.
 _GENERATED = {"critic_batch", "checkpoint_every", "eval_episodes", "ray_cpus", "ray_gpus"}
 CURVATURE_SAMPLES, FEWEST_CURVATURE_SAMPLES = 1024, 64  # of an iteration, and of each agent
+
+log = logging.getLogger(__name__)
 
 Tasks = Sequence[str | None]  # each agent's id, where it is known
 
@@ -57,13 +60,17 @@ class Request:
         cls, overrides: Mapping[str, object], config: str | Path | None, preset: str | None
     ) -> "Request":
         """Lay the overrides over the config file."""
-        in_file = migrated_config(read_toml(config)) if config is not None else {}
+        written = read_toml(config) if config is not None else {}
+        in_file = migrated_config(written)
         stated = in_file.pop("preset", None)
         preset = preset or stated
         if preset is not None and preset not in PRESETS:
             raise unknown("preset", str(preset), PRESETS)
         generated = in_file.keys() >= _GENERATED
-        typed = frozenset(overrides).union(() if generated else in_file)
+        by_hand = set() if generated else written.keys() & in_file.keys()
+        for name in () if generated else sorted(written.keys() & RETIRED.keys()):
+            log.warning("%s: %s", config, RETIRED[name])
+        typed = frozenset(overrides).union(by_hand)
         return cls(merged(in_file, overrides), preset, typed)
 
     def settings(self, tasks: Tasks = ()) -> Settings:
@@ -133,6 +140,8 @@ def with_defaults(
     unset: dict[str, object] = {
         "gamma": discount,
         "gae_lambda": 0.95,
+        # The bonus would undo some of what a given policy or a clone knows.
+        "entropy": 0.0 if settings.init_policy or settings.demos else 0.5,
         "bits": kind.usual_bits,
         "thinning": _thinning(settings),
         **_for_actions(spaces.action_map),

@@ -1,6 +1,7 @@
 """Bringing a run up on any engine. All input is checked before a file is written."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -62,7 +63,8 @@ def begin(
             settings = validated(Settings, settings.values() | start.network.architecture | frozen)
         asked = settings
         settings, spec = _specified(asked, checks, expected, engine.remote)
-        _announce_choices(asked, settings, spec.spaces)
+        if progress:
+            _announce_choices(asked, settings, spec.spaces)
         _warn_of_unused(request, settings, checks, served=port is not None)
         cloning = start is None and not spec.private and engine.open_demos(spec.spaces)
         engine.start(spec, {})
@@ -206,7 +208,7 @@ def _announce_choices(asked: Settings, settings: Settings, spaces: Spaces) -> No
         and name not in idle
     ]
     if chosen:
-        log.info("chosen for this task: %s", ", ".join(chosen))
+        print("chosen for this task:", ", ".join(chosen), file=sys.stderr)
 
 
 def _warn_of_unused(

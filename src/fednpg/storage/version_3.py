@@ -5,7 +5,12 @@ import numpy as np
 from fednpg.arrays import Saved
 from fednpg.storage.version_2 import packed
 
-RETIRED = ("polyak", "clipped_gradient", "damping_boost")  # the settings that have gone
+# Each setting that has gone, and what a user is told of it.
+RETIRED = {
+    "polyak": "polyak has gone; for polyak = 0, set hold_solved to false",
+    "clipped_gradient": "clipped_gradient has gone; action_penalty is in its place",
+    "damping_boost": "damping_boost has gone, and nothing is needed in its place",
+}
 # A run that had turned a rule off, as the paper's preset does, goes without its successors.
 _SUCCESSORS: dict[tuple[str, object], Saved] = {
     ("polyak", 0): {"hold_solved": False},
