@@ -18,7 +18,7 @@ from fednpg.arrays import Array
 from fednpg.collectors.base import Batch
 
 UNIT_RATIO = 5.0  # between an agent's spread of rewards and the federation's, for another unit
-UNIT_COMPARISONS = 2  # that set a unit; a later gap comes from learning, and can only take it back
+UNIT_COMPARISONS = 4  # that set a unit; a later gap comes from learning, and can only take it back
 OFFSET_GAP = 0.5  # from the federation's mean advantage, in its standard deviations
 OFFSET_EPISODES = 8  # over two batches or more, for which that gap must last
 
