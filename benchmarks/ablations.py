@@ -23,10 +23,6 @@ def _second(first, second, *rest):
     return second
 
 
-def _last(*arguments):
-    return arguments[-1]
-
-
 ABLATIONS = {
     "damping": Ablation(("Hopper", "HalfCheetah", "free mass"), {"damping": 0.005}),
     "mean gradient": Ablation(("Hopper", "HalfCheetah", "rooms"), {"mean_gradient": False}),
@@ -57,8 +53,5 @@ ABLATIONS = {
             f"{LEARNING}.value_scale.ValueScale.without_glitches": _second,
         },
     ),
-    "kept outputs": Ablation(
-        ("free mass", "Pendulum", "HalfCheetah"),
-        replaced={"fednpg.policy.features.Normaliser.carried_to": _last},
-    ),
+    "kept outputs": Ablation(("free mass", "Pendulum", "HalfCheetah"), {"keep_outputs": False}),
 }

@@ -1,11 +1,12 @@
 """A water tank that runs on its owner's rule, and then on a better policy that starts from it.
 
-Make certificates, and then use three terminals:
+Make certificates, and then use four terminals:
 
-fednpg certs --out certs --host localhost north south
-fednpg serve --listen localhost:7070 --certs certs/server --agents 2 --gamma 0.8 --log-std -2 --iterations 30
+fednpg certs --out certs --host localhost north south west
+fednpg serve --listen localhost:7070 --certs certs/server --agents 3 --gamma 0.8 --log-std -2 --iterations 30
 python from_a_rule.py localhost:7070 certs/north
 python from_a_rule.py localhost:7070 certs/south
+python from_a_rule.py localhost:7070 certs/west
 """  # noqa: E501
 
 import random

@@ -1,11 +1,12 @@
 """A water tank whose control loop is its own program, taking part as a site.
 
-Make certificates, and then use three terminals:
+Make certificates, and then use four terminals:
 
-fednpg certs --out certs --host localhost north south
-fednpg serve --listen localhost:7070 --certs certs/server --agents 2 --gamma 0.8 --iterations 30
+fednpg certs --out certs --host localhost north south west
+fednpg serve --listen localhost:7070 --certs certs/server --agents 3 --gamma 0.8 --iterations 30
 python own_loop.py localhost:7070 certs/north
 python own_loop.py localhost:7070 certs/south
+python own_loop.py localhost:7070 certs/west
 """
 
 import random

@@ -13,6 +13,10 @@ import fednpg
 from fednpg.engines.grpc.credentials import Credentials
 from fednpg.sites import authority
 
+# Most tests have two sites, whose episodes take no time.
+CONSENT = {"min_sites": 2, "reply_after": 3}
+CONSENT_FLAGS = ["--min-sites=2", "--reply-after=3"]
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -55,7 +59,7 @@ class Deployment:
     def join(self, site, *flags, env="toys:Target-v0", odd=None):
         """`odd` is how the site misbehaves, as in odd_site.py."""
         program = ("-m", "odd_site", odd) if odd else ("-m", "fednpg")
-        place = self.address, env, "--certs", self.certs / site
+        place = self.address, env, "--certs", self.certs / site, *CONSENT_FLAGS
         return self._spawn("join", *place, *flags, program=program)
 
     def serving(self, **settings):
@@ -73,7 +77,7 @@ class Deployment:
         return server
 
     def joining(self, site, env="toys:Target-v0", **options):
-        options = {"certs": self.certs / site, "patience": 60} | options
+        options = {"certs": self.certs / site, "patience": 60} | CONSENT | options
         return in_thread(fednpg.join, self.address, env, **options)
 
     def credentials(self, site):

@@ -1,6 +1,7 @@
 """Simulators for `--env-python`. They need only NumPy, and have old gym's interface."""
 
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -80,3 +81,50 @@ class Masked(Old):
 
 def make(**arguments):
     return Old(**arguments)
+
+
+class Ancient(Old):
+    """Its spaces have no dtype, as in gym 0.9. It shows a variable of its environment."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space, self.action_space = Box(2), Box(1)
+        del self.observation_space.dtype, self.action_space.dtype
+
+    def reset(self):
+        super().reset()
+        return np.array([float(os.environ.get(name, 0)) for name in ("BY_SCRIPT", "BY_STATE")])
+
+
+class OldWorld:
+    """It has the interface of PettingZoo 1.19, and pays each player 1 for four steps."""
+
+    possible_agents = ("a", "b")
+
+    def observation_space(self, name):
+        return Box(2)
+
+    action_space = observation_space
+
+    def reset(self, seed=None):
+        self.agents, self.clock = list(self.possible_agents), 0
+        return dict.fromkeys(self.agents, np.zeros(2))
+
+    def step(self, actions):
+        self.clock += 1
+        self.agents = self.agents * (self.clock < 4)
+        return [dict.fromkeys(actions, it) for it in (np.zeros(2), 1.0, self.clock == 4, {})]
+
+    def render(self, mode="human"):
+        return np.zeros((16, 16, 3), np.uint8) if mode == "rgb_array" else None
+
+    def close(self):
+        pass
+
+
+class Helped(Old):
+    """It forks a helper, which inherits every open file."""
+
+    def reset(self):
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,)).start()
+        return super().reset()

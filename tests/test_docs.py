@@ -65,12 +65,12 @@ def test_a_page_runs_from_top_to_bottom(page, product, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_deployment_guide_runs_on_three_terminals(tmp_path):
+def test_the_deployment_guide_runs_on_four_terminals(tmp_path):
     certify, terminals, *others = (
         code for kind, code in blocks("docs/deployment.md") if kind == "sh"
     )
     lines = terminals.replace("7070", str(free_port())).splitlines()
-    assert run("sh", certify + together(lines) + "".join(others), tmp_path).count("Census") == 2
+    assert run("sh", certify + together(lines) + "".join(others), tmp_path).count("Census") == 3
     assert len((tmp_path / "runs/sites/metrics.jsonl").read_text().splitlines()) == 10
     assert (tmp_path / "runs/north/policy.safetensors").exists()
 
@@ -102,7 +102,7 @@ def test_the_program_with_its_own_loop_runs_as_it_says_and_improves(tmp_path):
     certify, *terminals = re.findall(r"^(?:fednpg|python) .*", text, re.M)
     output = run("sh", f"{certify}\n{together(terminals)}", tmp_path)
     pairs = re.findall(r"error: ([\d.]+) at first, ([\d.]+) at last", output)
-    assert [float(after) < float(before) / 2 for before, after in pairs] == [True] * 2
+    assert [float(after) < float(before) / 2 for before, after in pairs] == [True] * 3
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def test_the_plant_starts_as_well_as_its_rule_and_ends_better(tmp_path):
     certify, *terminals = re.findall(r"^(?:fednpg|python) .*", text, re.M)
     output = run("sh", f"{certify}\n{together(terminals)}", tmp_path)
     errors = re.findall(r"([\d.]+) by the rule, ([\d.]+) at first, ([\d.]+) at last", output)
-    assert len(errors) == 2
+    assert len(errors) == 3
     for rule, first, last in (map(float, it) for it in errors):
         assert first < 1.4 * rule, errors
         assert last < 0.6 * rule, errors

@@ -5,9 +5,10 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from threading import Thread
 from typing import IO
 
 # A child is a fresh interpreter: JAX does not survive a fork, and a script with no `__main__` guard
@@ -32,14 +33,14 @@ class Child:
         variables: Mapping[str, str],
         output: int | IO[bytes] = 2,  # an environment's prints are not results
         ending: str = "KILL",
-        python: str = sys.executable,
+        python: Sequence[str] = (sys.executable,),
     ) -> None:
         """`program` has the other end of `connection`, and gets the signal `ending` if we die."""
         ours, theirs = socket.socketpair()
         paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self.process = subprocess.Popen(
-                [python, "-c", _PROLOGUE + program, str(theirs.fileno()), ending],
+                [*python, "-c", _PROLOGUE + program, str(theirs.fileno()), ending],
                 env={**os.environ, **paths, **variables},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
@@ -47,7 +48,14 @@ class Child:
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is ours to handle
             )
-        self.connection = Connection(ours.detach())
+        self.connection = Connection(os.dup(ours.fileno()))
+        Thread(target=self._hang_up_after, args=(ours,), daemon=True).start()
+
+    def _hang_up_after(self, ours: socket.socket) -> None:
+        """A helper that it has forked holds its end open, which would hide that it has died."""
+        self.process.wait()
+        with ours, suppress(OSError):
+            ours.shutdown(socket.SHUT_RDWR)
 
     def fate(self) -> str:
         """How it ended, once it has."""

@@ -24,7 +24,7 @@ from pydantic import (
 
 from fednpg import arguments
 from fednpg.errors import InputError, unknown
-from fednpg.importing import Named
+from fednpg.importing import Named, is_controller
 from fednpg.storage.files import as_path
 
 NETWORKS = ("mlp", "cnn")
@@ -32,6 +32,9 @@ BITS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32)
 MAX_AGENTS = 10_000
 MAX_ENVS = 65_536
 MAX_STEPS = 1_000_000
+MAX_EPISODE_STEPS = 10_000  # in an environment with no time limit
+MIN_SITES = 3  # each of two sites could work out the other's terms from their sum
+REPLY_AFTER = 5.0  # seconds, for which a site holds its term back under ε
 MAX_FILE_BYTES = 1 << 20
 MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
 MAX_OPTIONS = 64
@@ -123,14 +126,16 @@ class Learning(Options):
     """Put a tanh on the mean of a Gaussian policy."""
     log_std: float | None = Field(None, ge=-10, le=3)
     """The initial log standard deviation, with actions scaled to [-1, 1]. Unset: -0.5 to -1."""
-    std_rate: float = Field(0.7, ge=0, le=1)
-    """A factor on the gradient of the log standard deviation. Below 1, exploration fades later."""
+    std_rate: float | None = Field(None, ge=0, le=1)
+    """A factor on the gradient of log σ, so noise fades later. Unset: 0.7, or 1 for your algo."""
     action_penalty: float = Field(0.1, ge=0, le=100)
     """What a draw's advantage loses for each standard deviation that it lies beyond its bound."""
     entropy: float | None = Field(None, ge=0, le=100)
     """The first weight of discrete actions' entropy bonus. Unset: 0.5, or 0 from a given policy."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
+    keep_outputs: bool | None = None
+    """Move θ with the normaliser, to keep the policy's outputs. Unset: on, but for your algo."""
     standardise: bool = True
     """Standardise the federation's advantages, so that any scale or unit of reward works."""
     gamma: float | None = Field(None, ge=0, le=1)
@@ -342,16 +347,19 @@ class Settings(Learning):
     def _path_as_text(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("demos", mode="plain")
+    @field_validator("demos", mode="wrap")
     @classmethod
-    def _as_names(cls, value: object) -> object:
+    def _as_names(cls, value: object, _: ValidatorFunctionWrapHandler) -> object:
         """A function or arrays get a name that holds them, and that is all that a run stores."""
 
         def name(one: object) -> str:
             if isinstance(one, str | os.PathLike | None):
                 return os.fspath(one or NO_DEMOS)
-            if not (callable(one) or (isinstance(one, tuple) and len(one) in (2, 3))):
-                raise ValueError("demos are a file, a function or a tuple (observations, actions)")
+            logs = isinstance(one, Mapping) or (isinstance(one, tuple) and len(one) in (2, 3))
+            if not (logs or is_controller(one)):
+                raise ValueError(
+                    "demos are a file, a controller or a tuple (observations, actions)"
+                )
             try:
                 digest = hashlib.sha256(cloudpickle.dumps(one)).hexdigest()[:8]
             except Exception as error:

@@ -54,6 +54,11 @@ def named(given: str | type, role: str) -> Named:
     return Named.of(kind, given)
 
 
+def is_controller(given: object) -> bool:
+    """Whether it is a function, a class, or an object with a method `predict`."""
+    return callable(given) or callable(getattr(given, "predict", None))
+
+
 def class_name(name: str) -> str:
     """Two parties may keep one class in different modules."""
     return name.rpartition(":")[2].rpartition(".")[2]
@@ -78,17 +83,25 @@ def check_module(name: str) -> None:
         raise InputError(f"{name} names a file; write its module, with dots and with no .py")
 
 
-def imported(name: str) -> object:
-    """The object that module:attribute names, or None if the module has no such thing."""
+def imported(name: str, may_move: bool = False) -> object:
+    """The object that module:attribute names, or None if the module has no such thing.
+
+    A module that changes the working folder would send the user's files astray, so that is undone.
+    With `may_move` it is not, for a simulator that will run in this process.
+    """
     check_module(name)
     module = name.rpartition(":")[0]
-    if os.getcwd() not in sys.path and not is_installed(module):
-        sys.path.append(os.getcwd())
+    home = os.getcwd()
+    if home not in sys.path and (may_move or not is_installed(module)):
+        sys.path.append(home)
     try:
         import_module(module)
     except (Exception, SystemExit) as error:
         text = f"cannot import {module!r} for {name.rstrip(':')}: {describe(error)}"
         raise InputError(text) from error
+    finally:
+        if not may_move:
+            os.chdir(home)
     try:
         return resolve_name(name)
     except (AttributeError, ValueError):

@@ -252,3 +252,32 @@ def test_sites_name_the_code_themselves_and_train_as_one_machine(train, spawn, t
         served = fednpg.load(folder, network="brought:Linear")
         assert served.parameters.tobytes() == local.policy.parameters.tobytes()
     assert json.loads((deployment.run / "run.json").read_text())["source"]
+
+
+class Watching(fednpg.Algorithm):
+    """It takes plain gradient steps, and logs how far θ lies from where it left it."""
+
+    def __init__(self, learning, network):
+        super().__init__(learning, network)
+        self.server_state = np.zeros(self.size, np.float32)
+
+    def contribute(self, state, shared, problem, agent):
+        return state, problem.gradient
+
+    def combine(self, state, shared, terms, ask):
+        step = np.float32(0.01) * terms.mean
+        moved = np.abs(shared.parameters - state).max()
+        return shared.parameters + step, fednpg.Proposal(step, metrics={"moved": moved})
+
+
+def test_theta_changes_only_by_an_algorithms_own_steps_along_the_true_gradient(train):
+    run = train(algo=Watching, log_std=-2, iterations=6)
+    assert max(it.algorithm["moved"] for it in run.metrics[1:]) < 1e-6
+    assert run.settings.std_rate == 1
+    kept = train(algo=Watching, log_std=-2, iterations=6, keep_outputs=True)
+    assert max(it.algorithm["moved"] for it in kept.metrics[1:]) > 1e-3
+
+
+def test_a_radius_that_sizes_no_step_is_named(train, caplog):
+    train(algo=Watching, delta=0.1, iterations=1)
+    assert "delta has no effect with" in caplog.text

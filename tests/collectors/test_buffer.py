@@ -12,7 +12,8 @@ from fednpg.collectors.base import Batch
 from fednpg.collectors.buffer import Buffer, Level, Piece, Sampler, stitched
 from fednpg.collectors.gymnasium_env import GymnasiumCollector
 from fednpg.config import Learning
-from fednpg.learning.advantages import advantages
+from fednpg.learning.advantages import advantages, trace_shares
+from fednpg.learning.calibration import Normalisation
 from fednpg.models.mlp import MLP
 from fednpg.policy.distributions import distribution
 from fednpg.policy.network import PolicyNetwork
@@ -39,23 +40,38 @@ def test_pieces_are_stitched_into_the_batch_that_one_call_would_give(truncates):
         np.testing.assert_array_equal(getattr(joined, name), getattr(whole, name))
 
 
-def test_a_buffer_reports_its_level_gives_each_step_once_and_drops_the_oldest():
+def test_a_buffer_gives_all_new_steps_fills_a_batch_with_earlier_ones_and_drops_the_oldest():
     behaviour, levels = behaviour_in(Target), []
-    collector, buffer = GymnasiumCollector(Target(), 0, 0), Buffer(Idle(), 4, 8, 12)
+    collector, buffer = GymnasiumCollector(Target(), 0, 0), Buffer(Idle(), 8, 12)
     buffer.report_to(levels.append)
     batches = [collector.collect(behaviour, 3, it) for it in range(7)]
     for batch in batches[:5]:
         buffer.add(Piece.of(batch, behaviour))
     taken = buffer.collect(behaviour, 8, 1)
-    assert levels == [Level.SHORT, Level.ENOUGH, Level.FULL, Level.SHORT]
+    assert levels == [Level.EMPTY, Level.FRESH, Level.STALE]
     assert taken.rewards.tolist() == Batch.joined(batches[1:5]).rewards.tolist()
     np.testing.assert_allclose(taken.ratios, 1, atol=1e-5)
     for batch in batches[5:]:
         buffer.add(Piece.of(batch, behaviour))
-    assert (
-        buffer.collect(behaviour, 8, 2).rewards.tolist()
-        == Batch.joined(batches[5:]).rewards.tolist()
-    )
+    expected = stitched(batches).reusable(8)
+    for iteration, new_steps, episodes in ((2, 6, 1), (3, 0, 0)):
+        taken = buffer.collect(behaviour, 8, iteration)
+        assert (taken.new_steps, len(taken.returns)) == (new_steps, episodes)
+        for name in ("observations", "rewards", "ends", "truncations", "final_observations"):
+            np.testing.assert_array_equal(getattr(taken, name), getattr(expected, name))
+
+
+def test_a_critics_constant_error_gives_no_gradient_on_an_earlier_policys_steps():
+    random, learning = np.random.default_rng(0), Learning(gamma=0.99, gae_lambda=0.95)
+    env = TimeLimit(Target(length=-1, scale=0), 10**5)  # no action has any effect
+    batch = GymnasiumCollector(env, 0, 0).collect(behaviour_in(Target), 20_000, 1)
+    draws = random.normal(size=20_000)  # of N(0, 1), where the policy is now N(0.5, 1)
+    batch = batch._replace(ratios=np.minimum(np.exp(0.5 * draws - 0.125), 1))
+    errors = advantages(batch, np.full(20_000, 0.3), np.full(1, 0.3), learning)
+    on_policy = Normalisation(-0.3 * 0.01 / (1 - 0.99 * 0.95), scale=0.01)
+    centred = on_policy.applied(errors, trace_shares(batch, learning))
+    assert abs(np.mean(on_policy.applied(errors) * (draws - 0.5))) > 1
+    assert abs(np.mean(centred * (draws - 0.5))) < 1e-3
 
 
 def test_steps_under_an_earlier_policy_get_truncated_importance_weights():
@@ -65,7 +81,7 @@ def test_steps_under_an_earlier_policy_get_truncated_importance_weights():
     now.parameters[-2] = 0.5  # N(0.5, 1)
     batch, buffer = (
         GymnasiumCollector(Target(), 0, 0).collect(then, 100, 1),
-        Buffer(Idle(), 1, 1, 999),
+        Buffer(Idle(), 1, 999),
     )
     buffer.add(Piece.of(batch, then))
     exact = np.exp(0.5 * batch.choices[:, 0] - 0.125)

@@ -187,3 +187,35 @@ def test_real_old_libraries_train_resume_join_and_compare(old_python, command, s
     run = fednpg.serve(address, server, out=tmp_path / "served", **SMALL)
     assert [it.wait() for it in sites] == [0, 0]
     assert [it.return_mean for it in run.metrics if it.episodes][-1] > 8
+
+
+def test_a_world_of_old_pettingzoo_trains_and_is_filmed(train, tmp_path):
+    run = train("far_side:OldWorld", iterations=1, **THERE)
+    assert run.metrics[0].agent_returns == (4, 4)
+    fednpg.evaluate(run.path, episodes=1, video=tmp_path / "world.gif", **THERE)
+    assert (tmp_path / "world.gif").read_bytes().startswith(b"GIF")
+
+
+def script(path, *lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(["#!/bin/sh", *lines, ""]))
+    path.chmod(0o755)
+    return path
+
+
+def test_a_conda_environment_is_activated_and_a_script_may_stand_for_python(tmp_path):
+    python = script(tmp_path / "bin/python", f'exec {sys.executable} "$@"')
+    with made("far_side:Ancient", str(python)) as env:
+        assert env.reset()[0].tolist() == [0, 0]
+    script(tmp_path / "etc/conda/activate.d/plant.sh", "export BY_SCRIPT=1")
+    (tmp_path / "conda-meta").mkdir()
+    (tmp_path / "conda-meta/state").write_text('{"env_vars": {"BY_STATE": "2"}}')
+    with made("far_side:Ancient", str(tmp_path)) as env:
+        assert env.reset()[0].tolist() == [1, 2]
+
+
+def test_a_crash_is_named_though_a_helper_lives_on():
+    with made("far_side:Helped", fault="crash") as env:
+        env.reset()
+        with pytest.raises(AgentError, match="Segmentation fault"):
+            env.step(np.zeros(1))

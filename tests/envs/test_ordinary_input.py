@@ -228,8 +228,8 @@ def test_a_tasks_measures_reach_the_metrics_evaluation_and_tensorboard(train, ca
     arguments = [{"length": 4, "offset": 10}, {"length": 8, "offset": 40}]
     settings = {"info": ["distance", "absent"], "eval_every": 2, "tensorboard": True}
     run = train("toys:Scored-v0", agent_env_args=arguments, **settings)
-    assert run.metrics[-1].info == pytest.approx({"is_success": 8 / 24, "distance": 20}, abs=0.3)
-    assert run.metrics[-1].info["is_success"] == 8 / 24
+    assert run.metrics[-1].info == pytest.approx({"is_success": 0.5, "distance": 25}, abs=0.3)
+    assert run.metrics[-1].info["is_success"] == 0.5  # of one agent, though it ends fewer episodes
     assert run.metrics[-1].eval_info == fednpg.evaluate(run.path).info
     assert run.metrics[-1].eval_info["is_success"] == 0.5
     assert b"info/distance" in next((run.path / "tensorboard").iterdir()).read_bytes()

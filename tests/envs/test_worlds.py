@@ -17,6 +17,7 @@ from toys import CALM, SMALL
 import fednpg
 from fednpg.collectors.world import Rollouts
 from fednpg.config import Settings
+from fednpg.envs.interface import spaces_of
 from fednpg.envs.making import sources
 from fednpg.envs.padding import Padding, widest
 from fednpg.policy.spaces import Spaces
@@ -316,3 +317,59 @@ def test_the_toy_world_passes_pettingzoos_own_test():
     world = worlds.Quizzes(lengths=(3, 5, 7), mask="observation")
     world.unwrapped = world
     parallel_api_test(world)
+
+
+class Shifts(worlds.Together):
+    """The second player is away for the middle four of twelve steps, which pay 1 each."""
+
+    def __init__(self):
+        super().__init__([worlds.Paid(length=12), worlds.Paid(length=-1)])
+
+    def step(self, actions):
+        observations, *rest = super().step(actions)
+        first, second = self.possible_agents
+        self.agents = [first] * (self.clock < 12) + [second] * (self.clock // 4 in (0, 2))
+        return observations | {second: np.zeros(1)}, *rest
+
+
+def test_a_player_that_comes_back_acts_again_and_has_one_return(train):
+    run = train(Shifts, history=1)
+    assert {it.agent_returns for it in run.metrics} == {(12, 8)}
+    assert fednpg.evaluate(run.path, env=Shifts).agent_returns == (12, 8)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_world_may_end_for_all_with_one_key(train, terminal):
+    class Closing(worlds.Together):
+        def __init__(self):
+            super().__init__([worlds.Paid(length=-1), worlds.Paid(length=-1)])
+
+        def step(self, actions):
+            answer = super().step(actions)
+            answer[2 if terminal else 3]["__all__"] = self.clock == 6
+            return answer
+
+    run = train(Closing)
+    assert {it.agent_returns for it in run.metrics} == {(6, 6)}
+    assert fednpg.evaluate(run.path, env=Closing).agent_returns == (6, 6)
+
+
+def test_each_part_of_an_observation_is_padded_by_itself():
+    players = [spaces_of(worlds.Quiz(options, mask="observation")) for options in (2, 4)]
+    common = widest(players)
+    rows = [
+        common.flatten(Padding(own, common).observation({"observation": 1, "action_mask": mask}))
+        for own, mask in zip(players, ([1, 1], [1, 1, 0, 0]), strict=True)
+    ]
+    assert rows[0].tolist() == rows[1].tolist() == [[1, 1, 0, 0, 0, 1, 0, 0]]
+
+
+def test_a_run_whose_observations_were_padded_as_a_whole_goes_on_so(train, monkeypatch):
+    world = partial(worlds.Quizzes, mask="observation")
+    with monkeypatch.context() as patch:
+        patch.setattr("fednpg.envs.world.widest", partial(widest, by_part=False))
+        run, whole = train(world, iterations=2), train(world)
+        expected = fednpg.evaluate(whole.path, env=world)
+    fednpg.resume(run.path, env=world, iterations=4, progress=False)
+    assert outcome(run.path) == outcome(whole.path)
+    assert fednpg.evaluate(run.path, env=world) == expected

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from checks import weights
 from gymnasium.spaces import Box, Dict, Discrete
+from in_process import InProcess
 from promises.harness import Wire
 from toys import error_on_target
 
@@ -189,7 +190,7 @@ def test_logs_may_pass_a_bound_only_by_rounding_and_optional_arrays_are_checked(
     ("settings", "cause"),
     [
         ({"demos": "missing.npz"}, "missing.npz cannot be read"),
-        ({"demos": "toys:SMALL"}, "names no function"),
+        ({"demos": "toys:SMALL"}, "names no controller"),
         ({"demos": lambda _: [2.0]}, "<lambda>.*out of the bounds"),
         ({"demos": [rule] * 3}, "3 entries for 2 agents"),
         ({"demos": [rule, None], "secure": True}, "only 1 .* needs 2"),
@@ -229,3 +230,28 @@ def test_the_commands_take_one_entry_for_each_agent(command, tmp_path):
     code, _, said = command("train", "toys:Target-v0", *flags, *small)
     assert code == 0, said
     assert error_on_target(fednpg.load(tmp_path / "run"), 0.3) < 0.03
+
+
+def test_a_secure_fit_that_loses_an_agent_is_never_repeated_without_it(train, monkeypatch):
+    wire, cohorts = Wire(monkeypatch), []
+    fit = cloning.server_clone
+
+    def watched(spec, agents, log_std):
+        cohorts.append(agents.cohort.members)
+        if len(cohorts) == 1:
+            wire.lose_next_reply(2)
+        elif leaves:
+            pytest.fail("the fit was repeated")
+        return fit(spec, agents, log_std)
+
+    def present(_):
+        return dict.fromkeys(range(2 if cohorts and leaves else 3), 2)
+
+    monkeypatch.setattr(cloning, "server_clone", watched)
+    monkeypatch.setattr(InProcess, "with_demos", present)
+    settings, leaves = {"agents": 3, "demos": logs(), "secure": True, "timeout": 0.1}, False
+    train(iterations=1, **settings)
+    assert cohorts == [[0, 1, 2]] * 2
+    cohorts, leaves = [], True
+    with pytest.raises(fednpg.AgentError, match="agent 2 was lost during the fit"):
+        train(**settings)

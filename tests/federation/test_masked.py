@@ -59,7 +59,7 @@ def test_a_reply_lost_at_any_exchange_costs_one_attempt_and_no_batch_is_summed_a
 
         def tamper(replies, lost=lost, exchanges=exchanges, batches=batches):
             if work := federation.agents[0].work:
-                batches.add(work.figures.tobytes())
+                batches.add(work.tally.tobytes())
             return {0: replies[0], 1: replies[1]} if next(exchanges) == lost else replies
 
         federation.tamper = tamper

@@ -29,7 +29,8 @@ from fednpg.aggregation.robust import (
 )
 from fednpg.combinations import byzantine, quorum
 from fednpg.federation.cohort import TooFewAgents
-from fednpg.federation.statistics import Census, Units, means
+from fednpg.federation.returns import means
+from fednpg.federation.statistics import Census, Report, Units
 from fednpg.learning.moments import Increments
 from fednpg.policy.features import Normaliser
 from fednpg.presets import resolve
@@ -183,14 +184,14 @@ def test_lies_leave_the_variance_of_features_in_raw_units_and_the_logged_means()
         terms.append(trees.leaves((figures, sums)))
     figures, (samples, _, first, second, *_) = layout.tree(robust_totals(terms, layout.slots, 512))
     assert np.sqrt(second / samples - (first / samples) ** 2) == pytest.approx(units, rel=0.1)
-    assert figures[0, 0] in range(3 * 7, 7 * 7 + 1)
+    assert figures[0, 0] == 7
     assert means(figures, "ab") == (pytest.approx(9), pytest.approx({"b": 0.5}))
 
 
 def false_census(reply, others, random):
     """It asks for every comparison, and has huge rewards and features."""
     if isinstance(asked := reply.asked, Census):
-        return reply._replace(asked=Census(1, 1, 1, 1, asked.holding))
+        return reply._replace(asked=Census(1, 1, 1, 1, 1, asked.holding))
     if isinstance(asked, Units):
         return reply._replace(asked=Units(np.array([1, 60.0]), asked.magnitudes + 1e6))
     return reply
@@ -212,6 +213,22 @@ def test_a_false_census_does_not_keep_an_agent_from_converting_its_unit():
     with liars.told(false_census, (0, 1)):
         federation.iterate(4)
     assert federation.agents[6].state.unit.size == pytest.approx(80, rel=0.4)
+
+
+def test_a_liars_return_counts_for_nothing_before_most_honest_episodes_end():
+    def boast(reply, *_):
+        if not isinstance(reply.asked, Report):
+            return reply
+        counts = reply.asked.counts._replace(agents=1, episodes=20)
+        tally = np.array([[1, 1e6], [1, 1e6]])
+        return reply._replace(asked=reply.asked._replace(tally=tally, counts=counts))
+
+    federation = Federation(partial(Target, length=300), agents=7, **WIDE | {"steps": 64})
+    with liars.told(boast, (6,)):
+        outcomes = federation.iterate(5)
+    assert not any(it.left_out or it.info for it in outcomes)
+    assert [it.mean_return for it in outcomes[:4]] == [None] * 4
+    assert outcomes[4].mean_return < 0
 
 
 def test_a_false_weight_changes_no_step():

@@ -15,11 +15,12 @@ from deployments import Deployment
 from gymnasium.experimental.functional import FuncEnv
 from gymnasium.spaces import Box, Discrete, Tuple
 from promises import harness
+from toys import Target
 
 import fednpg
 from fednpg import InputError
 from fednpg.collectors.base import Behaviour
-from fednpg.collectors.demos import Controller, demonstrated
+from fednpg.collectors.demos import Demonstrator, demonstrated
 from fednpg.collectors.own_loop import Order, Recorder
 from fednpg.envs.interface import spaces_of
 from fednpg.policy.history import History
@@ -179,7 +180,7 @@ class Recalling:
 
 def test_a_controllers_logs_give_the_rows_of_the_definition():
     spaces = spaces_of(Clock())
-    logs = demonstrated(Controller("recalling", Recalling(), spaces), Clock(), 0, 0)
+    logs = demonstrated(Demonstrator("recalling", Recalling(), spaces), Clock(), 0, 0)
     (seen,) = logs.observations
     for at, row in enumerate(logs.seen(np.arange(20), spaces, History.of(spaces, LENGTH))):
         episode = slice(at - at % LIMIT, at + 1)
@@ -188,7 +189,7 @@ def test_a_controllers_logs_give_the_rows_of_the_definition():
 
 @pytest.mark.slow
 def test_one_file_of_logs_is_cloned_with_its_history(train, tmp_path):
-    logs = demonstrated(Controller("recalling", Recalling(), spaces_of(Clock())), Clock(), 0, 0)
+    logs = demonstrated(Demonstrator("recalling", Recalling(), spaces_of(Clock())), Clock(), 0, 0)
     arrays = {"observations": logs.observations[0], "episode_starts": logs.starts}
     arrays |= {"actions.0": logs.choices[:, 1] + 1, "actions.1": logs.choices[:, :1]}
     np.savez(file := tmp_path / "logs.npz", **arrays)
@@ -204,7 +205,9 @@ def test_a_servers_history_reaches_sites_that_join_and_connect(tmp_path):
     server = deployment.serving(history=LENGTH, gamma=0, iterations=40, own_pace=False)
     other = deployment.joining("a", env=Clock)
     spaces = plant.observation_space, plant.action_space
-    with fednpg.connect(deployment.address, *spaces, certs=deployment.certs / "b") as site:
+    with fednpg.connect(
+        deployment.address, *spaces, certs=deployment.certs / "b", min_sites=2
+    ) as site:
         seen, _ = plant.reset(seed=0)
         while site.running:
             seen, reward, _, over, _ = plant.step(site.act(seen))
@@ -253,7 +256,7 @@ def test_a_sites_history_begins_anew_after_a_lost_step_and_under_another_length(
     assert made[0]().observations[:, [0, 2]].tolist() == [[2, 0], [3, 1], [5, 0]]
 
 
-def test_predict_refuses_a_wrong_state_and_says_when_it_never_gets_one(train, caplog):
+def test_predict_refuses_a_wrong_state_and_an_episode_with_none(train):
     policy = train(Clock, history=LENGTH, iterations=1).policy
     _, state = policy.predict(seen := np.zeros((2, 2)))
     for wrong in (state[:1], state[:, 1:], state * np.nan, "state"):
@@ -261,10 +264,23 @@ def test_predict_refuses_a_wrong_state_and_says_when_it_never_gets_one(train, ca
             policy.predict(seen, wrong)
     with pytest.raises(InputError, match="episode_start must be"):
         policy.predict(seen, state, [True] * 3)
-    assert "begins a new episode" not in caplog.text
-    for _ in range(20):
-        policy.predict(seen)
-    assert caplog.text.count("begins a new episode") == 1
+    policy.predict(seen, None, [True, True])
+    with pytest.raises(InputError, match="no state within an episode"):
+        policy.predict(seen, None, [True, False])  # as sb3-contrib's evaluate_policy calls it
+    with pytest.raises(InputError, match="no state within an episode"):
+        list(map(policy.predict, [seen] * 20))
+
+
+def test_an_exported_policy_recovers_from_a_nan(train, tmp_path):
+    policy = train(Target, history=2, iterations=1).policy
+    session = onnxruntime.InferenceSession(fednpg.export(policy, tmp_path / "policy.onnx"))
+    state, actions = np.zeros((1, policy.network.history.size)), []
+    for step, reading in enumerate([0.1, np.nan, 0.2, 0.3, 0.4]):
+        inputs = {"observation": np.array([[reading, 7]]), "episode_start": np.array([not step])}
+        action, state = session.run(None, inputs | {"state": state})
+        actions.append(action.item())
+    assert np.isfinite(actions[2:]).all()
+    assert np.isfinite(state).all()
 
 
 @pytest.mark.parametrize(

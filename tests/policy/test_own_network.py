@@ -155,3 +155,22 @@ def test_a_faulty_one_is_refused_in_one_line_before_training(train, tmp_path, ne
 def test_lean_refuses_a_network_with_no_kronecker_factors(train, network):
     with pytest.raises(InputError, match=r"Kronecker factors.*--network mlp"):
         train(Spot, network=network, algo="fednpg-lean")
+
+
+@pytest.mark.slow
+def test_a_network_with_an_onnx_function_exports_to_a_file_that_runs(train, tmp_path):
+    @pytest.importorskip("jax2onnx").onnx_function
+    def bent(values):
+        return values + jnp.tanh(values)
+
+    globals()["bent"] = bent  # where jax2onnx looks for it
+
+    class Bent(Linear):
+        def apply(self, weights, observations):
+            return super().apply(weights, globals()["bent"](observations))
+
+    policy = train(network=Bent, iterations=1).policy
+    session = onnxruntime.InferenceSession(fednpg.export(policy, tmp_path / "policy.onnx"))
+    seen = np.array([[0.3, 7], [-0.8, 7]])
+    (actions,) = session.run(None, {"observation": seen})
+    np.testing.assert_allclose(actions, policy.predict(seen)[0], atol=1e-5)

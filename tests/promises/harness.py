@@ -73,8 +73,8 @@ def clone_briefly(monkeypatch):
     monkeypatch.setattr("fednpg.federation.cloning.RAMP_ITERATIONS", 2)
 
 
-def keep_own_paces(monkeypatch):
-    """At each new policy an agent takes a batch, but agent 4 takes half of what it needs."""
+def keep_own_paces(monkeypatch, slow=4, slow_steps=32):
+    """At each new policy an agent takes a batch, but the slow one less, after its first."""
     choose, buffers, levels = choice.chosen_collector, {}, {}
 
     class Fed(Sampler):
@@ -85,13 +85,17 @@ def keep_own_paces(monkeypatch):
 
         def feed(self, buffer, behaviour):
             if self.posted and buffer.wanted:
-                batch = self.collector.collect(behaviour, self.steps, next(self.draws))
+                draw = next(self.draws)
+                batch = self.collector.collect(behaviour, self.steps if draw else buffer.full, draw)
                 buffer.add(Piece.of(batch, behaviour))
 
     def collector(source, env, learning, seed, agent, measured):
         full = learning.steps_of(agent)
-        fed = Fed(choose(source, env, learning, seed, agent, measured), 32 if agent == 4 else full)
-        buffers[agent] = fed, (buffer := Buffer(fed, 64, full, 16 * full))
+        fed = Fed(
+            choose(source, env, learning, seed, agent, measured),
+            slow_steps if agent == slow else full,
+        )
+        buffers[agent] = fed, (buffer := Buffer(fed, full, 16 * full))
         buffer.report_to(lambda level: levels.update({agent: Status(level)}))
         return buffer
 

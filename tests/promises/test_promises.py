@@ -242,7 +242,7 @@ def out_of_phase(row, agents):
     """
     limit = 5 if row.private else 150 // row.settings.get("envs", 1)
     odd = dict.fromkeys(agents, {"pay": 7.25, "limit": 4, "reports": True})  # noqa: RUF024
-    settings = {"info": () if row.private else ["cost"], "normalise": False, "iterations": 5}
+    settings = {"info": () if row.private else ["cost"], "normalise": False, "iterations": 8}
     settings["steps"] = COMMON["steps"]
     return row.train({"stake": 0, "pay": 1.0, "limit": limit}, odd, **settings), limit
 
@@ -260,20 +260,30 @@ def test_no_reading_is_sent_or_shared_and_no_figure_that_is_hidden(row, monkeypa
     for reading in (TAG, np.float64(TAG)):
         assert reading.tobytes() not in wire.sent + shared
     hidden = row.private or "secure" in row.modes  # elsewhere the server may read each agent
-    assert shows_the_odd_agents(run) == (not hidden, not hidden)
+    outvoted = "robust" in row.modes  # one agent's entry of `info` could be a lie
+    assert shows_the_odd_agents(run) == (not hidden, not (hidden or outvoted))
 
 
 @rows_with("secure", "private")
 def test_a_figure_is_held_over_until_min_sites_agents_add_to_it(row, monkeypatch):
-    assert shows_the_odd_agents(out_of_phase(row, [0, 1])[0]) == (True, True)
+    assert shows_the_odd_agents(out_of_phase(row, [0, 1])[0]) == (False, True)
     harness.set_min_sites(monkeypatch, 3)
-    run, usual = out_of_phase(row, [0, 1])
+    run, _ = out_of_phase(row, [0, 1])
     assert shows_the_odd_agents(run) == (False, False)
     if "world" in row.modes:  # its odd players wait for the others, and so have few episodes
         return
     first = next(it for it in run.metrics if it.episodes)
-    odd_episodes = first.episodes * (usual - first.return_mean) / (usual - 29)
-    assert odd_episodes > 2 * 64 / 4 + 0.5  # more than their two batches of that iteration hold
+    assert first.episodes > 2 * 64 / 4  # more than their two batches of that iteration hold
+
+
+def test_the_return_is_the_mean_over_the_agents(row):
+    """Agent 0 earns 29 in short episodes, and the others 7 in longer ones."""
+    if row.private:
+        pytest.skip("under ε every agent has as many episodes, and the return is noised")
+    run = row.train({"stake": 0, "pay": 1.0, "limit": 7}, {0: {"pay": 14.5, "limit": 2}})
+    for metrics in run.metrics:
+        share = (0 in metrics.agents and "robust" not in row.modes) / len(metrics.agents)
+        assert metrics.return_mean == pytest.approx(7 + share * 22)  # robust: the median
 
 
 @rows_with("secure", "own_pace")  # which has no seed, and no whole episodes

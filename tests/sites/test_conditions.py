@@ -24,7 +24,8 @@ def welcome(least=4, agent=0, run="one", **settings):
         ({"least": 1}, {}, "as few sites as 1"),
         ({}, {"max_epsilon": 1}, "adds no noise"),
         (PRIVATE, {"max_epsilon": 0.5}, "has --epsilon 1"),
-        (PRIVATE | {"least": 2}, {}, None),
+        ({"least": 2}, {}, "each site must join with --min-sites 2"),
+        (PRIVATE | {"least": 2}, {"min_sites": 2}, None),
         (PRIVATE | {"honest": 3}, {}, None),
         (PRIVATE | {"honest": 4}, {}, "relies on all but one of 4"),
         (PRIVATE | {"honest": 9}, {}, "join with --honest 4"),
@@ -42,7 +43,7 @@ def test_a_site_agrees_only_to_a_plan_within_its_conditions(server, site, why):
 
 def test_every_sum_must_have_a_site_more_than_share_its_noise():
     learning = welcome(honest=3, **PRIVATE).learning
-    assert [smallest_sum(Conditions(honest=it), learning) for it in (None, 3)] == [4, 2]
+    assert [smallest_sum(Conditions(honest=it), learning) for it in (None, 3)] == [4, 3]
 
 
 def test_the_digest_covers_all_but_a_sites_place_and_the_quorum():

@@ -24,7 +24,7 @@ def test_a_plant_never_acts_on_a_random_policy(tmp_path, demos):
     others = [deployment.joining(name, demos=LOGS) for name in "ab"]
     spaces, pairs = (plant.observation_space, plant.action_space), []
     with fednpg.connect(
-        deployment.address, *spaces, certs=deployment.certs / "c", demos=demos
+        deployment.address, *spaces, certs=deployment.certs / "c", demos=demos, min_sites=2
     ) as site:
         seen, _ = plant.reset(seed=0)
         while site.running:

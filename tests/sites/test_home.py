@@ -1,8 +1,10 @@
 """What a site takes home, and a site that is a program with its own loop."""
 
+import errno
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from brought import Linear, Mixed
@@ -12,6 +14,7 @@ from toys import Target, error_on_target
 
 import fednpg
 from fednpg import AgentError, InputError
+from fednpg.storage.files import appending
 
 pytestmark = pytest.mark.slow
 
@@ -190,3 +193,28 @@ def test_a_block_says_what_it_waits_for_and_raises_a_refusal(tmp_path, caplog, m
     other = deployment.joining("b")
     assert "--min-sites of 3" in str(entering.exception(120))
     assert all(it.result(120) for it in (deployment.joining("c"), other, server))
+
+
+@pytest.mark.parametrize("full", ["metrics.jsonl", "policy.safetensors"])
+def test_on_a_full_disk_the_error_names_the_file_and_only_what_is_there_counts_as_saved(
+    tmp_path, monkeypatch, full
+):
+    deployment, home, ended = Deployment(tmp_path), tmp_path / "home", []
+    touch = Path.touch
+
+    def touched(path, *arguments, **options):
+        if path.parent == home and full in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        touch(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "touch", touched)
+    monkeypatch.setattr(
+        "fednpg.runs.folder.appending",
+        lambda path: appending(Path("/dev/full") if path == home / full else path),
+    )
+    server = deployment.serving(agents=1, iterations=3)
+    site = deployment.joining("a", min_sites=1, out=home, ended=ended.append)
+    assert str(site.exception(120)).endswith(f"No space left on device: '{home / full}'")
+    assert ended[0].saved == ["policy.safetensors"] * (full == "metrics.jsonl")
+    deployment.joining("b", min_sites=1)
+    assert server.result(120)

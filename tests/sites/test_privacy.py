@@ -5,7 +5,7 @@ import json
 import gymnasium as gym
 import numpy as np
 import pytest
-from deployments import Deployment
+from deployments import CONSENT, Deployment
 from toys import Target
 
 import fednpg
@@ -114,3 +114,13 @@ def test_a_site_relies_on_all_of_a_sum_only_if_it_says_so(tmp_path):
     assert all(it.result(120) for it in (deployment.joining("b", honest=2), first, server))
     assumed = " ".join(json.loads((tmp_path / "home/privacy.json").read_text())["assumptions"])
     assert all(it in assumed for it in ("2 agents", "the protocol", "same settings", "false site"))
+
+
+def test_under_epsilon_a_replys_time_tells_nothing_or_the_site_leaves(tmp_path):
+    deployment = Deployment(tmp_path)
+    server = deployment.serving(agents=1, epsilon=1, episodes=2, iterations=2)
+    slow = deployment.joining("a", min_sites=1, reply_after=0.2, env_args={"pause": 0.1})
+    assert "--reply-after is 0.2" in str(slow.exception(120))
+    sent = deployment.joining("b", min_sites=1).result(120)
+    assert sent.messages["Census"] == 2
+    assert server.result(60).metrics[-1].seconds >= 2 * CONSENT["reply_after"]

@@ -9,10 +9,11 @@ import subprocess
 from dataclasses import replace
 
 import pytest
-from checks import logged
-from deployments import Deployment, says
+from checks import logged, wait_until
+from deployments import Deployment, in_thread, says
 from toys import Target
 
+import fednpg
 from fednpg import InputError
 from fednpg.collectors.gymnasium_env import GymnasiumCollector
 from fednpg.engines.grpc import wire
@@ -185,3 +186,27 @@ def test_keys_are_readable_by_their_owner_alone_and_never_overwritten(command, t
         assert command("certs", "--out=certs", name)[0] == 2
     assert command("certs", "--out=certs", "c")[0] == 0
     assert keys == {path: path.read_bytes() for path in keys}
+
+
+@pytest.mark.slow
+def test_a_federation_of_two_says_at_once_how_each_site_consents(tmp_path, caplog):
+    deployment = Deployment(tmp_path)
+    server = deployment.serving(iterations=1)
+    wait_until(lambda: "each site must join with --min-sites 2" in caplog.text)
+    alone = in_thread(fednpg.join, deployment.address, Target, certs=deployment.certs / "a")
+    assert "each site must join with --min-sites 2" in str(alone.exception(60))
+    assert all(it.result(120) for it in (*map(deployment.joining, "ab"), server))
+
+
+@pytest.mark.slow
+def test_a_site_whose_earlier_process_still_seems_connected_gets_in_once_that_is_gone(
+    spawn, tmp_path
+):
+    deployment = Deployment(tmp_path, spawn)
+    server = deployment.serve("--iterations=1")
+    earlier = deployment.join("a")
+    says(server, "'a' joined")
+    again = deployment.join("a")
+    says(again, "already connected; in case that is its earlier process")
+    earlier.kill()
+    assert [it.wait(120) for it in (deployment.join("b"), again, server)] == [0, 0, 0]

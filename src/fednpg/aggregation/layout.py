@@ -29,7 +29,7 @@ class Slot(NamedTuple):
     # What a robust total must know of it.
     per: int = 0  # the slot so many places on counts what it sums; 0 if it sums over the steps
     squares: bool = False  # it sums the squares of what the slot before it sums
-    paired: bool = False  # its entries are a count and a sum, in turn
+    paired: bool = False  # its entries are a count of agents and the sum of their values, in turn
     plain: bool = False  # each term's check leaves no room for harm, so the plain sum is safe
     watched: Literal["gradient", "effect", "moments"] | None = None  # for an agent's reputation
 

@@ -95,6 +95,17 @@ def _counted(
     return float(count), _smaller_median(means) if moments else np.median(means, axis=0)
 
 
+def _of_agents(counts: Array, sums: Array, f: int) -> Array:
+    """How many agents have a value, and the total as if each had the median.
+
+    Both are zero until 2f + 1 have it, since the median of fewer could be a lie.
+    """
+    some = counts > 0
+    if some.sum() <= 2 * f:
+        return np.zeros(2)
+    return np.asarray(some.sum() * np.array([1, np.median(sums[some] / counts[some])]))
+
+
 def robust_totals(
     columns: Sequence[Array], slots: Sequence[Slot], weights: Array, f: int, trust: Array
 ) -> list[Array]:
@@ -107,8 +118,8 @@ def robust_totals(
         if slot.squares:  # about the mean, or a lie that is small beside its square is the variance
             rows = rows - 2 * centre * columns[at - 1] + centre**2 * counts[:, None]
         if slot.paired:
-            pairs = [_counted(it[0], it[1], weights) for it in rows.T.reshape(-1, 2, len(rows))]
-            totals[at] = np.array([(count, count * mean) for count, mean in pairs]).ravel()
+            pairs = rows.T.reshape(-1, 2, len(rows))
+            totals[at] = np.concatenate([_of_agents(counts, sums, f) for counts, sums in pairs])
             continue
         if slot.per:
             count, means[at] = _counted(counts, rows, weights, slot.unlike)

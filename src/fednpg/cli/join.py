@@ -15,6 +15,7 @@ from fednpg.cli.options import (
     parse_env_args,
 )
 from fednpg.cli.output import prints_to_stderr
+from fednpg.config import MIN_SITES, REPLY_AFTER
 from fednpg.engines.processes import prepare_this_process
 
 if TYPE_CHECKING:
@@ -50,8 +51,12 @@ def join(
     ] = None,
     min_steps: Annotated[int, typer.Option(help="The smallest batch to report on.")] = 64,
     min_sites: Annotated[
-        int, typer.Option(help="The smallest sum to add to. With 1 the server may read it.")
-    ] = 2,
+        int,
+        typer.Option(
+            help="The smallest sum to add to. With 2 the other site can work out this one's "
+            "terms, and with 1 the server may read them."
+        ),
+    ] = MIN_SITES,
     max_epsilon: Annotated[
         float | None, typer.Option(help="Take part only in a run whose --epsilon is this or less.")
     ] = None,
@@ -59,6 +64,13 @@ def join(
         int | None,
         typer.Option(help="The most sites of a sum on whose noise to rely. Unset: all but one."),
     ] = None,
+    reply_after: Annotated[
+        float,
+        typer.Option(
+            help="Under --epsilon, the seconds that the site has for its episodes. It replies "
+            "just then, so that the time tells nothing of them."
+        ),
+    ] = REPLY_AFTER,
     log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Append a JSON line for each message sent.")
     ] = None,
@@ -88,6 +100,7 @@ def join(
                 min_sites=min_sites,
                 max_epsilon=max_epsilon,
                 honest=honest,
+                reply_after=reply_after,
                 log=log,
                 patience=patience,
                 ended=results.append,
@@ -102,5 +115,5 @@ def _print(joined: "Joined") -> None:
         print(f"{'sent':<14}{'messages':>10}{'bytes':>16}")
     for kind, count in joined.messages.items():
         print(f"{kind:<14}{count:>10,}{joined.sizes[kind]:>16,}")
-    if joined.path and joined.policy:
-        print(f"saved {joined.path} (policy.safetensors, metrics.jsonl, curve.png)")
+    if joined.saved:
+        print(f"saved {joined.path} ({', '.join(joined.saved)})")

@@ -46,7 +46,11 @@ _SHOWN_AGENTS = 16
 
 def print_summary(run: "Run") -> None:
     history, last = run.metrics, run.metrics[-1]
-    first = next((one.return_mean for one in history if one.episodes), None)
+    returns = [one.return_mean for one in history if one.return_mean is not None]
+    recent = recent_return(history)
+    no_return = "no episode ended"
+    if any(one.episodes for one in history):
+        no_return = "some agent has yet to end an episode"
     latest = {
         agent: value
         for one in history[-RECENT_EPISODES:]
@@ -60,9 +64,9 @@ def print_summary(run: "Run") -> None:
     rows = {
         "iterations": f"{last.iteration}, {skips.total()} skipped; stopped by {run.stopped_by}",
         "skipped because": "; ".join(f"{why} ({count})" for why, count in skips.most_common()),
-        "return": ("hidden by the noise" if run.settings.epsilon else "no episode ended")
-        if first is None
-        else f"{first:.5g} at first, {recent_return(history):.5g} at last",
+        "return": ("hidden by the noise" if run.settings.epsilon else no_return)
+        if recent is None
+        else f"{returns[0]:.5g} at first, {recent:.5g} at last",
         "curve": sparkline(history),
         "latest by agent": " ".join(
             f"{latest[agent]:.4g}" for agent in sorted(latest)[:_SHOWN_AGENTS]

@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     measures: Array = np.zeros((1, 2))
     # min(1, π/μ) of each step, if some were taken under an earlier policy μ; else empty.
     ratios: Array = np.zeros(0)
+    reused: int = 0  # how many of its steps an earlier iteration has learned from
 
     @classmethod
     def of(
@@ -62,9 +63,30 @@ class Batch(NamedTuple):
         starts = np.cumsum([0, *(len(it.rewards) for it in parts)])
         pairs = zip(parts, starts, strict=False)
         moved = [it._replace(truncations=it.truncations + at) for it, at in pairs]
-        *fields, measures, ratios = zip(*moved, strict=True)
+        *fields, measures, ratios, reused = zip(*moved, strict=True)
         tally = np.sum(measures, axis=0)
-        return cls._make([*map(np.concatenate, fields), tally, np.concatenate(ratios)])
+        return cls._make([*map(np.concatenate, fields), tally, np.concatenate(ratios), sum(reused)])
+
+    def reusable(self, count: int) -> "Batch":
+        """Its last `count` steps, for a later iteration. Their episodes are not logged again."""
+        first = len(self.rewards) - count
+        kept = self.truncations >= first
+        return Batch(
+            observations=self.observations[first:],
+            choices=self.choices[first:],
+            rewards=self.rewards[first:],
+            ends=self.ends[first:],
+            truncations=self.truncations[kept] - first,
+            final_observations=self.final_observations[kept],
+            returns=self.returns[:0],
+            legal=self.legal[first:],
+            measures=np.zeros_like(self.measures),
+            reused=count,
+        )
+
+    @property
+    def new_steps(self) -> int:
+        return len(self.rewards) - self.reused
 
     @property
     def importance(self) -> Array:
@@ -77,7 +99,7 @@ class Batch(NamedTuple):
         return int(self.ends.sum()) - len(self.truncations)
 
     @property
-    def figures(self) -> Array:
+    def tally(self) -> Array:
         """Like `measures`, with a first row for the return."""
         return np.vstack([[len(self.returns), self.returns.sum()], self.measures])
 

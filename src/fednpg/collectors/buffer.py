@@ -1,4 +1,8 @@
-"""Steps that a site takes at its own pace, kept until an iteration learns from them, once."""
+"""Steps that a site takes at its own pace.
+
+An iteration takes all the new ones. Where those are less than a batch, the latest earlier steps
+fill it up, with importance weights, as in GeTRPO (Queeney et al., 2022).
+"""
 
 from abc import abstractmethod
 from collections import deque
@@ -18,13 +22,13 @@ from fednpg.errors import AgentError
 class Level(IntEnum):
     """All that a server is told of how many steps a site has."""
 
-    SHORT = 0
-    ENOUGH = 1  # the site's `min_steps`
-    FULL = 2  # the run's `steps`
+    EMPTY = 0  # it has yet to fill its first batch
+    STALE = 1  # it can fill a batch only with earlier steps
+    FRESH = 2  # it has a whole batch of new steps
 
 
 class Piece(NamedTuple):
-    """Steps under one policy."""
+    """Steps, and the log probability of each action under the policy that took it."""
 
     batch: Batch
     log_probabilities: Array
@@ -43,16 +47,23 @@ class Sampler(Collector):
 
 
 class Buffer(Collector):
-    def __init__(self, sampler: Sampler, enough: int, full: int, most: int) -> None:
-        self._sampler, self._enough, self.full, self._most = sampler, enough, full, most
-        self._pieces: deque[Piece] = deque()
-        self._steps, self._changed = 0, Condition()
+    def __init__(self, sampler: Sampler, full: int, most: int) -> None:
+        """A batch has `full` steps. Of more than `most` new ones, the oldest are dropped."""
+        self._sampler = sampler
+        self.full = full
+        self._most = most
+        self._pieces: deque[Piece] = deque()  # the new steps
+        self._steps = 0  # how many those are
+        self._last: Piece | None = None  # the last batch
+        self._changed = Condition()
         self._report: Callable[[Level], None] = lambda _: None
-        self._level, self._resting, self._closed = Level.SHORT, False, False
+        self._level = Level.EMPTY
+        self._resting = False
+        self._closed = False
 
     @property
     def wanted(self) -> int:
-        """Of a sampler that can wait: up to a batch, and none while the last is learned from."""
+        """Of a sampler that can wait: up to a batch. One that keeps up rests until a new policy."""
         return 0 if self._resting else max(0, self.full - self._steps)
 
     def report_to(self, report: Callable[[Level], None]) -> None:
@@ -74,19 +85,27 @@ class Buffer(Collector):
         self._sampler.feed(self, behaviour)
 
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
-        """All that it has. If a server asks too early, it waits for enough."""
+        """If a server asks before the first batch is full, it waits for that."""
         self.follow(behaviour)
         with self._changed:
             self._changed.wait_for(lambda: self._level or self._closed)
             if self._closed:
                 raise AgentError("the site has left")
-            pieces, self._pieces, self._steps, self._resting = self._pieces, deque(), 0, True
+            pieces = list(self._pieces)
+            missing = self.full - self._steps
+            if missing > 0:
+                assert self._last is not None
+                earlier, log_probabilities = self._last
+                pieces.insert(0, Piece(earlier.reusable(missing), log_probabilities[-missing:]))
+            batch = stitched([piece.batch for piece in pieces])
+            then = np.concatenate([piece.log_probabilities for piece in pieces])
+            self._last = Piece(batch, then)
+            self._pieces.clear()
+            self._steps = 0
+            self._resting = missing <= 0
             self._note()
-        batch = stitched([it.batch for it in pieces])
-        then = np.concatenate([it.log_probabilities for it in pieces])
-        return batch._replace(
-            ratios=np.exp(np.minimum(behaviour.log_probabilities(batch) - then, 0))
-        )
+        log_ratios = behaviour.log_probabilities(batch) - then
+        return batch._replace(ratios=np.exp(np.minimum(log_ratios, 0)))
 
     def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
         return self._sampler.episodes(behaviour, iteration)
@@ -100,7 +119,9 @@ class Buffer(Collector):
             self._changed.notify_all()
 
     def _note(self) -> None:
-        level = Level((self._steps >= self._enough) + (self._steps >= self.full))
+        level = Level.EMPTY if self._last is None else Level.STALE
+        if self._steps >= self.full:
+            level = Level.FRESH
         if level != self._level:
             self._level = level
             self._report(level)

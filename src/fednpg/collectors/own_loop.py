@@ -109,6 +109,7 @@ class Recorder:
             raise InputError("act() came twice; call observe() after each action")
         try:
             features = self._features("act() got", observation)
+            masks = self._spaces.masks_for(observation, masks)
             options = sum(self._spaces.action_map.groups)
             (legal,) = np.ones((1, options), bool) if masks is None else self._spaces.legal(masks)
         except InputError:

@@ -11,9 +11,8 @@ from fednpg.arrays import Array, Saved
 from fednpg.collectors.acting import actor, compile_actor
 from fednpg.collectors.base import Batch, Behaviour, Collector, Ends, Streams, endless, tallied
 from fednpg.collectors.gymnasium_env import MAX_REPLAY_STEPS, NOT_REPLAYED
-from fednpg.config import Learning
+from fednpg.config import MAX_EPISODE_STEPS, Learning
 from fednpg.envs.interface import SEEDS, GlobalState, measures, seed_globals, spaces_of
-from fednpg.envs.making import MAX_EPISODE_STEPS
 from fednpg.envs.naming import Env
 from fednpg.envs.world import World
 from fednpg.errors import AgentError
@@ -32,7 +31,13 @@ class _Step(NamedTuple):
     legal: Array
     following: Array
     terminated: bool
-    total: float | None  # the return, if the player's episode has ended
+    over: bool  # whether the player has left, or its episode has ended
+
+
+class _Result(NamedTuple):
+    """Of a player's part in one episode of the world. It may have left and come back in that."""
+
+    total: float
     measures: dict[str, float]
 
 
@@ -49,6 +54,7 @@ class Rollouts:
         self._seed, self._choices = 0, list[Array]()  # the episode's, for a replay
         self._rows: dict[int, Array] = {}  # each live player's observation, with its history
         self._totals, self._globals = np.zeros(learning.agents), GlobalState.now()
+        self._measures: dict[int, dict[str, float]] = {}  # of each player that has left
 
     def take(self, agent: int) -> Batch:
         """The agent's next batch, or under `--episodes` its next episode."""
@@ -72,6 +78,7 @@ class Rollouts:
             actor(it, spaces.action_map, observations, noise, choices, actions) for it in policies
         ]
         taken: list[list[_Step]] = [[] for _ in policies]
+        results: list[list[_Result]] = [[] for _ in policies]
         usual, packed = 0 if whole else max(self._learning.steps), network.features.packed
         for clock in count(1):
             if not self._rows:
@@ -85,6 +92,9 @@ class Rollouts:
             for at, step in self._advance(choices.copy()).items():
                 seen, following = observations[at].copy(), packed(step.following[None])[0]
                 taken[at].append(step._replace(observation=seen, following=following))
+            if not self._rows:
+                for at, found in self._measures.items():
+                    results[at].append(_Result(self._totals[at], found))
             short = [at for at, it in enumerate(taken) if len(it) < _FEWEST]
             if (not self._rows and taken[asker]) if whole else (clock >= usual and not short):
                 break
@@ -96,17 +106,17 @@ class Rollouts:
         for at, steps in enumerate(taken):
             if steps:
                 most = len(steps) if whole else self._learning.steps_of(at)
-                self._waiting[at].append(self._batch(steps, most))
+                self._waiting[at].append(self._batch(steps, results[at], most))
 
-    def _batch(self, steps: Sequence[_Step], most: int) -> Batch:
+    def _batch(self, steps: Sequence[_Step], results: Sequence[_Result], most: int) -> Batch:
         """Of too many steps it keeps a random stretch, so that no part of an episode is shunned."""
         first = self._streams.actions.integers(len(steps)) if len(steps) > most else 0
         kept = np.sort((first + np.arange(min(most, len(steps)))) % len(steps))
-        *columns, totals, _ = zip(*(steps[it] for it in kept), strict=True)
+        *columns, over = zip(*(steps[it] for it in kept), strict=True)
         observations, choices, rewards, legal, following, terminated = map(np.array, columns)
-        ends = np.flatnonzero((np.diff(kept, append=-1) != 1) | [it is not None for it in totals])
+        ends = np.flatnonzero((np.diff(kept, append=-1) != 1) | np.array(over))
         last = Ends(ends, terminated[ends], following[ends])
-        ended = [it for it in steps if it.total is not None][-most:]
+        ended = results[-most:]
         returns = np.array([it.total for it in ended], float)
         tally = tallied((it.measures for it in ended), self._learning.measured)
         return Batch.of(observations, choices, rewards, legal, last, returns, tally)
@@ -115,6 +125,7 @@ class Rollouts:
         seed_globals(seed)
         self._env.reset(seed=seed)
         self._seed, self._choices, self._totals = seed, [], np.zeros_like(self._totals)
+        self._measures = {}
         self._rows = {at: self._history.rows(it.flat) for at, it in self._world.live.items()}
 
     def _advance(self, choices: Array) -> dict[int, _Step]:
@@ -125,8 +136,9 @@ class Rollouts:
             after[at] = history.rows(it.flat, history.state(rows[at], choices[at, None]))
             self._totals[at] += it.reward
             legal = np.empty(0, bool) if (mask := live[at].legal) is None else mask
-            found = measures(it.info, self._learning.measured) if it.over else {}
-            ending = it.terminated, self._totals[at] if it.over else None, found
+            if it.over:
+                self._measures[at] = measures(it.info, self._learning.measured)
+            ending = it.terminated, it.over
             steps[at] = _Step(rows[at][0], choices[at], it.reward, legal, after[at][0], *ending)
         self._rows = {at: after.get(at, history.rows(it.flat)) for at, it in world.live.items()}
         if len(self._choices) < MAX_REPLAY_STEPS:

@@ -12,14 +12,15 @@ import cloudpickle
 
 from fednpg.arrays import Saved
 from fednpg.collectors.base import Behaviour, Collector
-from fednpg.collectors.demos import Logs, demonstrated, opened
+from fednpg.collectors.demos import demonstrated, opened
+from fednpg.collectors.logs import Logs
 from fednpg.config import Learning
 from fednpg.envs.checking import EnvCheck, checked_env
 from fednpg.envs.episodes import Episode, Frame, Trial, play
 from fednpg.envs.interface import GlobalState, seed_globals, spaces_of
 from fednpg.envs.making import Source
 from fednpg.envs.naming import Env
-from fednpg.envs.world import players_of
+from fednpg.envs.world import World, players_of
 from fednpg.errors import AgentError, FedNPGError, InputError, describe
 from fednpg.federation.spec import Spec
 from fednpg.policy.spaces import Spaces
@@ -38,6 +39,7 @@ Method = Callable[["Host", int, A], R]  # one of `Host`'s, which takes an agent 
 class Recipe(NamedTuple):
     source: bytes  # pickled by the owner's own process, never read from a file or another site
     seed: int | None
+    stored: Spaces | None = None  # those of the policy that the run starts from
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,10 @@ class Host:
             return Failure(self._explain(agent, error), isinstance(error, InputError))
 
     def open(self, agent: int, recipe: Recipe) -> EnvCheck:
-        self._envs[agent], check = checked_env(self._make(agent, recipe), recipe.seed, agent)
+        env = self._make(agent, recipe)
+        if isinstance(env, World):
+            env.suit(recipe.stored)
+        self._envs[agent], check = checked_env(env, recipe.seed, agent)
         for player in range(check.players):
             self._envs[player], self._sources[player] = self._envs[agent], self._sources[agent]
         # As Gymnasium's own classes, which any process can read.

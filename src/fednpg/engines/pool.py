@@ -60,7 +60,8 @@ class Pool(Engine):
     def open(self, expected: Spaces | None) -> list[EnvCheck]:
         """A factory may give a world, of which there must be only one, so agent 0 goes first."""
         seconds = self.settings.timeout + START_SECONDS
-        checks = {} if self._registered else self.call(Host.open, {0: self.recipes[0]}, seconds)
+        first = self.recipes[0]._replace(stored=expected)
+        checks = {} if self._registered else self.call(Host.open, {0: first}, seconds)
         if not (checks and checks[0].players):
             rest = {agent: it for agent, it in self.recipes.items() if agent not in checks}
             checks |= self.call(Host.open, rest, seconds)

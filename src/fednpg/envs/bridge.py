@@ -3,6 +3,7 @@
 `simulator.py` is the far side. Both are the owner's own processes, so pickles may pass.
 """
 
+import json
 import os
 import pickle
 import random
@@ -40,6 +41,15 @@ __file__ = {simulator.__file__!r}
 exec(compile(open(__file__, "rb").read(), __file__, "exec"))
 serve(connection)
 """
+# What `conda activate` runs, and then the interpreter.
+_ACTIVATE = """
+for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ -f "$script" ] && . "$script"; done
+exec "$0" "$@"
+"""
+_NO_START = (
+    "; it must be Python 3.8 or later, with NumPy, or a script that ends with "
+    'exec python "$@", and not with a command such as conda run, which closes our connection'
+)
 
 
 @dataclass(frozen=True)
@@ -81,11 +91,25 @@ def looked_up(bridge: Bridge) -> tuple[bool, str | None]:
         return far.find()
 
 
+def _conda_variables(prefix: Path) -> dict[str, str]:
+    """Those that its packages set, and then those of `conda env config vars`."""
+    variables = {"CONDA_PREFIX": str(prefix)}
+    for file in sorted(prefix.glob("etc/conda/env_vars.d/*")):
+        variables |= json.loads(file.read_bytes())
+    for file in prefix.glob("conda-meta/state"):
+        variables |= json.loads(file.read_bytes() or "{}").get("env_vars", {})
+    return variables
+
+
 class _Far(Child):
     def __init__(self, bridge: Bridge, arguments: Arguments) -> None:
         path = os.pathsep.join([str(Path(bridge.python).parent), os.environ.get("PATH", "")])
         variables = {"PYTHONPATH": bridge.pythonpath, "PYTHONHOME": "", "PATH": path}
-        super().__init__(_PROGRAM, variables, python=bridge.python)
+        command, prefix = [bridge.python], Path(bridge.python).parents[1]
+        if (prefix / "conda-meta").is_dir():
+            command = ["bash", "-c", _ACTIVATE, bridge.python]
+            variables |= _conda_variables(prefix)
+        super().__init__(_PROGRAM, variables, python=command)
         self._bridge, self._arguments, self._poll = bridge, arguments, select.poll()
         self._poll.register(self.connection, select.POLLIN)
         self._stream = simulator.opened(self.connection)
@@ -98,7 +122,7 @@ class _Far(Child):
         try:
             is_function, file = self.ask("find", name, self._bridge.folders)
         except AgentError as error:
-            hint = "; it must be Python 3.8 or later, with NumPy" * (TRACEBACK not in str(error))
+            hint = _NO_START * (TRACEBACK not in str(error))
             hint *= self.connection.closed
             raise InputError(f"{python} cannot load {name}: {error}{hint}") from None
         return is_function, file
@@ -188,6 +212,7 @@ class BridgedWorld:
 
     def __init__(self, far: _Far, made: Saved) -> None:
         self._far, self.close = far, far.close
+        self.metadata = {"render_fps": made["rate"]}
         self._spaces = {
             player: Spaces.from_description({"observation": seen, "action": done})
             for player, (seen, done) in made["players"].items()
@@ -209,3 +234,6 @@ class BridgedWorld:
     def step(self, actions: Sample) -> Foreign:
         answer, self.agents = self._far.ask("step", actions)
         return answer
+
+    def render(self) -> Foreign:
+        return self._far.ask("render")

@@ -4,7 +4,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,12 +12,13 @@ import cloudpickle
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.config import SUCCESS
+from fednpg.config import MAX_EPISODE_STEPS, SUCCESS
 from fednpg.envs.interface import as_reward, first_reset, masker, measures, reseeded, spaces_of
-from fednpg.envs.making import MAX_EPISODE_STEPS, time_limit
+from fednpg.envs.making import time_limit
 from fednpg.envs.naming import Env
 from fednpg.envs.world import World
 from fednpg.errors import AgentError, InputError
+from fednpg.policy.controllers import Controller
 from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Sample, Spaces
 from fednpg.streams import Stream
@@ -26,28 +27,34 @@ _PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco
 
 
 @dataclass(frozen=True)
-class Controller:
-    """In place of a policy, the user's function from an observation to an action."""
+class Baseline:
+    """In place of a policy, the user's controller."""
 
-    function: bytes | None  # pickled by the owner's own process; with none, it does nothing
+    pickled: bytes | None  # by the owner's own process; with none, it does nothing
     spaces: Spaces | None = None  # these two are set for each episode, as a policy's are
     random: np.random.Generator | None = None
 
     @cached_property
-    def _function(self) -> Callable[[Sample], Sample] | None:
-        return cloudpickle.loads(self.function) if self.function else None
+    def _controller(self) -> Controller:
+        assert self.spaces is not None
+        return Controller(
+            cloudpickle.loads(self.pickled) if self.pickled else self._idle, self.spaces
+        )
 
-    def predict(self, observation: Sample, *_: object) -> tuple[Sample, None]:
-        if self._function:
-            return self._function(observation), None
+    def predict(
+        self, observation: Sample, state: object, start: bool, deterministic: bool, masks: Sample
+    ) -> tuple[Sample, None]:
+        return self._controller.act(observation, masks, start), None
+
+    def _idle(self, observation: Sample) -> Sample:
         assert self.spaces is not None
         bounds = self.spaces.action_map
-        return self.spaces.as_action(np.clip(0.0, bounds.low, bounds.high)), None
+        return self.spaces.as_action(np.clip(0.0, bounds.low, bounds.high))
 
 
 @dataclass(frozen=True)
 class Trial:
-    policy: Policy | Controller
+    policy: Policy | Baseline
     seeds: Sequence[int]  # one per episode
     deterministic: bool = True
     max_steps: int | None = None
@@ -75,6 +82,8 @@ class Frame:
 
 def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
     """It pauses before each step, with the frame if the trial is filmed."""
+    if isinstance(env, World):
+        env.suit(trial.policy.spaces)
     spaces = spaces_of(env)
     if isinstance(trial.policy, Policy) and spaces != trial.policy.spaces:
         raise InputError(f"the policy has {trial.policy.spaces}, but the environment has {spaces}")
@@ -122,18 +131,19 @@ def _together(trial: Trial, world: World, seed: int, cap: int) -> Iterator[Episo
             )
         for at, step in world.advance(actions).items():
             total, steps = (players[at].total, players[at].length) if at in players else (0.0, 0)
+            if step.over:  # if it comes back, its history begins anew
+                del states[at]
             found = measures(step.info, trial.measured)
             players[at] = Episode(seed, total + step.reward, steps + 1, not step.over, found)
     total = sum(it.total for it in players.values()) / max(1, len(players))
-    yield Episode(seed, total, length, bool(world.live), mean_info(players.values()), players)
+    info = mean_info([player.info for player in players.values()])
+    yield Episode(seed, total, length, bool(world.live), info, players)
 
 
-def mean_info(episodes: Collection[Episode]) -> dict[str, float]:
-    """Of each entry, over the episodes that have it."""
-    keys = dict.fromkeys(key for it in episodes for key in it.info)
-    return {
-        key: float(np.mean([it.info[key] for it in episodes if key in it.info])) for key in keys
-    }
+def mean_info(infos: Collection[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each entry, over the tables that have it."""
+    keys = dict.fromkeys(key for info in infos for key in info)
+    return {key: float(np.mean([info[key] for info in infos if key in info])) for key in keys}
 
 
 def _frame(env: Env) -> Frame:

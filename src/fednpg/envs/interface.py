@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, wraps
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +15,7 @@ from fednpg.config import SUCCESS
 from fednpg.envs.naming import Env, Info, Vector, Wrapper
 from fednpg.envs.simulator import seed_globals as seed_globals
 from fednpg.errors import InputError
-from fednpg.policy.spaces import Sample, Spaces
+from fednpg.policy.spaces import MASK, Sample, Spaces
 
 SEEDS = 2**31 - 1  # many simulators take a signed 32-bit seed
 
@@ -47,6 +48,22 @@ class SeededOnce(Wrapper):
 
     def reset(self, **_: object) -> tuple[Sample, Info]:
         return self.env.reset()
+
+
+class ObservedMasks(Wrapper):
+    """It gives the action mask that the latest observation holds."""
+
+    def reset(self, **arguments: Any) -> tuple[Sample, Info]:
+        self._latest, info = self.env.reset(**arguments)
+        return self._latest, info
+
+    def step(self, action: Sample) -> Any:
+        answer = self.env.step(action)
+        self._latest = answer[0]
+        return answer
+
+    def action_masks(self) -> Sample:
+        return self._latest[MASK]
 
 
 def layers(env: Env | Vector) -> Iterator[Env | Vector]:

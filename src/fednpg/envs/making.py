@@ -13,19 +13,26 @@ from importlib import import_module
 import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.spaces import Dict
 
 from fednpg.arguments import Arguments, merged, redacted
-from fednpg.config import MAX_STEPS, Settings
+from fednpg.config import MAX_EPISODE_STEPS, MAX_STEPS, Settings
 from fednpg.envs import naming
 from fednpg.envs.bridge import Bridged
-from fednpg.envs.interface import count_answers, layers, masker, seed_globals
+from fednpg.envs.interface import (
+    ObservedMasks,
+    count_answers,
+    layers,
+    masker,
+    seed_globals,
+    spaces_of,
+)
 from fednpg.envs.naming import Env, EnvLike, FuncEnv, Origin, Recipe, Vector
 from fednpg.envs.vectors import FirstOfVector
 from fednpg.envs.world import World
 from fednpg.errors import FedNPGError, InputError, describe
 from fednpg.streams import Stream
 
-MAX_EPISODE_STEPS = 10_000  # in an environment with no time limit
 _STOCK = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, gym.wrappers.TimeLimit)
 
 Envs = EnvLike | Sequence[EnvLike]
@@ -68,7 +75,9 @@ class Source:
         for wrapper in self.wrappers:
             env = wrapper(env)
         count_answers(env)
-        return env
+        if isinstance(env, World) or masker(env) or not isinstance(env.observation_space, Dict):
+            return env
+        return ObservedMasks(env) if spaces_of(env).observes_masks else env
 
     def native(self, num_envs: int, seed: int | None, agent: int) -> Vector | None:
         """The task's own vector form, if it has one that is the same task."""

@@ -122,7 +122,8 @@ class Simulator:
     def make(self, arguments: dict[str, object], states: Foreign) -> dict[str, object]:
         np.random.set_state(states[0])
         random.setstate(states[1])
-        env = self._env = self._maker(*[self._id] * bool(self._id), **arguments)
+        env = self._env = self._made(arguments)
+        rate = getattr(env, "metadata", {}).get("render_fps", 30)
         self._layers = layers = [env]
         while hasattr(type(layers[-1]), "unwrapped") and layers[-1].unwrapped is not layers[-1]:
             if (inner := vars(layers[-1]).get("env")) is None:
@@ -134,7 +135,7 @@ class Simulator:
                 it: [_described(env.observation_space(it)), _described(env.action_space(it))]
                 for it in env.possible_agents
             }
-            return {"players": spaces, "turns": hasattr(env, "agent_iter")}
+            return {"players": spaces, "turns": hasattr(env, "agent_iter"), "rate": rate}
         if getattr(env, "is_vector_env", False) or _kinds(env) & {"VectorEnv", "VecEnv"}:
             raise TypeError("a vector cannot run under --env-python; give one, and use --envs")
         masking = (it for it in layers if "action_masks" in {*dir(type(it)), *vars(it)})
@@ -147,8 +148,20 @@ class Simulator:
             "masked": self._masking is not None,
             "id": getattr(spec, "id", self._id),
             "limit": min(filter(None, limits), default=None),
-            "rate": getattr(env, "metadata", {}).get("render_fps", 30),
+            "rate": rate,
         }
+
+    def _made(self, arguments: dict[str, object]) -> Foreign:
+        """Old simulators take no `render_mode`, but a `mode` each time that they render."""
+        named = [self._id] if self._id else []
+        self._rendering: dict[str, object] = {}
+        try:
+            return self._maker(*named, **arguments)
+        except TypeError:
+            if "render_mode" not in arguments:
+                raise
+        self._rendering = {"mode": arguments.pop("render_mode")}
+        return self._maker(*named, **arguments)
 
     def reset(self, seed: int | None) -> Foreign:
         env, given = self._env, {}
@@ -174,10 +187,15 @@ class Simulator:
         """If it is `brief`, only an episode's last `info` is sent, which saves much of the time."""
         answer = self._env.step(action)
         if self._world:
+            if isinstance(answer, (tuple, list)) and len(answer) == 4:  # PettingZoo before 1.21
+                observations, rewards, done, infos = answer
+                truncations = {name: _is_truncated(infos.get(name)) for name in done}
+                terminations = {name: done[name] and not truncations[name] for name in done}
+                answer = observations, rewards, terminations, truncations, infos
             return answer, list(self._env.agents)
         if isinstance(answer, (tuple, list)) and len(answer) == 4:
             observation, reward, done, info = answer
-            truncated = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
+            truncated = _is_truncated(info)
             answer = observation, reward, bool(done) and not truncated, truncated, info
         if brief and isinstance(answer, tuple) and len(answer) == 5 and not any(answer[2:4]):
             return (*answer[:4], {})
@@ -188,10 +206,14 @@ class Simulator:
         return masks() if callable(masks) else masks
 
     def render(self) -> Foreign:
-        return self._env.render()
+        return self._env.render(**self._rendering)
 
     def close(self) -> None:
         self._env.close()
+
+
+def _is_truncated(info: object) -> bool:
+    return isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
 
 
 def _libraries(load: bool) -> list[Foreign]:
@@ -235,7 +257,9 @@ def _described(space: Foreign) -> dict[str, object]:
     if kind in ("Dict", "Tuple"):
         parts = space.spaces.items() if kind == "Dict" else enumerate(space.spaces)
         return {"type": kind, "parts": [[key, _described(it)] for key, it in parts]}
-    fields: dict[str, object] = {"type": kind, "dtype": np.dtype(space.dtype).name}
+    # Before gym 0.10, a space has no dtype.
+    dtype = getattr(space, "dtype", float if kind == "Box" else np.int64)
+    fields: dict[str, object] = {"type": kind, "dtype": np.dtype(dtype).name}
     if kind == "Box":
         return {**fields, "low": space.low, "high": space.high}
     counts = space.nvec if kind == "MultiDiscrete" else space.n

@@ -82,6 +82,9 @@ class Stepping:
         if len(playing := np.flatnonzero(~self.waiting)):
             if isinstance(self.vector, Copies):
                 masks: list[Sample] = [self.vector.copies[it].masks() for it in playing]
+            elif self._spaces.observes_masks and not self._masks:
+                each = list(iterate(self.vector.observation_space, self.seen))
+                masks = [self._spaces.masks_for(each[it]) for it in playing]
             else:
                 every = self._masks() if self._masks else self.vector.unwrapped.call("action_masks")
                 masks = [every[it] for it in playing]
@@ -166,7 +169,7 @@ class FirstOfVector(Env):
         self._spaces = Spaces(self.observation_space, self.action_space)
         self._stepping = Stepping(vector, self._spaces)
         self._masked = self._spaces.action_map.groups and (
-            masker(vector) or self._all_have("action_masks")
+            masker(vector) or self._spaces.observes_masks or self._all_have("action_masks")
         )
         if self._masked:
             self.action_masks = lambda: self._stepping.legal()[0]

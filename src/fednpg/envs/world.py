@@ -11,9 +11,9 @@ from fednpg.envs.interface import as_reward, count_answers
 from fednpg.envs.naming import Env, Info
 from fednpg.envs.padding import Padding, widest
 from fednpg.errors import AgentError, InputError
-from fednpg.policy.spaces import Sample, Spaces
+from fednpg.policy.spaces import MASK, Sample, Spaces
 
-MASK = "action_mask"  # PettingZoo's key, in an observation or in `info`
+_ALL = "__all__"  # RLlib's key, by which a world ends for every player
 _AEC = (
     "a PettingZoo AECEnv cannot be trained; give its parallel_env, or for a game in turns convert "
     "it with pettingzoo.utils.turn_based_aec_to_parallel"
@@ -48,15 +48,29 @@ class World(Env):
             raise InputError("the world's possible_agents is empty")
         count_answers(parallel)
         self.metadata = getattr(parallel, "metadata", {})
-        own = [Spaces(parallel.observation_space(n), parallel.action_space(n)) for n in self.names]
-        common = widest(own)
-        self.observation_space, self.action_space = common.observation, common.action
-        self._flatten, self._paddings = common.flatten, [Padding(it, common) for it in own]
+        self._own = [
+            Spaces(parallel.observation_space(name), parallel.action_space(name))
+            for name in self.names
+        ]
+        self._pad_to(widest(self._own))
         self._places = {name: place for place, name in enumerate(self.names)}
         self._masked: bool | None = None  # the first reset decides
         self.live: dict[int, View] = {}  # the players that act next; none between episodes
-        self._left: set[int] = set()
+        self._left: set[int] = set()  # those whose part has ended, but that are still listed
         self._closed = False
+
+    def suit(self, stored: Spaces | None) -> None:
+        """Before a reset, take a stored policy's spaces if they pad each observation as a whole.
+
+        Formats 1 to 3 always did.
+        """
+        if stored is not None and stored == (whole := widest(self._own, by_part=False)):
+            self._pad_to(whole)
+
+    def _pad_to(self, common: Spaces) -> None:
+        self.observation_space, self.action_space = common.observation, common.action
+        self._flatten = common.flatten
+        self._paddings = [Padding(own, common) for own in self._own]
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Sample, Info]:
         observations, infos = self._parallel.reset(seed=seed)
@@ -78,21 +92,30 @@ class World(Env):
         """One step, with an action for each live player."""
         own = {self.names[at]: self._paddings[at].action(it) for at, it in actions.items()}
         observations, rewards, terminations, truncations, infos = self._parallel.step(own)
-        before, present = self.live, set(self._parallel.agents)
-        for at, name in zip(before, own, strict=True):
-            if terminations.get(name) or truncations.get(name) or name not in present:
-                self._left.add(at)
+        before, present = self.live, {self._places.get(name) for name in self._parallel.agents}
+        all_terminated = bool(terminations.get(_ALL))
+        ended = {
+            at
+            for at, name in zip(before, own, strict=True)
+            if terminations.get(name) or truncations.get(name) or at not in present
+        }
+        if all_terminated or truncations.get(_ALL):
+            ended = set(range(len(self.names)))
+        # A player that has been off the list may come back.
+        self._left = (self._left | ended) & present
         self._look(observations, infos)
         steps = {}
         for at, name in zip(before, own, strict=True):
             view = self.live.get(at, before[at])
-            if at in self._left and observations.get(name) is not None:
+            if at in ended and observations.get(name) is not None:
                 view = self._view(at, observations[name], None)
             reward = as_reward(rewards.get(name, 0.0), f"step() gave {name!r}")
             if not math.isfinite(reward):
                 raise AgentError(f"the world gave {name!r} a reward with NaN or infinity")
-            ends = bool(terminations.get(name)), at in self._left
-            steps[at] = Transition(view.flat, reward, *ends, infos.get(name))
+            terminated = bool(
+                terminations.get(name) or (all_terminated and not truncations.get(name))
+            )
+            steps[at] = Transition(view.flat, reward, terminated, at in ended, infos.get(name))
         return steps
 
     def render(self) -> Any:

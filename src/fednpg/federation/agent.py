@@ -16,11 +16,13 @@ from fednpg.algorithms.base import SharedState
 from fednpg.algorithms.catalogue import kind_of
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Batch, Behaviour, Collector
+from fednpg.collectors.logs import check_units
 from fednpg.errors import InputError
 from fednpg.federation.messages import Contribute, Probe
+from fednpg.federation.returns import EpisodeLog
 from fednpg.federation.spec import Spec
 from fednpg.federation.step_size import Effect, Effects, Line, multiples
-from fednpg.learning.advantages import Estimate, Targets, by_shared_critic
+from fednpg.learning.advantages import Estimate, Targets, by_shared_critic, trace_shares
 from fednpg.learning.calibration import Normalisation, Offset, RewardsSeen, Unit
 from fednpg.learning.disagreement import PULL_NOTICE, WATCH_EVERY, Pull
 from fednpg.learning.exploration import NARROW_NOTICE, bonuses, cramped_actions
@@ -44,7 +46,7 @@ class AgentState(NamedTuple):
     rewards: RewardsSeen
     unit: Unit
     offset: Offset
-    figures: Array  # of episodes that it has yet to report
+    episodes: EpisodeLog
     code: Code | Nothing
 
 
@@ -52,8 +54,8 @@ class AgentState(NamedTuple):
 class Work:
     """The batch in hand, for a site's own metrics."""
 
-    figures: Array
-    steps: int
+    tally: Array  # of its episodes
+    steps: int  # that are new
     effect: Effect = field(default_factory=Effect)  # of the step, on this batch
     line: Line | None = None  # the last sizes that it measured
 
@@ -75,12 +77,13 @@ class Agent:
             rewards=RewardsSeen(),
             unit=Unit(),
             offset=Offset(),
-            figures=np.zeros((1 + len(learning.measured), 2)),
+            episodes=EpisodeLog.empty(1 + len(learning.measured)),
             code=Code.zero(spec.network.size) if learning.personal else Nothing(),
         )
         self.work: Work | None = None
         self.warned = False  # of an observation far beyond the usual
         self.cloned = False  # whether its logs went into the first policy
+        self.logged: Array | None = None  # some of their features, until its first batch
         self._pull = Pull() if learning.agents > 1 else None  # None too once it has said so
         self._cramped = frozenset[int]()  # the actions that it has named for their narrow band
         self._latest = 0  # the last iteration that it sampled for
@@ -111,19 +114,23 @@ class Agent:
                 episodes.append(episode)
             return Batch.joined(episodes)
         batch = self.collector.collect(self.behaviour(shared), self._steps, self._draws(shared))
-        self.work = Work(batch.figures, len(batch.rewards))
+        self.work = Work(batch.tally, batch.new_steps)
         return batch
+
+    def compare_with_logs(self, seen: Array) -> None:
+        """Refuse demos whose features do not fit those of its first live batch."""
+        logged, self.logged = self.logged, None
+        if logged is not None:
+            check_units(logged, seen[:, : logged.shape[1]])
 
     def episodes(self, shared: SharedState, count: int, steps: int = 0) -> Iterator[Batch]:
         """So many, and more until they have so many steps."""
-        self.work = work = Work(np.zeros_like(self.state.figures), 0)
+        self.work = work = Work(np.zeros_like(self.state.episodes.latest), 0)
         for episode in self.collector.episodes(self.behaviour(shared), self._draws(shared)):
-            work.figures, work.steps = (
-                work.figures + episode.figures,
-                work.steps + len(episode.ends),
-            )
+            work.tally = work.tally + episode.tally
+            work.steps += episode.new_steps
             yield episode
-            if work.figures[0, 0] >= count and work.steps >= steps:
+            if work.tally[0, 0] >= count and work.steps >= steps:
                 return
 
     def minibatches(self, again: bool) -> np.random.Generator:
@@ -137,7 +144,7 @@ class Agent:
             return shared.iteration
         # If anything recurred, an iteration's two sums could differ by an absent agent's term.
         nothing = Increments.none(len(shared.normaliser.mean))
-        self.keep(increments=nothing, figures=np.zeros_like(self.state.figures))
+        self.keep(increments=nothing, episodes=EpisodeLog.empty(len(self.state.episodes.latest)))
         return secrets.randbits(62)
 
     def compare_unit(self, gap: float) -> None:
@@ -182,7 +189,7 @@ class Agent:
         """With the advantages normalised. Their gap to the others' also corrects its values."""
         learning, network, batch = self.spec.learning, self.spec.network, estimate.batch
         normalisation = Normalisation(request.centre, request.scale)
-        advantages = normalisation.applied(estimate.advantages, batch.importance)
+        advantages = normalisation.applied(estimate.advantages, trace_shares(batch, learning))
         bounds = self.spec.spaces.action_map.draw_bounds
         if learning.standardise and normalisation.scale:
             mean = float(estimate.advantages.mean())
@@ -198,7 +205,7 @@ class Agent:
             batch,
             advantages,
             Stream.LOCAL_UPDATE.generator(self._seed, self.index, shared.iteration),
-            learning.std_rate,
+            1.0 if learning.std_rate is None else learning.std_rate,
             learning.padded_length(self.index, len(batch.rewards)),
             learning.thinning or 1,
             weight / self._steps,

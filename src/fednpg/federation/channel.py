@@ -62,7 +62,7 @@ class AgentChannel:
         self.linear = aggregation.linear
         self.at = Exchange(shared.iteration, 0)
         self.heard: tuple[bytes, ...] = ()  # the messages of the critic's fit
-        self.steps = self.weight = 1  # of its batch, and how many steps that counts as
+        self.weight = 1  # for how many steps its batch counts
         self._targets: Targets | None = None
         self._served = self._allowed = 0  # how many of the fit's terms it has sent, and can
 
@@ -85,9 +85,9 @@ class AgentChannel:
         request = expected(Totals, (yield from self.sum(term, layout)))
         return self._spec.codec.decode(request.payload, layout, ()), request.weight
 
-    def weighted(self, sums: T) -> T:
-        """Sums over the batch's steps, scaled to the weight that the batch has."""
-        return sums if self.weight == self.steps else trees.scaled(sums, self.weight / self.steps)
+    def weighted(self, sums: T, steps: int) -> T:
+        """Sums over so many steps, scaled to the weight that the batch has."""
+        return sums if self.weight == steps else trees.scaled(sums, self.weight / steps)
 
     def question(self, request: Question) -> Array:
         key = self.at.iteration, _QUESTION, self.at.number
@@ -145,7 +145,7 @@ class ServerChannel:
             at, replies = cohort.next, cohort.deliver(dict.fromkeys(cohort.members, request))
 
         def checked(agents: Sequence[int], reply: Reply[T]) -> None:
-            if not len(agents) <= reply.weight <= sum(map(spec.most_steps, agents)):
+            if not len(agents) <= reply.weight <= sum(map(spec.most_weight, agents)):
                 raise InputError(f"a reply claims {reply.weight:,.0f} steps")
             if check:
                 check(agents, reply.asked)

@@ -10,7 +10,7 @@ from fednpg.aggregation.pipeline import Aggregation
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Saved
 from fednpg.collectors.base import Collector
-from fednpg.collectors.demos import Logs
+from fednpg.collectors.logs import Logs
 from fednpg.errors import InputError
 from fednpg.federation import messages
 from fednpg.federation.agent import Agent

@@ -16,7 +16,7 @@ from fednpg.aggregation.layout import Layout, Slot
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array
 from fednpg.collectors.base import Batch
-from fednpg.collectors.demos import Logs
+from fednpg.collectors.logs import Logs
 from fednpg.config import MAX_STEPS, Settings
 from fednpg.federation.channel import AgentChannel, Conversation, ServerChannel, expected
 from fednpg.federation.messages import Question, Totals
@@ -57,6 +57,11 @@ def agent_clone(
         (rows, choices, legal), noise = drawn(), network.noise(parameters, steps, random)
         if legal.size:
             network.forbid(noise, legal)
+        # The clone would learn to copy its last action, which in smooth logs is nearly right, and
+        # then fail on its own (Wen et al., 2020). So each row gets another's past actions.
+        if network.history.length:
+            past = network.history.action_columns
+            rows[:, past] = rows[random.permutation(steps)][:, past]
         swapped = random.random(choices.shape) < SMOOTHING
         swapped[:, : network.draws] = False
         choices = np.where(swapped, network.mode(noise), choices).astype("f")
@@ -67,6 +72,8 @@ def agent_clone(
 
     # 1. Find its weight: that of a batch, or of shorter logs, and never most of a secure sum.
     seen = np.vstack([network.features.measured(drawn()[0], at) for at in range(8)])
+    if not logs.live:
+        agent.logged = seen[:, : spec.spaces.features].copy()
     seen *= spec.learning.normalise  # or else the server is to learn nothing of them
     server.weight = min(len(logs.choices), steps) if server.linear else steps
     magnitudes = moments.magnitudes(seen, first)

@@ -33,14 +33,14 @@ class TooFewAgents(Exception):
 
 
 class Status(IntEnum):
-    """Of an agent that samples at its own pace. The last three are the levels of its steps."""
+    """Of an agent that samples at its own pace. The last three are its buffer's `Level`."""
 
     GONE = -3
     BUSY = -2  # it has yet to acknowledge a post
     OUT_OF_SYNC = -1
-    SHORT = 0
-    ENOUGH = 1
-    FULL = 2
+    EMPTY = 0
+    STALE = 1
+    FRESH = 2
 
 
 class Transport(ABC):

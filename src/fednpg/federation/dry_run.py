@@ -80,19 +80,23 @@ def warm_up(agent: Agent) -> None:
         twin.personalise(problem, shared.parameters, 1.0)
 
 
-def try_out(spec: Spec) -> None:
-    """Refuse an algorithm of the user's that breaks the contract, in three plain iterations."""
+def try_out(spec: Spec) -> bool:
+    """Refuse an algorithm of the user's that breaks the contract, in three plain iterations.
+
+    It gives whether the KL radius sizes the algorithm's steps.
+    """
     if not isinstance(algorithm := spec.method, Guarded):
-        return
+        return True
     spec, before = copy(spec), algorithm.attributes()
     alone = {"agents": 1, "steps": (64,), "episodes": None, "secure": False, "robust": False}
     spec.learning = spec.learning.model_copy(update=alone | {"info": ()})
     settings = Settings.model_construct(**spec.learning.values(), delta=0.01)
     server = Server(settings, spec, Direct([Client(0, spec, _MadeUp(spec.spaces), 0)]))
+    steps = []
     try:
         for _ in range(3):
             with suppress(TooFewAgents):  # a term was not finite; made-up numbers may be to blame
-                server.iterate()
+                steps.append(server.iterate().step)
         algorithm.restarted(algorithm.agent_state)
     except Broken as error:
         raise InputError(str(error)) from error
@@ -102,3 +106,4 @@ def try_out(spec: Spec) -> None:
                 f"{spec.learning.algo} changes self.{name} as it runs, which cannot be saved; "
                 "keep that in the state that its methods are given and return"
             )
+    return not steps or any(step.has_radius for step in steps)

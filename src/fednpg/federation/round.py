@@ -112,9 +112,9 @@ def server_round(
     agents.fit_critic(steps=1)
     request, census, samples = statistics.server_census(spec, agents)
 
-    # 2. They estimate their advantages. Pool those, the episodes' figures and the moments.
+    # 2. They estimate their advantages. Pool those, the returns and the moments.
     agents.fit_critic()
-    report = statistics.server_report(spec, shared, request, samples, agents)
+    report = statistics.server_report(spec, shared, request, census, samples, agents)
     moments, normaliser = report.moved(moments, shared)
 
     # 3. Solve for the direction.

@@ -1,6 +1,8 @@
 """The server: it draws a cohort, runs an iteration, and adopts the result or tries again."""
 
 import logging
+import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -81,13 +83,16 @@ class Server:
         self._pacer = Pacer(transport, settings.timeout)
 
     def policy(self) -> Policy:
-        return self._spec.policy(self.shared, self.state.moments.samples)
+        policy = self._spec.policy(self.shared, self.state.moments.samples)
+        return replace(policy, wrappers=self._settings.wrapper)
 
     def clone(self, log_std: float | None) -> Policy:
         """Before iteration 1, fit the policy to the agents' logs. Those with none sit this out."""
         spec, transport = self._spec, self._transport
+        holders = transport.with_demos()
         for _ in range(MAX_STRIKES):
-            cohort = self._cohort(sorted(holders := transport.with_demos()))
+            self._await_holders(holders)
+            cohort = self._cohort(sorted(holders))
             asked = holders.values() if cohort.aggregation.hides else ()
             cohort.needed = needed = max([smallest_cohort(self._settings), *asked])
             if len(holders) < needed:
@@ -95,8 +100,8 @@ class Server:
                     f"only {len(holders)} of the agents have demos, and a sum needs {needed}, by "
                     "--min-sites or --robust; give demos to more of them, or to none"
                 )
-                if transport.remote and len(holders) == 1 == smallest_cohort(self._settings):
-                    why += ", or have the one site consent with --min-sites 1"
+                if transport.remote and len(holders) >= smallest_cohort(self._settings):
+                    why += f", or have those sites consent with --min-sites {len(holders)}"
                 for agent in transport.available() if transport.remote else ():
                     transport.expel(agent, why)  # which is how a site hears a reason
                 raise InputError(why)
@@ -115,6 +120,18 @@ class Server:
             self._catch_up.forget(range(spec.learning.agents))
             return self.policy()
         raise AgentError(f"cloning failed {MAX_STRIKES} times, so the run has not started")
+
+    def _await_holders(self, holders: Collection[int]) -> None:
+        """Under secure aggregation, two fits that differed by a site would give its terms away."""
+        deadline = time.monotonic() + self._settings.timeout
+        while absent := sorted(set(holders) - set(self._transport.with_demos())):
+            if time.monotonic() > deadline:
+                raise AgentError(
+                    f"agent {absent[0]} was lost during the fit to the demos, and has not come "
+                    "back, so the run has not started. A fit without it would give its terms "
+                    "away; start again with the same sites"
+                )
+            time.sleep(0.05)
 
     def iterate(self) -> Outcome:
         """Raises `TooFewAgents` if it cannot. The same iteration may then be tried again."""

@@ -52,7 +52,8 @@ class StateMachine:
         codec: Codec,
     ) -> None:
         self._method, self._critic, self._codec = method, critic, codec
-        self._network, self._private = network, bool(learning.epsilon)
+        self._network = network
+        self._keeps_outputs = learning.keep_outputs and not learning.epsilon
         self.fit_steps = STEPS if critic else 0
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
         assert learning.log_std is not None  # a run chooses it before it starts
@@ -92,7 +93,7 @@ class StateMachine:
         parameters, critic, old = shared.parameters, shared.critic, shared.normaliser
         network = self._network
         wide = network.draws and network.log_std(parameters).mean(dtype=float) > WIDE_LOG_STD
-        if isinstance(network.model, MLP) and not (wide or self._private):
+        if isinstance(network.model, MLP) and self._keeps_outputs and not wide:
             parameters = old.carried_to(new, network.model, parameters)
         if self._critic and isinstance(critic, CriticState) and not network.features.pixels:
             carried = old.carried_to(new, self._critic.mlp, critic.parameters)

@@ -55,6 +55,13 @@ class Spec:
         batches = MAX_BATCHES if self.learning.own_pace else 1
         return min(self._most_steps, batches * self.learning.steps_of(agent))
 
+    def weight(self, agent: int, steps: int) -> int:
+        """For how many steps a batch of so many counts. A fast site's long batch counts as one."""
+        return steps if self.learning.episodes else min(steps, self.learning.steps_of(agent))
+
+    def most_weight(self, agent: int) -> int:
+        return self.weight(agent, self.most_steps(agent))
+
     def behaviour(self, shared: SharedState) -> Behaviour:
         return Behaviour(self.network, shared.parameters, shared.normaliser)
 

@@ -1,8 +1,8 @@
 """What agents pool about their batches before any gradient is taken, under every algorithm.
 
-First comes a census: how many steps there are, and how many agents have each figure to log. From
+First comes a census: how many steps there are, and how many agents have episodes to log. From
 its total each agent finds its weight, and what it may report. If any agent is unsure of its units,
-all then compare theirs. Last comes the report: figures to log, advantages' sums, and moments.
+all then compare theirs. Last comes the report: returns to log, advantages' sums, and moments.
 """
 
 import logging
@@ -16,10 +16,11 @@ from fednpg.aggregation.layout import NOTHING, Layout, Nothing, Slot, joined
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array
 from fednpg.collectors.base import Batch
-from fednpg.combinations import smallest_cohort
+from fednpg.combinations import byzantine, smallest_cohort
 from fednpg.errors import InputError
 from fednpg.federation.channel import AgentChannel, Conversation, Reply, ServerChannel
 from fednpg.federation.messages import Proceed, Totals
+from fednpg.federation.returns import means
 from fednpg.federation.spec import Spec
 from fednpg.learning import moments
 from fednpg.learning.calibration import AdvantageSums, Normalisation, log_spread
@@ -41,12 +42,17 @@ class Census(NamedTuple):
     could_gain: float  # whose batch did not earn the best reward at every step
     undecided: float  # whose unit of reward is due to be compared
     unscaled: float  # with a feature whose size the normaliser, which is due to move, does not fit
-    holding: Array  # under secure aggregation, that have something to add to each figure
+    awaited: float  # whose first episode has yet to end
+    holding: Array  # under secure aggregation, with new episodes for each row of the tally
 
     @staticmethod
     def layout(spec: Spec) -> "Layout[Census]":
-        figures = (1 + len(spec.learning.measured)) * bool(spec.learning.secure)
-        return Layout(Census, (_FLAG, _FLAG, _FLAG, _FLAG, Slot(figures, 32, unlike=True)))
+        rows = (1 + len(spec.learning.measured)) * bool(spec.learning.secure)
+        return Layout(Census, (*[_FLAG] * 5, Slot(rows, 32, unlike=True)))
+
+    def has_every_return(self, spec: Spec) -> bool:
+        """Whether the mean over agents can be had. No liars can hold it back."""
+        return self.awaited <= byzantine(spec.learning)
 
     @property
     def solved(self) -> bool:
@@ -80,10 +86,13 @@ def agent_census(
 ) -> Conversation[Census]:
     """It sets the agent's weight and unit of reward, and gives the cohort's total."""
     spec, learning, normaliser = agent.spec, agent.spec.learning, shared.normaliser
-    seen = spec.network.features.measured(batch.observations, shared.iteration)
+    steps = server.weight = spec.weight(agent.index, len(batch.rewards))
+    seen = spec.network.features.measured(batch.observations[-steps:], shared.iteration)
+    agent.compare_with_logs(seen)
     spread = log_spread(batch)
     rewards, unit = agent.state.rewards.after(batch, spread), agent.state.unit
-    agent.keep(figures=agent.state.figures + batch.figures, rewards=rewards)
+    episodes = agent.state.episodes.extended(batch)
+    agent.keep(episodes=episodes, rewards=rewards)
     # An agent compares its unit once, and again from time to time for as long as it has its own.
     due = not unit.comparisons or (unit.log_size != 0 and moments.due(shared.iteration))
     if learning.normalise:
@@ -96,15 +105,15 @@ def agent_census(
         could_gain=rewards.could_gain(batch),
         undecided=learning.standardise and spread is not None and due,
         unscaled=bool(magnitudes.any() and moments.unfitted(magnitudes, normaliser).any()),
-        holding=agent.state.figures[:, 0] > 0 if learning.secure else np.empty(0),
+        awaited=episodes.awaited,
+        holding=episodes.has_news if learning.secure else np.empty(0),
     )
-    server.steps = server.weight = steps = len(batch.rewards)
     total, all_steps = yield from server.all_reduce(own, Census.layout(spec))
 
     if (keys := server.aggregation.keys) and (summed := len(keys.participants.agents)) > 1:
         # No agent may be more than half of a sum, or the sum would all but be its term. A cap
         # gives the largest batch's length away, and with whole episodes that can be a return.
-        all_steps = min(all_steps, sum(map(spec.most_steps, keys.participants.agents)))
+        all_steps = min(all_steps, sum(map(spec.most_weight, keys.participants.agents)))
         capped = all_steps // summed if learning.episodes else min(steps, all_steps - steps)
         server.weight = max(1, capped)
 
@@ -132,31 +141,45 @@ def server_census(spec: Spec, agents: ServerChannel) -> tuple[Totals, Census, in
     return request, census, round(total.weight)
 
 
+class Counts(NamedTuple):
+    """Of what is new since the last report."""
+
+    agents: float  # that have ended an episode
+    episodes: float
+    steps: Array  # at their own pace, the agents' new steps; otherwise empty, since all are new
+
+    @staticmethod
+    def layout(spec: Spec) -> "Layout[Counts]":
+        steps = Slot(int(bool(spec.learning.own_pace)), 32, unlike=True)
+        return Layout(Counts, (Slot(None, 32), Slot(None, 32, per=-1), steps))
+
+
 class Report(NamedTuple):
-    figures: Array  # for the return, and then each entry of `info`: a count of episodes, and a sum
+    tally: Array  # for the return, and then each entry of `info`: a count of agents, and a sum
+    counts: Counts
     advantages: AdvantageSums | Nothing  # without `standardise`, nothing
     increments: Increments | Nothing  # only when the normaliser is due to move
 
     @staticmethod
     def layout(spec: Spec, shared: SharedState) -> "Layout[Report]":
-        figures = Slot(2 * (1 + len(spec.learning.measured)), 32, unlike=True, paired=True)
+        tally = Slot(2 * (1 + len(spec.learning.measured)), 32, unlike=True, paired=True)
         return joined(
             Report,
-            Layout(lambda flat: flat.reshape(-1, 2), (figures,)),
+            Layout(lambda flat: flat.reshape(-1, 2), (tally,)),
+            Counts.layout(spec),
             AdvantageSums.layout() if spec.learning.standardise else NOTHING,
             Increments.layout(shared.iteration, shared.normaliser)
             if _moving(spec, shared)
             else NOTHING,
         )
 
-    def check(self, most: int) -> None:
-        """As the total of agents that can have taken `most` steps so far."""
-        counts, sums = self.figures.T
-        if (
-            (counts % 1).any()
-            or not 0 <= counts.min() <= counts.max() <= most
-            or sums[counts == 0].any()
-        ):
+    def check(self, agents: int, most: int) -> None:
+        """As the total of so many agents, which can have taken `most` steps so far."""
+        having, sums = self.tally.T
+        new = self.counts
+        counts = np.array([*having, new.agents, new.episodes, *new.steps])
+        possible = not (counts % 1).any() and 0 <= counts.min() <= counts.max() <= most
+        if not possible or max(*having, new.agents) > agents or sums[having == 0].any():
             raise InputError("a report's episodes do not fit its samples and return")
         if isinstance(self.advantages, AdvantageSums) and self.advantages.squares < 0:
             raise InputError("a report's advantages are impossible")
@@ -167,16 +190,25 @@ class Report(NamedTuple):
 def agent_report(
     agent: "Agent", shared: SharedState, estimate: "Estimate", census: Census, server: AgentChannel
 ) -> Conversation[Proceed]:
-    """A figure that too few agents have would be theirs alone, so it is held over."""
-    spec, state = agent.spec, agent.state
-    threshold = server.aggregation.threshold
-    released = (census.holding >= threshold)[:, None] if threshold else np.True_
-    report = Report(state.figures * released, Nothing(), Nothing())
-    agent.keep(figures=state.figures * ~released)
+    """Under secure aggregation, a mean is held over until it hides each agent's part.
+
+    That takes enough agents with new episodes, or its change would be theirs alone. It also takes
+    every agent's first return, or the last to come would show as a jump.
+    """
+    spec, state, batch = agent.spec, agent.state, estimate.batch
+    released = np.ones(len(state.episodes.latest), bool)
+    if threshold := server.aggregation.threshold:
+        released = (census.holding >= threshold) & census.has_every_return(spec)
+    ended = state.episodes.unreported[0, 0] * released[0]
+    new_steps = np.array([batch.new_steps] if spec.learning.own_pace else [], float)
+    agent.keep(episodes=state.episodes.reported(released))
+    tally = agent.state.episodes.latest * released[:, None]
+    report = Report(tally, Counts(ended > 0, ended, new_steps), Nothing(), Nothing())
     if spec.learning.standardise:
-        report = report._replace(advantages=server.weighted(estimate.sums))
+        report = report._replace(advantages=server.weighted(estimate.sums, len(batch.rewards)))
     if features := _moving(spec, shared):
-        report = report._replace(increments=server.weighted(state.increments))
+        measured = spec.weight(agent.index, len(batch.rewards))
+        report = report._replace(increments=server.weighted(state.increments, measured))
         agent.keep(increments=Increments.none(features))
         if state.increments.wild and server.aggregation.hides and not agent.warned:
             log.warning("agent %d: %s", agent.index, moments.WILD_NOTICE)  # the server cannot tell
@@ -191,7 +223,7 @@ class Logged:
     participants: list[int]  # the agents whose reports were accepted
     samples: int
     episodes: int
-    mean_return: float | None
+    mean_return: float | None  # over the agents; None if no episode has ended, or one is awaited
     info: dict[str, float] = field(default_factory=dict)
     # Empty under secure aggregation.
     agent_returns: dict[int, float | None] = field(default_factory=dict)
@@ -213,35 +245,42 @@ class PooledReport(NamedTuple):
 
 
 def server_report(
-    spec: Spec, shared: SharedState, request: Totals, samples: int, agents: ServerChannel
+    spec: Spec,
+    shared: SharedState,
+    request: Totals,
+    census: Census,
+    samples: int,
+    agents: ServerChannel,
 ) -> PooledReport:
     def check(members: Sequence[int], report: Report) -> None:
-        report.check(shared.iteration * sum(map(spec.most_steps, members)))
+        report.check(len(members), shared.iteration * sum(map(spec.most_steps, members)))
 
     def is_wild(reply: Reply[Report]) -> bool:
         return isinstance(seen := reply.asked.increments, Increments) and seen.wild > 0
 
     total = agents.sum(request, Report.layout(spec, shared), check)
-    (figures, advantages, increments), members = total.sum.asked, agents.cohort.members
+    tally, new, advantages, increments = total.sum.asked
+    members = agents.cohort.members
     terms = total.terms()
+    mean_return, info = means(tally, spec.learning.measured)
+    if not (new.episodes and census.has_every_return(spec)):
+        mean_return, info = None, {}
     logged = Logged(
         members,
-        samples,
-        int(figures[0, 0]),
-        *means(figures, spec.learning.measured),
-        {agent: means(reply.asked.figures)[0] for agent, reply in terms.items()},
+        round(new.steps[0]) if new.steps.size else samples,
+        round(new.episodes),
+        mean_return,
+        info,
+        {
+            agent: means(reply.asked.tally)[0] if reply.asked.counts.episodes else None
+            for agent, reply in terms.items()
+        },
         [agent for agent in members if is_wild(terms.get(agent, total.sum))],
     )
     if isinstance(advantages, AdvantageSums):
         normalisation = Normalisation.of(advantages, total.sum.weight)
         return PooledReport(logged, normalisation, increments)
     return PooledReport(logged, Normalisation(), increments)
-
-
-def means(figures: Array, keys: Sequence[str] = ()) -> tuple[float | None, dict[str, float]]:
-    """The mean return, and the mean of each entry of `info` that an episode ended with."""
-    first, *rest = (total / count if count else None for count, total in figures.tolist())
-    return first, {key: mean for key, mean in zip(keys, rest, strict=False) if mean is not None}
 
 
 def _moving(spec: Spec, shared: SharedState) -> int:

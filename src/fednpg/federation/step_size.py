@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +97,7 @@ class Step:
     kl: float = 0.0
     skipped: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)  # the algorithm's
+    has_radius: bool = True  # false if the algorithm gave no curvature, and so set the length
 
 
 def radius(settings: Settings, iteration: int) -> float:
@@ -134,7 +135,7 @@ def choose(
         attempt(0.0)
         return Step(skipped="the rewards match the highest seen so far")
     if curvature is None:
-        return attempt(settings.eta)
+        return replace(attempt(settings.eta), has_radius=False)
     if not curvature > 0:
         attempt(0.0)
         return Step(

@@ -34,6 +34,17 @@ def advantages(batch: Batch, values: Array, final_values: Array, learning: Learn
     )
 
 
+def trace_shares(batch: Batch, learning: Learning) -> Array | None:
+    """How much of each step's trace the importance weights leave. None if the batch has none."""
+    if not len(batch.ratios):
+        return None
+    paid = batch._replace(rewards=np.ones(len(batch.rewards)))
+    values, final_values = np.zeros(len(batch.rewards)), np.zeros(len(batch.truncations))
+    weighted = advantages(paid, values, final_values, learning)
+    whole = advantages(paid._replace(ratios=np.zeros(0)), values, final_values, learning)
+    return np.asarray(weighted / whole)
+
+
 @compiled
 def _traces(
     rewards: Array,

@@ -50,12 +50,20 @@ class Normalisation(NamedTuple):
         numbers = np.clip([centre, scale if scale > 1e-6 * abs(centre) else 0.0], -1e38, 1e38)
         return cls(*numbers.tolist())
 
-    def applied(self, advantages: Array, importance: Array) -> Array:
-        """`importance` is the weight that each advantage already has."""
-        scaled = (
-            (advantages - importance * self.centre) / self.scale if self.scale else 0 * advantages
-        )
-        return scaled.astype(np.float32)
+    def applied(self, advantages: Array, shares: Array | None = None) -> Array:
+        """The standardised advantages. `shares` is as `trace_shares` gives it.
+
+        With truncated importance weights, a constant in the advantages no longer cancels: it pulls
+        the policy towards the one that took the steps. So such a batch is centred on its own mean,
+        and each step loses as much of that as its trace holds.
+        """
+        if not self.scale:
+            return np.zeros(len(advantages), np.float32)
+        if shares is None:
+            centred = advantages - self.centre
+        else:
+            centred = advantages - shares * advantages.sum() / (shares.sum() or 1)
+        return np.asarray(centred / self.scale, np.float32)
 
 
 def log_spread(batch: Batch) -> float | None:

@@ -38,7 +38,9 @@ def bonuses(
     if learning.entropy and network.groups:
         weight = learning.entropy * 0.5 ** ((iteration - 1) / ENTROPY_HALFLIFE)
         total += weight * _surprise(network, parameters, batch)
-    return np.asarray((total - total.mean()) * batch.importance, np.float32)
+    weights = batch.importance
+    centre = total @ weights / (weights.sum() or 1)
+    return np.asarray((total - centre) * weights, np.float32)
 
 
 def _overshoot(network: PolicyNetwork, parameters: Array, batch: Batch, bounds: Array) -> Array:

@@ -9,7 +9,7 @@ from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from numpy.typing import ArrayLike, DTypeLike
 
 from fednpg.arrays import Array
-from fednpg.errors import InputError, require
+from fednpg.errors import InputError, describe, require
 from fednpg.models.mlp import MLP, Layer
 from fednpg.policy.cnn import CNN, Convolution
 from fednpg.policy.features import CLIP, Features, Part
@@ -58,7 +58,8 @@ class _Graph:
 
     def splice(self, model: Any, inputs: list[str]) -> str:
         """All the nodes of another model, which has one output."""
-        inner = self.onnx.compose.add_prefix(model, "network/").graph
+        flat = require("onnx.inliner", "onnx").inline_local_functions(model)
+        inner = self.onnx.compose.add_prefix(flat, "network/").graph
         for port, value in zip(inner.input, inputs, strict=True):
             self.add("Identity", value, name=port.name)
         self.nodes += inner.node
@@ -108,8 +109,26 @@ def export_onnx(policy: Policy, path: Path, masked: bool) -> None:
         producer_name=PRODUCER,
     )
     helper.set_model_props(model, {LAYOUT_KEY: json.dumps(_layout(policy, masked))})
+    _try_out(model, policy)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, model.SerializeToString())
+
+
+def _try_out(model: Any, policy: Policy) -> None:
+    """Refuse a graph that does not run. Only one with a converted network can be such."""
+    if isinstance(policy.network.model, MLP | CNN):
+        return
+    onnx, runtime = require("onnx", "onnx"), require("onnxruntime", "jax2onnx")
+    inputs = {}
+    for port in model.graph.input:
+        tensor = port.type.tensor_type
+        shape = [axis.dim_value or 2 for axis in tensor.shape.dim]
+        inputs[port.name] = np.ones(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    try:
+        runtime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    except Exception as error:
+        cause = describe(error, briefly=True)
+        raise InputError(f"the exported graph does not run, so it was not kept: {cause}") from error
 
 
 def _name(path: tuple[object, ...]) -> str:
@@ -132,14 +151,14 @@ def _layout(policy: Policy, masked: bool) -> dict[str, object]:
         _name(at): {"path": at, "shape": part.shape, "dtype": part.dtype.name}
         for at, part, _ in spaces.action_parts
     }
-    return {"inputs": inputs, "outputs": outputs}
+    return {"inputs": inputs, "outputs": outputs, "wrappers": policy.wrappers}
 
 
 def _rows(graph: _Graph, history: History, flat: str) -> str:
     """As `History.rows`."""
     change = graph.add("Sub", flat, graph.columns(STATE, 0, history.features))
     past = graph.add("Concat", change, graph.columns(STATE, history.features, history.size), axis=1)
-    past = graph.add("Where", graph.add("Unsqueeze", START, [1]), 0.0, past)
+    past = graph.add("Where", graph.add("Unsqueeze", START, [1]), 0.0, _finite(graph, past))
     return graph.add("Concat", flat, past, axis=1)
 
 
@@ -152,6 +171,11 @@ def _state(graph: _Graph, history: History, rows: str, choices: str) -> str:
         parts.append(graph.one_hot(choices, columns, values))
     older = graph.columns(rows, history.features, history.width - history.size // history.length)
     return graph.add("Concat", *parts, older, axis=1, name=NEXT_STATE)
+
+
+def _finite(graph: _Graph, value: str) -> str:
+    """With zero for NaN and infinity, or one bad reading would stay in the history for good."""
+    return graph.add("Where", graph.add("Less", graph.add("Abs", value), np.inf), value, 0.0)
 
 
 def _outputs(graph: _Graph, policy: Policy, rows: str) -> str:

@@ -32,6 +32,7 @@ class Policy:
     normaliser: Normaliser
     samples: float  # how many observations the normaliser stands for
     iterations: int = 0  # that its run had done
+    wrappers: tuple[str, ...] | None = None  # that its environment had; None if that is unknown
     random: np.random.Generator = field(default_factory=np.random.default_rng)
 
     def __repr__(self) -> str:
@@ -51,9 +52,10 @@ class Policy:
         where `episode_start` is true, an episode begins. Other policies ignore both.
 
         `action_masks` is what the environment's method of that name gives, or a row of that for
-        each observation. A policy that was trained with masks needs it.
+        each observation. A policy that was trained with masks needs it, unless the observation
+        has the entry `action_mask`.
         """
-        if self.spaces.masked and action_masks is None:
+        if self.spaces.masked and action_masks is None and not self.spaces.observes_masks:
             raise InputError(
                 "the policy was trained with action masks, and never learned to avoid an illegal "
                 "action; give predict() action_masks=, all true if every action is legal"
@@ -65,6 +67,7 @@ class Policy:
         if not np.isfinite(features).all():
             raise InputError("the observation holds NaN or infinity")
         network, count = self.network, len(features)
+        action_masks = self.spaces.masks_for(observation, action_masks)
         rows = self._rows(features, state, episode_start) if network.history.length else features
         inputs = network.features.normalised(network.features.packed(rows), self.normaliser)
         if deterministic:
@@ -80,17 +83,19 @@ class Policy:
     def _rows(self, flat: Array, state: object, episode_start: object) -> Array:
         """With the history that `predict` was given."""
         history, count = self.network.history, len(flat)
-        # An episode's first call may have neither, so only a run of such calls shows the mistake.
-        bare = vars(self).get("_bare", 0) + 1 if state is None and episode_start is None else 0
-        vars(self)["_bare"] = bare
-        if bare == _BARE_CALLS:
-            log.warning(
-                "the policy has a history, but each call of predict() begins a new episode; write "
-                "action, state = policy.predict(observation, state, episode_start)"
-            )
         start = np.asarray(False if episode_start is None else episode_start).ravel()
         if start.size not in (1, count) or start.dtype.kind not in "biuf":
             raise InputError(f"episode_start must be {count} truth values, or one for all")
+        # With no state an episode begins, unless the caller says that it goes on. A single call
+        # that says neither may be an episode's first, so only a run of them shows the mistake.
+        bare = vars(self).get("_bare", 0) + 1 if state is None and episode_start is None else 0
+        vars(self)["_bare"] = bare
+        if bare >= _BARE_CALLS or (state is None and episode_start is not None and not start.all()):
+            raise InputError(
+                "the policy has a history, but predict() got no state within an episode; write "
+                "action, state = policy.predict(observation, state, episode_start), and to begin "
+                "an episode give episode_start=True"
+            )
         past, shape = None if state is None else np.asarray(state), (count, history.size)
         if past is not None and not (past.shape == shape and np.isfinite(past).all()):
             raise InputError(f"state must be None, or the array of shape {shape} from predict()")
@@ -113,6 +118,7 @@ class Policy:
             "architecture": self.network.architecture,
             "weights": _outline(self.network),
             "iterations": self.iterations,
+            "wrappers": self.wrappers,
         }
         save_tree(path, "policy", arrays, details)
 
@@ -129,6 +135,7 @@ class StoredPolicy:
     normaliser: Normaliser
     samples: float
     iterations: int
+    wrappers: tuple[str, ...] | None
 
     @classmethod
     def read(cls, path: str | Path) -> "StoredPolicy":
@@ -136,6 +143,7 @@ class StoredPolicy:
         file = path / POLICY_FILE if path.is_dir() else path
         arrays, details = load_tree(file, "policy")
         try:
+            wrappers = details.get("wrappers")
             return cls(
                 file,
                 Spaces.from_description(details["spaces"]),
@@ -145,6 +153,7 @@ class StoredPolicy:
                 Normaliser(**arrays["normaliser"]),
                 float(arrays["samples"]),
                 int(details["iterations"]),
+                None if wrappers is None else tuple(map(str, wrappers)),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(file) from error
@@ -182,7 +191,7 @@ class StoredPolicy:
         shapes = [it.shape for it in (self.parameters, *self.normaliser)]
         if shapes != [(network.size,), *[(network.features.width,)] * 2, ()]:
             raise _damaged(self.file)
-        parts = self.parameters, self.normaliser, self.samples, self.iterations
+        parts = self.parameters, self.normaliser, self.samples, self.iterations, self.wrappers
         return Policy(self.spaces, network, *parts)
 
 

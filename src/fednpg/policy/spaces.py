@@ -1,7 +1,7 @@
 """Gymnasium spaces as flat vectors, and as JSON."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from operator import getitem
@@ -16,6 +16,7 @@ from fednpg.errors import InputError
 
 MAX_FEATURES = 100_000
 MAX_OUTPUTS = 10_000
+MASK = "action_mask"  # the key of an action mask in an observation, as PettingZoo and RLlib have it
 
 Space: TypeAlias = gym.Space[Any]
 Leaf: TypeAlias = Any  # a Box or a discrete space, whose attributes Gymnasium types as optional
@@ -111,6 +112,16 @@ class Spaces:
             spans[path] = slice(start, start := start + math.prod(part.shape))
         return [(path, part, spans[path]) for path, part in parts]
 
+    @cached_property
+    def observes_masks(self) -> bool:
+        """Whether each observation holds its action mask."""
+        keys = self.observation.spaces if isinstance(self.observation, Dict) else ()
+        return MASK in keys and bool(self.action_map.groups)
+
+    def masks_for(self, observation: Sample, given: Sample = None) -> Sample:
+        """The masks that were given, or else those in the observation, or else None."""
+        return observation[MASK] if given is None and self.observes_masks else given
+
     def legal(self, masks: Sample, rows: int = 1) -> Array:
         """As `options`, of masks that leave each group a choice."""
         legal = self.options(masks, rows)
@@ -123,19 +134,39 @@ class Spaces:
         groups = self.action_map.groups
         if not groups:
             raise InputError(f"action masks need discrete actions, not {self.action}")
-        given, options = raveled(masks), sum(groups)
+        options = sum(groups)
+        try:
+            given = self._flat_masks(masks, rows, options)
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"an action mask does not fit {self.action}: {error!r}") from None
         if given.size != rows * options or given.dtype.kind not in "biuf":
             raise InputError(
                 f"an action mask must have {options} truth values, one for each option of "
                 f"{self.action}; {rows} of them came as {given.size} of type {given.dtype}"
             )
-        # A batch that goes by group or by option has the right size too.
-        if rows > 1 and raveled(masks[0]).size not in (1, options):
-            raise InputError(f"each row of a batch of action masks must have {options} entries")
         legal = given.astype(bool).reshape(rows, -1)
         if given.dtype != bool and (legal.ravel() != given).any():
             raise InputError("an action mask must hold only true and false, or 1 and 0")
         return legal
+
+    def _flat_masks(self, masks: Sample, rows: int, options: int) -> Array:
+        """All the rows' entries in turn. A mask is flat, or as `space.sample(mask=)` takes it."""
+        if isinstance(masks, np.ndarray) and masks.shape in ((rows * options,), (rows, options)):
+            return masks.ravel()
+        if isinstance(masks, Mapping) and rows > 1:
+            masks = [_row_of(masks, row) for row in range(rows)]
+        if rows == 1:
+            alone = isinstance(masks, list) and len(masks) == 1 and not np.isscalar(masks[0])
+            return _by_option(self.action, masks[0] if alone else masks)
+        if np.isscalar(masks[0]):
+            return raveled(masks)
+        each = [_by_option(self.action, mask) for mask in masks]
+        # A batch that goes by group or by option has the right size too.
+        if each[0].size != options:
+            raise InputError(f"each row of a batch of action masks must have {options} entries")
+        return np.concatenate(each)
 
     @cached_property
     def _group_starts(self) -> Array:
@@ -196,6 +227,44 @@ def raveled(masks: object) -> Array:
     if isinstance(masks, list | tuple) and masks and np.iterable(masks[0]):
         return np.concatenate([raveled(it) for it in masks])
     return np.asarray(masks).ravel()
+
+
+def _by_option(space: Leaf, mask: Sample) -> Array:
+    """One mask, with an entry for each option of the space's discrete parts in turn."""
+    if isinstance(space, Dict | Tuple):
+        parts = _parts(space)
+        if mask is None:
+            mask = dict.fromkeys(key for key, _ in parts)
+        in_parts = isinstance(mask, list | tuple) and len(mask) == len(parts)
+        if in_parts and not np.isscalar(mask[0]):
+            mask = {key: own for (key, _), own in zip(parts, mask, strict=True)}
+        if not isinstance(mask, Mapping):
+            return raveled(mask)
+        masks = (_by_option(part, mask[key] if _has_options(part) else None) for key, part in parts)
+        return np.concatenate(list(masks))
+    if isinstance(space, Box):
+        return np.zeros(0, bool)
+    counts, _ = categories(space)
+    if mask is None:
+        return np.ones(counts.sum(), bool)
+    given = raveled(mask)
+    one_each = isinstance(space, MultiBinary) and given.size == len(counts)
+    if one_each and given.dtype.kind in "iu" and np.isin(given, (0, 1, 2)).all():
+        return np.column_stack([given != 1, given != 0]).ravel()  # 2 leaves a bit free
+    return given
+
+
+def _has_options(space: Space) -> bool:
+    return not all(isinstance(leaf, Box) for _, leaf in leaves(space))
+
+
+def _row_of(masks: Sample, row: int) -> Sample:
+    """One row of a batch that is nested as its space."""
+    if isinstance(masks, Mapping):
+        return {key: _row_of(part, row) for key, part in masks.items()}
+    if isinstance(masks, tuple):
+        return tuple(_row_of(part, row) for part in masks)
+    return None if masks is None else masks[row]
 
 
 def _as_part(leaf: Leaf, numbers: Array) -> Sample:

@@ -71,7 +71,10 @@ class Request:
         for name in () if generated else sorted(written.keys() & RETIRED.keys()):
             log.warning("%s: %s", config, RETIRED[name])
         typed = frozenset(overrides).union(by_hand)
-        return cls(merged(in_file, overrides), preset, typed)
+        chosen = merged(in_file, overrides)
+        if isinstance(chosen.get("env"), list) and "agents" not in chosen:
+            chosen["agents"] = len(chosen["env"])
+        return cls(chosen, preset, typed)
 
     def settings(self, tasks: Tasks = ()) -> Settings:
         """What was chosen, over the preset, over the algorithm's defaults.
@@ -140,6 +143,9 @@ def with_defaults(
     unset: dict[str, object] = {
         "gamma": discount,
         "gae_lambda": 0.95,
+        # The user's algorithm gets the true gradient, and a θ that only its own steps change.
+        "std_rate": 0.7 if issubclass(kind, tuple(ALGORITHMS.values())) else 1.0,
+        "keep_outputs": settings.algo in ALGORITHMS,
         # The bonus would undo some of what a given policy or a clone knows.
         "entropy": 0.0 if settings.init_policy or settings.demos else 0.5,
         "bits": kind.usual_bits,
@@ -211,6 +217,7 @@ def unused(
         and ("honest",),
         "with a shared critic": settings.critic == "shared" and _OF_OWN_CRITICS,
         "without standardise": not settings.standardise and ("action_penalty", "entropy"),
+        "without normalise": not settings.normalise and ("keep_outputs",),
         "with episodes": settings.episodes and ("steps",),
         "without eval_every": not settings.eval_every and ("eval_episodes",),
         "with init_policy": settings.init_policy

@@ -12,7 +12,7 @@ import numpy as np
 from fednpg.arguments import merged
 from fednpg.config import SUCCESS, Settings
 from fednpg.engines.local import LocalEngine
-from fednpg.envs.episodes import Controller, Episode, Frame, Trial, mean_info
+from fednpg.envs.episodes import Baseline, Episode, Frame, Trial, mean_info
 from fednpg.envs.making import Source
 from fednpg.errors import FedNPGError, InputError, require
 from fednpg.policy.saved import Policy
@@ -28,17 +28,26 @@ class Evaluation:
     capped: int  # the episodes that had not ended at the cap on steps
     agent_returns: tuple[float, ...]  # agents with the same environment share their episodes
     environments: int  # how many of the agents' differ
-    info: dict[str, float]  # the mean of each of the task's measures, over the episodes that had it
+    info: dict[str, float]  # each of the task's measures, as a mean over the agents that had it
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], agents: Sequence[float], environments: int) -> Self:
-        totals, lengths = tuple(it.total for it in episodes), tuple(it.length for it in episodes)
-        capped = sum(it.capped for it in episodes)
-        return cls(totals, lengths, capped, tuple(agents), environments, mean_info(episodes))
+    def of(
+        cls, episodes: Sequence[Episode], by_agent: Sequence[Sequence[Episode]], environments: int
+    ) -> Self:
+        """`by_agent` has the episodes that stand for each agent."""
+        return cls(
+            returns=tuple(episode.total for episode in episodes),
+            lengths=tuple(episode.length for episode in episodes),
+            capped=sum(episode.capped for episode in episodes),
+            agent_returns=tuple(map(_mean_return, by_agent)),
+            environments=environments,
+            info=mean_info([mean_info([episode.info for episode in own]) for own in by_agent]),
+        )
 
     @property
     def return_mean(self) -> float:
-        return float(np.mean(self.returns))
+        """The mean over the agents, each of which counts once however many episodes it had."""
+        return float(np.nanmean(self.agent_returns))
 
     def summary(self) -> dict[str, float]:
         return {
@@ -82,7 +91,7 @@ class Evaluator:
         with _in_evaluation():
             return self._pool.players()
 
-    def check(self, policy: Policy | Controller) -> None:
+    def check(self, policy: Policy | Baseline) -> None:
         """Make and reset each environment, so that one that cannot be made fails at the start."""
         self.run(Trial(policy, [FIRST_SEED], max_steps=0))
 
@@ -104,7 +113,7 @@ class Evaluator:
             parts = [[it.players[at] for it in episodes if at in it.players] for at in counted]
             if player is not None and not (episodes := parts[0]):
                 raise InputError(f"player {player} had no part in these episodes")
-            return Evaluation.of(episodes, [*map(_mean_return, parts)], len(parts))
+            return Evaluation.of(episodes, parts, len(parts))
         like, own = range(len(self._like)) if own else self._like, own or {}
         turns = [like[at % len(like)] for at in range(len(trial.seeds))]
         extra = sorted(set(like) - set(turns))
@@ -116,9 +125,8 @@ class Evaluator:
         for agent, share in shares.items():
             turn = replace(trial, policy=own.get(agent, trial.policy), seeds=share)
             played[agent] = self._play(agent, replace(turn, filmed=bool(film)), film)
-        means = {agent: _mean_return(its) for agent, its in played.items()}
         episodes = sorted((it for its in played.values() for it in its), key=lambda it: it.seed)
-        return Evaluation.of(episodes, [means[agent] for agent in like], len(means))
+        return Evaluation.of(episodes, [played[agent] for agent in like], len(played))
 
     def _play(
         self, agent: int, trial: Trial, film: Callable[[Frame], None] | None
@@ -147,7 +155,7 @@ def _mean_return(episodes: Sequence[Episode]) -> float:
 
 
 def usual_trial(
-    policy: Policy | Controller, episodes: int, measured: Sequence[str] = (SUCCESS,)
+    policy: Policy | Baseline, episodes: int, measured: Sequence[str] = (SUCCESS,)
 ) -> Trial:
     """Every policy meets the same episodes."""
     return Trial(policy, range(FIRST_SEED, FIRST_SEED + episodes), measured=measured)

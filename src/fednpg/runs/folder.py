@@ -24,7 +24,14 @@ from fednpg.errors import InputError
 from fednpg.importing import class_name
 from fednpg.policy.saved import POLICY_FILE
 from fednpg.runs.metrics import Metrics
-from fednpg.storage.files import appending, as_path, make_subfolder, new_folder, write_atomically
+from fednpg.storage.files import (
+    appending,
+    as_path,
+    make_subfolder,
+    naming,
+    new_folder,
+    write_atomically,
+)
 from fednpg.storage.tensors import FORMAT_VERSION, check_version
 from fednpg.storage.version_1 import migrated_config
 
@@ -176,12 +183,12 @@ class RunFolder:
         write_atomically(self.metrics, "".join(metrics.line() for metrics in history).encode())
 
     def append_metrics(self, metrics: Metrics) -> None:
-        with appending(self.metrics) as file:
+        with naming(self.metrics), appending(self.metrics) as file:
             file.write(metrics.line().encode())
 
     def sync_metrics(self) -> None:
         if self.metrics.exists():
-            with self.metrics.open("rb") as file:
+            with naming(self.metrics), self.metrics.open("rb") as file:
                 os.fsync(file.fileno())
 
     def _record(self) -> RunRecord:

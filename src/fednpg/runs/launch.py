@@ -35,6 +35,7 @@ from fednpg.storage import checkpoints_late
 from fednpg.storage.tensors import FORMAT_VERSION
 
 Agents = Sequence[Source] | Port  # the owner's own environments, or other owners' sites
+_OF_THE_RADIUS = {"delta", "delta_halflife", "true_curvature", "line_search"}
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def begin(
             frozen = {"normalise": False} if settings.epsilon else {}
             settings = validated(Settings, settings.values() | start.network.architecture | frozen)
         asked = settings
-        settings, spec = _specified(asked, checks, expected, engine.remote)
+        settings, spec = _specified(asked, checks, expected, engine.remote, request.typed)
         if progress:
             _announce_choices(asked, settings, spec.spaces)
         _warn_of_unused(request, settings, checks, served=port is not None)
@@ -155,7 +156,11 @@ def _bring_up(
 
 
 def _specified(
-    settings: Settings, checks: Sequence[EnvCheck], expected: Spaces | None, served: bool
+    settings: Settings,
+    checks: Sequence[EnvCheck],
+    expected: Spaces | None,
+    served: bool,
+    typed: frozenset[str] = frozenset(),
 ) -> tuple[Settings, Spec]:
     if (players := checks[0].players) not in (0, settings.agents):
         raise InputError(
@@ -174,7 +179,11 @@ def _specified(
     if isinstance(settings.algo, Named):
         from fednpg.federation.dry_run import try_out  # it loads JAX
 
-        try_out(spec)
+        if not try_out(spec):
+            for name in sorted(typed & _OF_THE_RADIUS):
+                log.warning(
+                    "%s has no effect with %s, which gives no curvature", name, settings.algo
+                )
     return settings, spec
 
 

@@ -12,9 +12,8 @@ from threadpoolctl import threadpool_limits
 
 from fednpg.aggregation.robust import changes
 from fednpg.algorithms.private_lean import RETURN_NOISE, TOO_NOISY, remedies
-from fednpg.config import Settings
+from fednpg.config import MAX_EPISODE_STEPS, Settings
 from fednpg.engines.base import Engine, announce
-from fednpg.envs.making import MAX_EPISODE_STEPS
 from fednpg.errors import AgentError
 from fednpg.federation.cohort import NO_REPLY, TooFewAgents
 from fednpg.federation.server import Outcome, Server
@@ -184,7 +183,10 @@ class Loop:
             self._said_cut = True
             return metrics
         score = result.return_mean
-        if all(past.eval_return is None or past.eval_return < score for past in self.history):
+        # A tie goes to the later policy. In a zero-sum world, all scores differ only by rounding.
+        rounding = 1e-6 * np.nanmax(np.abs(result.agent_returns))
+        rivals = [past.eval_return for past in self.history if past.eval_return is not None]
+        if all(rival <= score + rounding for rival in rivals):
             policy.write(self.folder.best)
             write_personal(own, self.folder.best)
         return replace(metrics, eval_return=score, eval_info=result.info)

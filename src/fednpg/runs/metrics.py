@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -25,8 +25,10 @@ class Metrics:
     """One line of metrics.jsonl. `env_steps`, the bytes and `seconds` are running totals."""
 
     iteration: int
-    return_mean: float | None  # of the episodes that ended in this iteration
-    episodes: int
+    # The mean over the agents, of the return of each one's latest episodes. None if no episode
+    # ended in this iteration, or some agent's first has yet to end.
+    return_mean: float | None
+    episodes: int  # that ended in this iteration
     kl: float  # measured on the agents' samples
     agents: tuple[int, ...]  # those who took part
     env_steps: int
@@ -43,10 +45,12 @@ class Metrics:
         tuple[int, str], ...
     ] = ()  # under --robust: the agents that count for nothing
     eval_return: float | None = None
-    # The task's own measures: means over the episodes that ended with them, and in evaluation.
+    # The task's own measures, in training and in evaluation. They are means as the return is.
     info: dict[str, float] = field(default_factory=dict)
     eval_info: dict[str, float] = field(default_factory=dict)
     algorithm: dict[str, float] = field(default_factory=dict)  # what the algorithm logs
+    # What the returns are means over. The lines of formats 1 to 3 have no such entry.
+    mean_over: Literal["agents", "episodes"] = "episodes"
 
     @classmethod
     def before_any(cls) -> "Metrics":
@@ -74,6 +78,7 @@ class Metrics:
             distrusted=tuple(outcome.distrusted.items()),
             info=outcome.info,
             algorithm=dict(outcome.step.metrics),
+            mean_over="agents",
         )
 
     @property
@@ -109,8 +114,11 @@ def recent_return(history: Sequence[Metrics], at_least: int = 1) -> float | None
     """The mean over the fewest latest iterations that hold 20 episodes, or over all there are."""
     episodes, total = 0, 0.0
     for metrics in reversed(history):
-        episodes += metrics.episodes
-        total += metrics.episodes * (metrics.return_mean or 0)
+        if metrics.mean_over != history[-1].mean_over:
+            break
+        if metrics.return_mean is not None:
+            episodes += metrics.episodes
+            total += metrics.episodes * metrics.return_mean
         if episodes >= RECENT_EPISODES:
             break
     return total / episodes if episodes >= at_least else None

@@ -10,9 +10,9 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from fednpg.arguments import merged
-from fednpg.config import CLASSES, Settings, validated
+from fednpg.config import CLASSES, MAX_EPISODE_STEPS, Settings, validated
 from fednpg.envs.episodes import Trial
-from fednpg.envs.making import MAX_EPISODE_STEPS, Envs, Source, sources
+from fednpg.envs.making import Envs, Source, sources
 from fednpg.envs.naming import Recipe, own_name
 from fednpg.errors import InputError
 from fednpg.policy.onnx_export import export_onnx
@@ -74,6 +74,8 @@ def evaluate(
     changes = {key: it for key, it in given.items() if it is not None}
     here = {} if env is None else {"env_python": None}
     settings, made = _environments(path, env, here | changes)
+    made_by_name = all(source.name for source in made.values())
+    _check_wrappers(policy, settings, chosen=wrapper is not None or not made_by_name)
     own = {}
     if agent is not None:
         if agent not in made:
@@ -121,8 +123,34 @@ def export(
     policy = _loaded(path, network, agent)
     if agent is None and not isinstance(path, Policy) and personal_file(path, 0).exists():
         log.warning("this is the common policy; --agent K exports an agent's own")
+    if policy.wrappers is None and not isinstance(path, Policy):  # a file of format 3 or earlier
+        policy = replace(policy, wrappers=_wrappers_of_run(path))
+    if policy.wrappers:
+        text = "the policy was trained under the wrappers %s, which the graph does not apply"
+        log.warning(text, ", ".join(policy.wrappers))
     export_onnx(policy, file, policy.spaces.masked if action_masks is None else action_masks)
     return file
+
+
+def _check_wrappers(policy: Policy, settings: Settings, chosen: bool) -> None:
+    """Say which wrappers an evaluation has. `chosen` is whether the user could have set them."""
+    trained = ", ".join(policy.wrappers or ())
+    if trained and not settings.wrapper and not chosen:
+        flags = " ".join(f"--wrapper {name}" for name in policy.wrappers or ())
+        raise InputError(
+            f"the policy was trained under wrappers, and no file makes fednpg import one; "
+            f"if you trust them, give {flags:.500}, or else give a factory as the environment"
+        )
+    if trained and policy.wrappers != settings.wrapper:
+        log.warning("the policy was trained under the wrappers %.500s", trained)
+    if trained or settings.wrapper:
+        log.warning("evaluating under the wrappers: %s", ", ".join(settings.wrapper) or "none")
+
+
+def _wrappers_of_run(path: str | Path) -> tuple[str, ...] | None:
+    folder = RunFolder(path if as_path(path).is_dir() else as_path(path).parent)
+    is_run = folder.config.exists() and folder.record.exists()
+    return folder.read_settings().wrapper if is_run else None
 
 
 def _loaded(path: str | Path | Policy, network: str | type | None, agent: int | None) -> Policy:

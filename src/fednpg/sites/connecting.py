@@ -25,9 +25,10 @@ from gymnasium import Space
 from fednpg.child import Child, calling
 from fednpg.collectors.base import Batch, Behaviour
 from fednpg.collectors.buffer import Piece
-from fednpg.collectors.demos import Controller, Logs, of_site
+from fednpg.collectors.demos import Demonstrator, of_site
+from fednpg.collectors.logs import Logs
 from fednpg.collectors.own_loop import Order, Ordering, Recorder
-from fednpg.config import Learning
+from fednpg.config import MIN_SITES, REPLY_AFTER, Learning
 from fednpg.engines.processes import agent_environment
 from fednpg.envs.checking import EnvCheck, discount
 from fednpg.errors import AgentError, FedNPGError, InputError, describe, require
@@ -35,6 +36,7 @@ from fednpg.policy.saved import Policy, load
 from fednpg.policy.spaces import Spaces
 from fednpg.runs.folder import RunFolder
 from fednpg.sites.record import site_record
+from fednpg.storage.files import absolute
 
 if TYPE_CHECKING:
     from fednpg.engines.grpc.conditions import Conditions
@@ -74,9 +76,10 @@ def connect(
     network: str | type | None = None,
     info: str | Sequence[str] = (),
     min_steps: int = 64,
-    min_sites: int = 2,
+    min_sites: int = MIN_SITES,
     max_epsilon: float | None = None,
     honest: int | None = None,
+    reply_after: float = REPLY_AFTER,
     log: str | Path | None = None,
     patience: float = math.inf,
 ) -> "Connected":
@@ -96,12 +99,20 @@ def connect(
     from fednpg.engines.grpc import conditions, credentials, wire
 
     wire.split_address(address)
+    # The program's simulator may change the working folder at any time.
+    certs, out, log = absolute(certs), out and absolute(out), log and absolute(log)
     spaces = Spaces.from_description(
         Spaces(observation_space, action_space, action_masks).describe()
     )
     limits = {"min_steps": min_steps, "min_sites": min_sites, "max_epsilon": max_epsilon}
     ours = conditions.Conditions.of(
-        algo, network, info=info, honest=honest, patience=patience, **limits
+        algo,
+        network,
+        info=info,
+        honest=honest,
+        reply_after=reply_after,
+        patience=patience,
+        **limits,
     )
     first = load(init_policy, ours.network) if isinstance(init_policy, str | Path) else init_policy
     if first is not None and first.spaces != spaces:
@@ -116,11 +127,11 @@ class Connected:
     """`act` and `observe` alternate, on one thread. Neither ever waits."""
 
     def __init__(
-        self, spec: SiteSpec, first: Policy | None, demos: Logs | Controller | None
+        self, spec: SiteSpec, first: Policy | None, demos: Logs | Demonstrator | None
     ) -> None:
         self._spec, self.policy = spec, first  # the latest that it was given
         self._outbox: SimpleQueue[Callable[[], Batch | Piece | Logs] | None] = SimpleQueue()
-        self._controller = demos if isinstance(demos, Controller) else None
+        self._controller = demos if isinstance(demos, Demonstrator) else None
         if isinstance(demos, Logs):
             self._outbox.put(lambda: demos)
         self._recorder = Recorder(spec.spaces, self._outbox.put)
@@ -139,8 +150,8 @@ class Connected:
     def act(self, observation: object, action_masks: object = None) -> Any:
         """An action drawn from the latest policy, with its exploration noise, among the legal."""
         if (controller := self._controller) and self._recorder.posted is None:
-            controller.starting = self._between_episodes
-            was_full, action = controller.full, controller.act(observation, action_masks)
+            was_full = controller.full
+            action = controller.act(observation, action_masks, self._between_episodes)
             if controller.full and not was_full:
                 self._outbox.put(controller.logs)
             return action

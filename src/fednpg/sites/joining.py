@@ -9,14 +9,16 @@ from threading import Thread
 from threadpoolctl import threadpool_limits
 
 from fednpg.collectors.base import Collector
-from fednpg.collectors.demos import demonstrated, of_site
-from fednpg.config import Learning, Settings, validated
+from fednpg.collectors.demos import demonstrated, is_file, of_site
+from fednpg.config import MIN_SITES, REPLY_AFTER, Learning, Settings, validated
 from fednpg.engines.pool import CLOSE_SECONDS
 from fednpg.envs.checking import EnvCheck, checked_env
 from fednpg.envs.making import sources
 from fednpg.envs.naming import Env, EnvLike
 from fednpg.errors import InputError, require
+from fednpg.importing import imported
 from fednpg.sites.record import Joined, site_record
+from fednpg.storage.files import absolute
 
 _log = logging.getLogger(__name__)
 
@@ -37,9 +39,10 @@ def join(
     demos: object = None,
     seed: int | None = None,
     min_steps: int = 64,
-    min_sites: int = 2,
+    min_sites: int = MIN_SITES,
     max_epsilon: float | None = None,
     honest: int | None = None,
+    reply_after: float = REPLY_AFTER,
     log: str | Path | None = None,
     patience: float = 3600,
     ended: Callable[[Joined], None] | None = None,
@@ -60,10 +63,13 @@ def join(
         seed: Makes the site repeatable, so whoever knows or guesses it can replay the site.
             It has no effect under `epsilon`.
         min_steps: The smallest batch to report on.
-        min_sites: The smallest sum to add to. With 1, the server may read this site's terms.
+        min_sites: The smallest sum to add to. With 2, the other site can work out this site's
+            terms, and with 1 the server may read them.
         max_epsilon: Take part only in a run whose `epsilon` is this or less.
         honest: Under `epsilon`, the most sites of a sum, with this one, on whose noise it relies.
             Unset: all but one.
+        reply_after: Under `epsilon`, the seconds that the site has for its episodes. It replies
+            just then, so that the time tells nothing of them.
         log: A file that gets a JSON line for each message sent.
         patience: Seconds to keep dialling a server that is down.
         ended: Called with the result, even if an error or Ctrl-C ends the site.
@@ -76,13 +82,18 @@ def join(
     from fednpg.sites.stepper import Stepped, Stepper
 
     wire.split_address(address)
+    # The simulator runs in this process, and may change the working folder at any time.
+    certs, out, log = absolute(certs), out and absolute(out), log and absolute(log)
+    if isinstance(demos, str | Path) and is_file(str(demos)):
+        demos = absolute(demos)
     own = {"env_args": dict(env_args or {}), "env_python": env_python, "wrapper": wrapper}
     limits = {"min_steps": min_steps, "min_sites": min_sites, "max_epsilon": max_epsilon}
+    limits |= {"honest": honest, "reply_after": reply_after, "patience": patience}
     seed = None if max_epsilon else seed
-    ours = Conditions.of(
-        algo, network, seed=seed, info=info, honest=honest, patience=patience, **limits
-    )
+    ours = Conditions.of(algo, network, seed=seed, info=info, **limits)
     identity = credentials.Credentials.read(certs)
+    if isinstance(env, str) and ":" in env and not env_python:
+        imported(env, may_move=True)
     (source,) = sources(validated(Settings, own | {"agents": 1, "timeout": timeout}), env)
     with ExitStack() as stack:
         environments = stack.enter_context(ExitStack())

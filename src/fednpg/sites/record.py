@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from fednpg import trees
 from fednpg.arrays import Saved
@@ -17,7 +17,7 @@ from fednpg.config import Settings, validated
 from fednpg.engines.base import LATE_ID, RUN_ID
 from fednpg.errors import InputError
 from fednpg.federation import messages
-from fednpg.federation.statistics import means
+from fednpg.federation.returns import means
 from fednpg.policy.saved import Policy, StoredPolicy
 from fednpg.policy.spaces import Spaces
 from fednpg.runs import trust
@@ -25,7 +25,7 @@ from fednpg.runs.checkpoint import POLICY_SECONDS
 from fednpg.runs.folder import RunFolder, RunRecord, write_guarantee
 from fednpg.runs.metrics import Metrics, read_metrics
 from fednpg.runs.watchers import LOG_SECONDS, draw_curve
-from fednpg.storage.files import as_path, check_replaceable, new_folder, write_atomically
+from fednpg.storage.files import as_path, check_replaceable, naming, new_folder, write_atomically
 from fednpg.storage.tensors import load_tree, save_tree
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Joined:
     metrics: list[Metrics] = field(default_factory=list)  # of its own batches
     messages: Counter[str] = field(default_factory=Counter)  # that it sent, by kind
     sizes: Counter[str] = field(default_factory=Counter)  # their bytes
+    saved: list[str] = field(default_factory=list)  # the files of its folder that are up to date
 
     def __repr__(self) -> str:
         return (
@@ -58,11 +59,11 @@ class SiteRecord:
         self,
         folder: RunFolder | None,
         own: dict[str, object],
-        file: TextIO | None,
+        sent: Path | None,
         network: str | None,
     ) -> None:
-        """`own` is the settings that say what the site's environment is."""
-        self._folder, self._own, self._file = folder, own, file
+        """`own` is the settings that say what the site's environment is. `sent` is its log."""
+        self._folder, self._own, self._sent = folder, own, sent
         self.joined = Joined(folder.path if folder else None)
         self.on_policy: Callable[[Policy], None] | None = None
         self._run: str | None = None  # the id of the run that all this is of
@@ -117,10 +118,17 @@ class SiteRecord:
         self._take_policy(wait=POLICY_SECONDS)
 
     def close(self) -> None:
-        self._log_batch()
+        """The policy is written first, since it matters most if the disk is filling."""
+        folder, joined = self._folder, self.joined
         self._take_policy(wait=0)
-        if self._folder and self.joined.metrics:
-            draw_curve(self.joined.metrics, self._folder.curve)
+        if folder and joined.policy:
+            joined.saved.append(folder.policy.name)
+        self._log_batch()
+        if folder and joined.metrics:
+            folder.rewrite_metrics(joined.metrics)  # an earlier line may have been cut short
+            joined.saved.append(folder.metrics.name)
+            draw_curve(joined.metrics, folder.curve)
+            joined.saved.append(folder.curve.name)
 
     def _describe(self, agent: "Agent") -> None:
         """As a run of one agent, which `evaluate`, `report` and `--config` can read."""
@@ -149,7 +157,8 @@ class SiteRecord:
             samples = (shared.iteration - 1) * learning.agents * batch  # an estimate
             own = client.agent.own(shared.parameters)
             self._shared, self._part = shared, trees.saved(client.agent.state.code)
-            joined.policy = replace(spec.policy(shared, samples), parameters=own)
+            wrappers = validated(Settings, self._own).wrapper
+            joined.policy = replace(spec.policy(shared, samples), parameters=own, wrappers=wrappers)
             if self.on_policy:
                 self.on_policy(joined.policy)
         if self._folder and joined.policy and time.monotonic() - self._written >= wait:
@@ -165,13 +174,13 @@ class SiteRecord:
         if work is None or client is None:
             return
         history, agent = self.joined.metrics, client.agent
-        mean_return, info = means(work.figures, agent.spec.learning.measured)
+        mean_return, info = means(work.tally, agent.spec.learning.measured)
         totals = history[-1] if history else Metrics.before_any()
         history.append(
             Metrics(
                 iteration=len(history) + 1,
                 return_mean=mean_return,
-                episodes=int(work.figures[0, 0]),
+                episodes=int(work.tally[0, 0]),
                 kl=work.effect.kl,
                 agents=(agent.index,),
                 env_steps=totals.env_steps + work.steps,
@@ -181,6 +190,7 @@ class SiteRecord:
                 gain=work.effect.gain,
                 agent_returns=(mean_return,),
                 info=info,
+                mean_over="agents",
             )
         )
         self._up = self._down = 0
@@ -191,9 +201,10 @@ class SiteRecord:
         joined = self.joined
         joined.messages[kind] += 1
         joined.sizes[kind] += size
-        if self._file:
+        if self._sent:
             line = {"time": round(time.time(), 3), "kind": kind, "bytes": size}
-            print(json.dumps(line), file=self._file, flush=True)
+            with naming(self._sent), self._sent.open("a") as file:
+                print(json.dumps(line), file=file)
         if time.monotonic() - self._shown >= LOG_SECONDS:
             self._shown, total = time.monotonic(), f"{joined.sizes.total():,}"
             log.info(
@@ -225,8 +236,9 @@ def site_record(
             ):
                 raise InputError(f"{folder.policy} has {kept}, but the site has {spaces}")
             stack.enter_context(folder.locked())
-        file = stack.enter_context(path.open("a")) if path else None
-        record = SiteRecord(folder, own, file, network)
+        if path:
+            path.touch()
+        record = SiteRecord(folder, own, path, network)
         stack.callback(record.close)
         yield record
 

@@ -6,29 +6,32 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from threading import Event
+from threading import Event, Timer
 from typing import Protocol
 
 from fednpg.collectors.base import Collector
 from fednpg.collectors.buffer import Buffer, Sampler
-from fednpg.collectors.demos import Logs
+from fednpg.collectors.logs import Logs
 from fednpg.config import SUCCESS, Learning
 from fednpg.engines.grpc import wire
 from fednpg.engines.grpc.conditions import Conditions, breach, smallest_sum
 from fednpg.engines.grpc.credentials import Credentials, Revocations
-from fednpg.engines.grpc.dial import Connection, dial, tls_refusal
+from fednpg.engines.grpc.dial import Connection, Taken, dial, tls_refusal
 from fednpg.engines.grpc.signed_keys import Certified
 from fednpg.envs.checking import EnvCheck
 from fednpg.errors import AgentError, InputError, describe
+from fednpg.federation import messages
 from fednpg.federation.agent import Agent
 from fednpg.federation.client import Client
 from fednpg.federation.dry_run import warm_up
+from fednpg.federation.messages import Begin, Resync
 from fednpg.federation.spec import Spec
 
 # From the settings, the agent's number, and the entries of `info` to report.
 MakeCollector = Callable[[Learning, int, Sequence[str | None]], Sampler]
 
 RETRY_SECONDS = 0.5, 5.0  # the first and the longest pause
+TAKEN_SECONDS = 90.0  # a server notices within a minute that a site has vanished
 
 log = logging.getLogger(__name__)
 
@@ -93,14 +96,26 @@ class Site:
         """Take part until the run has finished, or the server is gone for too long."""
         credentials, patience = self._credentials, self._conditions.patience
         pause, said, refused, proxied = RETRY_SECONDS[0], False, False, False
+        taken_since = None
         while not self._leaving.is_set():
             heard = self._heard
             try:
                 with dial(address, credentials, proxied) as stream:
                     self._stream = stream
                     return self._converse(stream)
+            except Taken as error:
+                seconds = min(TAKEN_SECONDS, patience)
+                if taken_since is None:
+                    taken_since = time.monotonic()
+                    text = "%s; in case that is its earlier process, it tries again for %g s"
+                    log.warning(text, error, seconds)
+                if time.monotonic() - taken_since >= seconds:
+                    raise
+                self._leaving.wait(min(RETRY_SECONDS[1], seconds))
+                continue
             except ConnectionError as error:
                 cause = str(error)
+                taken_since = None
             if self._leaving.is_set():
                 return
             if heard != self._heard:
@@ -133,12 +148,40 @@ class Site:
             if self._buffer:
                 self._buffer.report_to(lambda level: stream.send(wire.ready(level)))
             while (request := stream.receive()) is not None:
-                with explained(f"agent {agent.agent.index}", self._explain):
+                with (
+                    self._timed(agent, request, stream),
+                    explained(f"agent {agent.agent.index}", self._explain),
+                ):
                     reply = agent.handle(request)
                 self._observer.replied(agent, request, reply)
                 stream.send(reply)
         finally:
             self._heard = time.monotonic()
+
+    @contextmanager
+    def _timed(self, agent: Client, request: bytes, stream: Connection) -> Iterator[None]:
+        """Under ε, sampling takes a fixed time, or the time would give the episodes' length away.
+
+        A site that needs longer hangs up just then, and never sends that term.
+        """
+        if not (agent.agent.spec.private and messages.kind(request) in (Begin, Resync)):
+            yield
+            return
+        allowed, began = self._conditions.reply_after, time.monotonic()
+        hanging_up = Timer(allowed, stream.cancel)
+        hanging_up.start()
+        try:
+            yield
+        finally:
+            hanging_up.cancel()
+        needed = time.monotonic() - began
+        if needed >= allowed:
+            raise InputError(
+                "under --epsilon a site replies at a fixed time, which then tells nothing of its "
+                f"episodes. These took {needed:.3g} s, and --reply-after is {allowed:g}; set that "
+                "above the longest that they can take, and the server's --timeout above that"
+            )
+        self._leaving.wait(allowed - needed)
 
     def _take_place(self, welcome: wire.Welcome) -> Client:
         if why := breach(self._conditions, welcome):
@@ -166,7 +209,7 @@ class Site:
         measured = [it if it in allowed else None for it in learning.measured]
         with explained("cannot make the environments", self._explain):
             sampler = self._collector(learning, welcome.agent, measured)
-        lengths = ours.min_steps, learning.steps_of(welcome.agent), spec.most_steps(welcome.agent)
+        lengths = learning.steps_of(welcome.agent), spec.most_steps(welcome.agent)
         self._buffer = (
             Buffer(sampler, *lengths) if learning.own_pace and ours.seed is None else None
         )

@@ -18,6 +18,19 @@ def as_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def absolute(path: str | Path) -> Path:
+    return as_path(path).absolute()
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error in writing, such as a full disk, names this path."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
 @contextmanager
 def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """Gives a new empty file to fill, which then takes the place of `path`, or of a link there.
@@ -26,14 +39,13 @@ def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.unlink(missing_ok=True)
-        partial.touch(_OWNER if private else _EVERYONE, exist_ok=False)
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+        with naming(path):
+            partial.unlink(missing_ok=True)
+            partial.touch(_OWNER if private else _EVERYONE, exist_ok=False)
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -44,10 +56,9 @@ def new_folder(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(".partial", f".{path.name}-", path.parent))
     try:
-        yield draft
-        draft.rename(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+        with naming(path):
+            yield draft
+            draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

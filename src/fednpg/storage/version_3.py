@@ -13,7 +13,7 @@ RETIRED = {
 }
 # A run that had turned a rule off, as the paper's preset does, goes without its successors.
 _SUCCESSORS: dict[tuple[str, object], Saved] = {
-    ("polyak", 0): {"hold_solved": False},
+    ("polyak", 0): {"hold_solved": False, "keep_outputs": False},
     ("clipped_gradient", False): {"action_penalty": 0.0, "entropy": 0.0},
 }
 
@@ -29,6 +29,7 @@ def without_retired(values: Saved) -> Saved:
 
 def earlier_identity(identity: dict[str, object]) -> dict[str, object]:
     """A sweep's name for a run, in the settings of that time."""
+    identity = {key: value for key, value in identity.items() if (key, value) != ("std_rate", 0.7)}
     for (name, off), successors in _SUCCESSORS.items():
         if successors.items() <= identity.items():
             identity = {key: value for key, value in identity.items() if key not in successors}
@@ -62,6 +63,9 @@ def _agents(saved: Saved) -> Saved:
     for agent in saved.values():
         state = agent["state"]
         state |= _calibration(state.pop("calibration"))
+        unreported = state.pop("figures")
+        latest = np.zeros_like(unreported)
+        state["episodes"] = {"unreported": unreported, "latest": latest, "steps": np.array(0.0)}
         if "personal" in state:
             state["code"] = _code(state.pop("personal"))
         _with_flag(agent["replica"]["shared"])

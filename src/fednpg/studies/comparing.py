@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -11,14 +11,15 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 
+from fednpg.collectors.demos import Share, holds_logs
 from fednpg.combinations import CLASHES
 from fednpg.config import Settings
 from fednpg.engines.processes import cores
-from fednpg.envs.episodes import Controller, Trial
+from fednpg.envs.episodes import Baseline, Trial
 from fednpg.envs.making import Envs, Source
 from fednpg.errors import AgentError, FedNPGError, InputError
 from fednpg.federation.step_size import radius
-from fednpg.importing import imported
+from fednpg.importing import imported, is_controller
 from fednpg.policy.saved import load
 from fednpg.runs.evaluation import Evaluation, Evaluator, usual_trial
 from fednpg.runs.folder import RunFolder
@@ -40,7 +41,6 @@ CHOICES = {
 NOTHING = "nothing"  # the baseline whose every action is zero, or as near as is allowed
 _TIMED = 4  # iterations, from which the time is estimated
 
-Baseline = str | Callable[..., object]
 Scores = Mapping[str, Sequence[Evaluation]]  # one agent's: for each choice, one per seed
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def compare(
     out: str | Path,
     seeds: int = 3,
     tuning: float = 0.2,
-    baseline: Baseline | Sequence[Baseline] = (),
+    baseline: object = (),
     config: str | Path | None = None,
     preset: str | None = None,
     jobs: int | None = None,
@@ -75,7 +75,7 @@ def compare(
         out: Where the runs, the table and the figure go.
         seeds: How many, counting up from `seed`.
         tuning: The share of the iterations, at the end, for which a tuned agent is alone.
-        baseline: One more column each: a function from an observation to an action, its
+        baseline: One more column each: a controller as `demos` takes one, its
             module:function, or "nothing" for actions of zero.
         jobs: Runs at a time. Unset: one per core.
     """
@@ -131,29 +131,29 @@ def _check(whole: Settings, seeds: int, tuning: float) -> None:
         raise InputError("compare takes no participation, target_return or byte_budget")
 
 
-def _controllers(given: Baseline | Sequence[Baseline]) -> dict[str, Controller]:
+def _controllers(given: object) -> dict[str, Baseline]:
     """By the name of each one's column."""
-    controllers: dict[str, Controller] = {}
-    for one in [given] if isinstance(given, str) or callable(given) else given:
+    controllers: dict[str, Baseline] = {}
+    for one in given if isinstance(given, list | tuple) else [given]:
         function = imported(one) if isinstance(one, str) and ":" in one else one
-        if one != NOTHING and not callable(function):
+        if one != NOTHING and not is_controller(function):
             raise InputError(f"a baseline is module:function or {NOTHING}, not {one!r:.200}")
         name = one if isinstance(one, str) else getattr(one, "__name__", type(one).__name__)
         if name in (*CHOICES, *controllers, "agent", "best", "beaten"):
             raise InputError(f"a column is named {name} already, so no baseline can be")
         try:
-            controllers[name] = Controller(None if one == NOTHING else cloudpickle.dumps(function))
+            controllers[name] = Baseline(None if one == NOTHING else cloudpickle.dumps(function))
         except Exception as error:
             raise InputError(f"the baseline {name} cannot be sent to a worker: {error}") from None
     return controllers
 
 
-def _baselines(controllers: Mapping[str, Controller], source: Source, whole: Settings) -> Scores:
+def _baselines(controllers: Mapping[str, Baseline], source: Source, whole: Settings) -> Scores:
     scores = {}
     with Evaluator([source], whole) as evaluator:
         if evaluator.players:
             raise InputError("compare trains each agent alone, and a world's players cannot be")
-        evaluator.check(Controller(None))
+        evaluator.check(Baseline(None))
         for name, controller in controllers.items():
             trial = usual_trial(controller, whole.eval_episodes, whole.measured)
             try:
@@ -229,7 +229,10 @@ def _train(
 def _alone(run: Settings, agent: int, source: Source) -> Settings:
     own = {"env": source.name, "env_args": source.arguments, "agent_env_args": ()}
     single = {"agents": 1, "steps": (run.steps_of(agent),), "secure": None, "min_agents": None}
-    single |= {"robust": False, "honest": None, "demos": run.demos_of(agent)}
+    demos = run.demos_of(agent)
+    if len(run.demos) == 1 and holds_logs(demos[0]):
+        demos = (Share(demos[0], agent, run.agents).name,)
+    single |= {"robust": False, "honest": None, "demos": demos}
     return run.model_copy(update=own | single)
 
 

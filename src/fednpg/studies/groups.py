@@ -81,6 +81,7 @@ class StoredRun:
     start: str | None  # the digest of the policy that it started from
     finished: bool
     path: Path
+    over_episodes: int = 0  # how many of its first iterations logged a mean over episodes
 
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
@@ -89,7 +90,8 @@ class StoredRun:
         history = read_metrics(folder.metrics)
         start = StoredPolicy.read(folder.start).digest if folder.start.exists() else None
         finished = record.site or bool(reason_to_stop(settings, history))
-        return cls(settings, record, Series.of(history), start, finished, path)
+        over_episodes = sum(metrics.mean_over == "episodes" for metrics in history)
+        return cls(settings, record, Series.of(history), start, finished, path, over_episodes)
 
     def as_asked(self, settings: Settings) -> "StoredRun":
         """Experiments share runs, so each cuts them to the length that it asked for."""
@@ -122,6 +124,13 @@ class Group:
         return self.runs[0].settings
 
     @property
+    def mean_over(self) -> str:
+        """What its returns are means over."""
+        kinds = {"episodes" for run in self.runs if run.over_episodes}
+        kinds |= {"agents" for run in self.runs if run.over_episodes < len(run.history)}
+        return " and ".join(sorted(kinds))
+
+    @property
     def shortest(self) -> int:
         return min(len(run.history) for run in self.runs)
 
@@ -149,7 +158,10 @@ def curves(folder: str | Path, *more: str | Path, smoothing: int = 0) -> list[di
             columns[TRAINING] = smoothed(history[TRAINING], smoothing)
         for values in zip(*(it.tolist() for it in columns.values()), strict=True):
             cells = (None if math.isnan(it) else it for it in values)
-            rows.append(head | differing | dict(zip(columns, cells, strict=True)))
+            metrics = dict(zip(columns, cells, strict=True))
+            older = (metrics["iteration"] or 0) <= run.over_episodes
+            kind = {"mean_over": "episodes" if older else "agents"}
+            rows.append(head | differing | metrics | kind)
     return rows
 
 

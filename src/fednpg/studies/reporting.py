@@ -34,6 +34,10 @@ _TABLE = (
     "at common length compares them at the shortest. The last columns are the cost at which the "
     "mean curve first reaches the target, and are empty if it never does."
 )
+_OLDER = (
+    " Runs of formats 1 to 3 logged a mean over episodes, which counts an agent for more the "
+    "sooner its episodes end. Later ones log a mean over agents. A column says which a row shows."
+)
 _INTERVALS = (
     f" With {FEWEST_SEEDS} seeds or more, low and high bound a 95% interval: Student's for a "
     "return, and a bootstrap over the seeds for a cost or a probability."
@@ -104,6 +108,8 @@ def summary_rows(
             row["seeds"] = " ".join(str(it.settings.seed) for it in group.runs)
             row["unfinished"] = sum(not it.finished for it in group.runs)
             row["shortest_run"] = group.shortest
+            if _has_older(groups):
+                row["mean_over"] = group.mean_over
             row["final_return"] = float(mean(finals))
             row["low"], row["high"] = interval(finals)
             if uneven:
@@ -121,9 +127,14 @@ def summary_rows(
 
 
 def of_table(groups: Sequence[Group]) -> str:
+    text = _TABLE + (_OLDER if _has_older(groups) else " A return is a mean over the agents.")
     if any(len(it.runs) >= FEWEST_SEEDS for it in groups):
-        return _TABLE + _INTERVALS
-    return f"{_TABLE} An interval needs {FEWEST_SEEDS} seeds, so a gap between rows may be noise."
+        return text + _INTERVALS
+    return f"{text} An interval needs {FEWEST_SEEDS} seeds, so a gap between rows may be noise."
+
+
+def _has_older(groups: Sequence[Group]) -> bool:
+    return any(run.over_episodes for group in groups for run in group.runs)
 
 
 def of_curves(groups: Sequence[Group], smoothing: int = REACH) -> str:

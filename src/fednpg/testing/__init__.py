@@ -172,9 +172,10 @@ def maker(algo: str | type, **settings: Any) -> Make:
 
 
 def check_algorithm(algo: str | type, **settings: Any) -> list[str]:
-    """Run the checks that our own algorithms pass, and give their names.
+    """Run the checks that our own algorithms pass. If all pass, give their names.
 
-    It raises an `InputError` that names each one that fails. That of secure aggregation needs the
+    Otherwise it raises an `InputError` that names each one that fails.
+    That of secure aggregation needs the
     extra `sites`, and is left out without it.
 
     Args:

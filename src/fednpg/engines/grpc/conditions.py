@@ -7,7 +7,7 @@ from pydantic import Field, SkipValidation
 
 from fednpg.aggregation import noise
 from fednpg.algorithms.catalogue import ALGORITHMS
-from fednpg.config import NETWORKS, Learning, Settings, validated
+from fednpg.config import NETWORKS, REPLY_AFTER, Learning, Settings, validated
 from fednpg.engines.grpc.wire import Limits, Welcome
 from fednpg.errors import InputError
 from fednpg.importing import Named, class_name
@@ -19,6 +19,7 @@ class Conditions(Limits, frozen=True):
 
     seed: int | None = Field(None, ge=0)  # None keeps its episodes and actions secret
     info: tuple[str, ...] = ()  # the entries of `info` that it reports, if the server logs them
+    reply_after: float = Field(REPLY_AFTER, gt=0, le=1e6)  # seconds, under ε
     patience: float = Field(3600, ge=0)  # seconds
     # The classes that it has named itself. It runs no other, but for ours.
     algo: SkipValidation[str | None] = None
@@ -55,6 +56,18 @@ def smallest_sum(site: Limits, learning: Learning) -> int:
     return max(site.min_sites, relied + 1 if relied > 1 else 1)
 
 
+def consent(sites: int) -> str:
+    """What a site gives up in a sum over so few sites, and how it agrees to that."""
+    risks = {
+        1: ", so the server reads the site's terms",
+        2: ", so each of the two can work out the other's terms",
+    }
+    return (
+        f"a sum is over as few sites as {sites}{risks.get(sites, '')}; to consent, each site must "
+        f"join with --min-sites {sites}, or give connect() min_sites={sites}"
+    )
+
+
 def _relied_on(learning: Learning) -> int:
     """The most sites that share the noise of a sum."""
     return noise.honest(learning, learning.agents) if learning.epsilon and learning.secure else 1
@@ -80,8 +93,8 @@ def breach(site: Limits, welcome: Welcome) -> str | None:
         )
     if welcome.least < site.min_sites:
         return (
-            f"the server would take a sum over as few sites as {welcome.least}, under this site's "
-            f"--min-sites of {site.min_sites}; lower that, or have the server raise --min-agents"
+            f"this site has --min-sites of {site.min_sites}, but {consent(welcome.least)}. "
+            "Or have the server take more sites, and raise any --min-agents"
         )
     relied = _relied_on(learning)
     if relied > (site.honest or relied) or welcome.least < smallest_sum(site, learning):

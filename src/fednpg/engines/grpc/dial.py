@@ -25,6 +25,10 @@ _FINAL = (
 )
 
 
+class Taken(InputError):
+    """The site's name is in use. That may be by its own earlier process, which lost its power."""
+
+
 class Connection:
     def __init__(self, channel: grpc.Channel) -> None:
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
@@ -68,6 +72,8 @@ def dial(address: str, credentials: Credentials, proxied: bool = False) -> Itera
             yield stream
         except grpc.RpcError as error:
             details = "".join(filter(str.isprintable, error.details() or ""))
+            if error.code() is grpc.StatusCode.ALREADY_EXISTS:
+                raise Taken(f"the server refused this site: {details}") from None
             if error.code() in _FINAL:
                 raise InputError(f"the server refused this site: {details}") from None
             raise ConnectionError(details) from None

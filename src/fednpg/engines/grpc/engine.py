@@ -13,10 +13,10 @@ from typing import TypeVar
 
 from fednpg.arrays import Saved
 from fednpg.combinations import cohort_size, lockstep, quorum
-from fednpg.config import Settings, validated
+from fednpg.config import MIN_SITES, Settings, validated
 from fednpg.engines.base import LATE_ID, RUN_ID, Engine
 from fednpg.engines.grpc import wire
-from fednpg.engines.grpc.conditions import breach, smallest_sum
+from fednpg.engines.grpc.conditions import breach, consent, smallest_sum
 from fednpg.engines.grpc.credentials import Credentials
 from fednpg.engines.grpc.hub import Hub, Link
 from fednpg.engines.grpc.signed_keys import Certified
@@ -149,6 +149,9 @@ class SitesEngine(Engine):
             hub.fix_spaces(expected)
         await hub.listen(self._address)
         log.info("listening on %s; waiting for %d of %d sites", self._address, self.minimum, agents)
+        fewest = min(self._settings.min_agents or agents, cohort_size(self._settings))
+        if fewest < MIN_SITES and self._settings.secure is not False and not self._settings.robust:
+            log.warning("in this run %s", consent(fewest))
         short = time.monotonic()
         while len(group := hub.largest_group()) < agents:
             if len(group) < self.minimum:

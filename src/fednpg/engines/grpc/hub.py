@@ -11,7 +11,9 @@ import grpc
 from cryptography import x509
 
 from fednpg.engines.grpc import wire
+from fednpg.engines.grpc.conditions import consent
 from fednpg.engines.grpc.credentials import Credentials, Revocations, name_of
+from fednpg.engines.grpc.dial import Taken
 from fednpg.errors import InputError
 from fednpg.federation import messages
 from fednpg.federation.cohort import Status
@@ -42,7 +44,7 @@ class Link:
         self.ended: asyncio.Future[str | None] = asyncio.Future()
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._reply: asyncio.Future[bytes | None] | None = None
-        self.level = Status.SHORT  # of its steps, if it samples at its own pace
+        self.level = Status.EMPTY  # of its steps, if it samples at its own pace
         self._post: asyncio.Future[bytes | None] | None = None  # its reply to the last
         self._stamps: deque[bytes] = deque(maxlen=MAX_STRAYS)
 
@@ -189,6 +191,9 @@ class Hub:
             link = Link(name, self.revocations.chain(certificate, shown), context)
             await self._admit(link)
             refusal = await self._serve(link)
+        except Taken as error:
+            log.warning("site %r must wait: %s", name, error)
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, str(error))
         except InputError as error:
             refusal = str(error)
         if refusal:
@@ -210,10 +215,13 @@ class Hub:
         link.spaces, link.hello = Spaces.from_description(hello.spaces), hello
         if fault := self._misfit(link):
             raise InputError(fault)
+        if hello.min_sites > self._places:
+            asked = f"it has --min-sites of {hello.min_sites}"
+            raise InputError(f"{asked}, but {consent(self._places)}")
         alike = [it for it in self.links.values() if it.outline == link.outline]
         if (earlier := self.links.get(link.name)) is not None:
             if earlier.hello.process != hello.process:
-                raise InputError("a site with this name is already connected")
+                raise Taken("a site with this name is already connected")
             earlier.end()
         elif len(alike) >= self._places:
             raise InputError(f"all {self._places} places in the federation are taken")

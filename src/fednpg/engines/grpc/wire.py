@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from fednpg.aggregation.pipeline import Aggregation
-from fednpg.config import MAX_AGENTS, MAX_STEPS, Learning, validated
+from fednpg.config import MAX_AGENTS, MAX_STEPS, MIN_SITES, Learning, validated
 from fednpg.errors import InputError
 from fednpg.federation import messages
 from fednpg.federation.cloning import exact
@@ -63,7 +63,7 @@ class Limits(BaseModel, frozen=True):
     """Those of a site's conditions that the server is told."""
 
     min_steps: int = Field(64, ge=2, le=MAX_STEPS)  # the smallest batch that it reports on
-    min_sites: int = Field(2, ge=1, le=MAX_AGENTS)  # the smallest sum that it adds to
+    min_sites: int = Field(MIN_SITES, ge=1, le=MAX_AGENTS)  # the smallest sum that it adds to
     max_epsilon: float | None = Field(None, gt=0, allow_inf_nan=False)
     # The most sites of a sum, itself included, on whose noise it relies. None is all but one.
     honest: int | None = Field(None, ge=1, le=MAX_AGENTS)
@@ -95,7 +95,7 @@ class Welcome(Greeting, frozen=True):
 def largest_reply(spec: Spec) -> int:
     """An upper bound, in bytes."""
     aggregation, first = Aggregation(spec.learning), spec.states.initial
-    units = Units.layout(spec, Census(1, 1, 1, 1, np.empty(0)))
+    units = Units.layout(spec, Census(1, 1, 1, 1, 0, np.empty(0)))
     asked = Census.layout(spec), units, Report.layout(spec, first), spec.method.largest_uplink()
     riding = [it.uplink for it in spec.critic.steps(1)] if spec.critic else []
     size = sum(max(map(aggregation.size, [*it, spec.vector])) for it in (asked, riding))

@@ -1,0 +1,72 @@
+"""The user's own controller, in any of the forms that `--demos` and `--baseline` take.
+
+It is a function from an observation to an action, or an object with a method `predict`, as
+Stable-Baselines3's models have, or a class of either kind that takes no arguments. It may give
+`(action, state)`. If it has a method `reset`, that is called before each episode.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from fednpg.policy.spaces import Sample, Spaces, leaves, part_at
+
+
+class Controller:
+    def __init__(self, given: Any, spaces: Spaces) -> None:
+        if isinstance(given, type):
+            given = given()
+        self._spaces = spaces
+        self._function: Callable[..., Any] = getattr(given, "predict", given)
+        self._reset = _reset_of(given)
+        self._arguments = set[str]()
+        with suppress(ValueError):  # a compiled extension's function has no signature
+            self._arguments = set(inspect.signature(self._function).parameters)
+        self._state: object = None  # that it gave beside its last action
+
+    def act(self, observation: Sample, masks: Sample, starting: bool) -> Sample:
+        """Its action, for an observation that is an episode's first if `starting`.
+
+        The controller gets a copy of the observation, which it is free to change.
+        """
+        if starting:
+            self._state = None
+            if self._reset:
+                self._reset()
+        offered: dict[str, object] = {
+            "state": self._state,
+            "episode_start": np.array([starting]),
+            "deterministic": True,
+        }
+        if masks is not None:
+            offered["action_masks"] = masks
+        taken = {name: value for name, value in offered.items() if name in self._arguments}
+        action = self._function(deepcopy(observation), **taken)
+        if isinstance(action, tuple) and len(action) == 2 and not self._is_action(action):
+            action, self._state = action
+        return action
+
+    def _is_action(self, given: Sample) -> bool:
+        """Whether it has as many numbers in each part as an action has."""
+        wanted = leaves(self._spaces.action)
+        try:
+            parts = [(np.asarray(part_at(path, given)), leaf) for path, leaf in wanted]
+        except (LookupError, TypeError, ValueError):
+            return False
+        return all(
+            part.dtype.kind in "biuf" and part.size == math.prod(leaf.shape) for part, leaf in parts
+        )
+
+
+def _reset_of(given: object) -> Callable[[], object] | None:
+    """A method `reset` of the controller, or of the object whose method it is."""
+    function = getattr(given, "func", given)  # of a partial
+    for owner in (given, function, getattr(function, "__self__", None)):
+        if callable(reset := getattr(owner, "reset", None)):
+            return reset  # type: ignore[no-any-return]
+    return None
