@@ -213,9 +213,10 @@ _COVERS = (
     "server's checkpoint and the training figures in the server's metrics."
 )
 _LEAVES = (
-    "What many episodes have in common, such as a site's dynamics; when an agent replies, and "
-    "whether it fails; evaluations, and so which policy is kept as the best; a policy that the run "
-    "started from; a site's own metrics and curve; the agents' states in the folder private."
+    "What many episodes have in common, such as a site's dynamics; the clock of a run with no "
+    "sites; whether an agent fails; evaluations, and so which policy is kept as the best; a policy "
+    "that the run started from; a site's own metrics and curve; the agents' states in the folder "
+    "private."
 )
 _EPISODES = "No episode depends on an earlier one, or is played again in another batch or run."
 _SECURE = (
