@@ -167,7 +167,7 @@ def test_a_network_with_an_onnx_function_exports_to_a_file_that_runs(train, tmp_
 
     class Bent(Linear):
         def apply(self, weights, observations):
-            return super().apply(weights, globals()["bent"](observations))
+            return globals()["bent"](observations) @ weights["layer/slope"] + weights["offsets"][0]
 
     policy = train(network=Bent, iterations=1).policy
     session = onnxruntime.InferenceSession(fednpg.export(policy, tmp_path / "policy.onnx"))

@@ -26,12 +26,16 @@ SLOWLY = "--env-arg=pause=0.0003"
 def test_sites_give_the_local_engines_run_and_list_what_they_sent(train, tmp_path, algo):
     deployment = Deployment(tmp_path)
     secure, share = (False, 0.5) if algo == "fednpg-cg" else (True, 1)
-    server = deployment.serving(algo=algo, iterations=6, participation=share, secure=secure)
+    settings = {"algo": algo, "iterations": 6, "participation": share, "secure": secure}
+    # A site with a seed keeps lockstep at own pace too, but it then reports its count of new steps.
+    own_pace = algo == "fedppo"
+    ignored = {"bytes_up": 0, "bytes_down": 0} if own_pace else {}
+    server = deployment.serving(own_pace=own_pace, **settings)
     ours = {"seed": 0, "min_sites": 1 + secure}
     sites = [deployment.joining(it, log=tmp_path / f"{it}.jsonl", **ours) for it in "ba"]
     assert all(it.result(120) for it in (*sites, server))
-    local = train(algo=algo, iterations=6, participation=share, secure=secure)
-    assert outcome(deployment.run) == outcome(local.path)
+    local = train(**settings)
+    assert outcome(deployment.run, **ignored) == outcome(local.path, **ignored)
 
     lines = [
         line for name in "ab" for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()

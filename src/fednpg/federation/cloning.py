@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from fednpg.federation.agent import Agent
 
 STEPS, CG_STEPS = 30, 12
+# A clone that sees its history from the start learns to copy its last action, which in smooth logs
+# is nearly right, and then fails on its own (Wen et al., 2020). So the first STEPS steps see only
+# the present observation, and these further ones fit what that leaves unexplained.
+HISTORY_STEPS = 15
 # Each size of a step that is tried, and its factor on the damping, as in Levenberg-Marquardt.
 SIZES = {0.0: 4.0, 0.25: 2.0, 0.5: 1.0, 1.0: 0.3}
 LEAST_STD = 0.05  # of a draw; at twice this, the clone of a poor gait already falls early
@@ -53,20 +57,17 @@ def agent_clone(
         rows = network.features.packed(logs.seen(chosen, spec.spaces, network.history))
         return rows, logs.choices[chosen], logs.legal[chosen]
 
-    def likelihood(parameters: Array) -> Surrogate:
+    def likelihood(parameters: Array, step: int) -> Surrogate:
         (rows, choices, legal), noise = drawn(), network.noise(parameters, steps, random)
         if legal.size:
             network.forbid(noise, legal)
-        # The clone would learn to copy its last action, which in smooth logs is nearly right, and
-        # then fail on its own (Wen et al., 2020). So each row gets another's past actions.
-        if network.history.length:
-            past = network.history.action_columns
-            rows[:, past] = rows[random.permutation(steps)][:, past]
         swapped = random.random(choices.shape) < SMOOTHING
         swapped[:, : network.draws] = False
         choices = np.where(swapped, network.mode(noise), choices).astype("f")
         ones, none = np.ones(steps, "f"), np.arange(0)
         inputs = network.features.normalised(rows, shared.normaliser)
+        if network.history.length and step < STEPS:
+            inputs[:, network.history.features :] = 0
         batch = Batch(inputs, choices, ones, ones > 0, none, none, none, legal)
         return Surrogate(network, parameters, batch, ones, random, std_rate=0.0)
 
@@ -89,8 +90,9 @@ def agent_clone(
 
     # 3. Fit the policy. A step's sizes are tried on another minibatch than gave its direction.
     parameters = shared.parameters
-    for _ in range(STEPS):
-        problem, other = likelihood(parameters), likelihood(parameters)
+    for step in range(_steps(spec)):
+        problem = likelihood(parameters, step)
+        other = likelihood(parameters, step)
         request, _ = yield from server.mean(problem.gradient, vector)
         while isinstance(request, Question):
             question = spec.codec.decode(request.payload, vector, ())
@@ -129,7 +131,7 @@ def server_clone(
 
     # 3. The policy.
     parameters, damping = shared.parameters, 0.1
-    for _ in range(STEPS):
+    for _ in range(_steps(spec)):
         gradient = agents.mean(request, vector).mean
         direction = conjugate_gradients.solve(product, gradient, damping, CG_STEPS).astype("f")
         request = replace(request, payload=spec.codec.encode(direction, vector, ()))
@@ -159,6 +161,10 @@ def exact(length: int, unlike: bool = True) -> Layout[Array]:
     return Layout(np.asarray, (Slot(length, 32, unlike),))
 
 
+def _steps(spec: Spec) -> int:
+    return STEPS + HISTORY_STEPS if spec.network.history.length else STEPS
+
+
 def _first_state(spec: Spec, total: Increments) -> SharedState:
     shared, network = spec.states.initial, spec.network
     normaliser, parameters = shared.normaliser, shared.parameters.copy()
@@ -169,4 +175,6 @@ def _first_state(spec: Spec, total: Increments) -> SharedState:
         if isinstance(network.model, MLP):
             # Nothing fits the weights of a feature that is constant in the logs, and it may vary.
             network.model.matrices(parameters)[0][:-1][seen.spread == 0] = 0
+    if network.history.length and isinstance(network.model, MLP):
+        network.model.matrices(parameters)[0][network.history.features : -1] = 0
     return replace(shared, parameters=parameters, normaliser=normaliser)

@@ -61,12 +61,6 @@ class History:
         columns, values = np.array(pairs, int).reshape(-1, 2).T
         return columns, values
 
-    @cached_property
-    def action_columns(self) -> Array:
-        """Where a row has past actions."""
-        past = np.arange(self.features, self.width).reshape(self.length, -1)
-        return past[:, self.features :].ravel()
-
     def rows(
         self, flat: Array, state: Array | None = None, start: ArrayLike = False, xp: ModuleType = np
     ) -> Array:

@@ -58,6 +58,11 @@ class _Graph:
 
     def splice(self, model: Any, inputs: list[str]) -> str:
         """All the nodes of another model, which has one output."""
+        # The inliner skips a function whose versions of the operators are not the model's, and
+        # jax2onnx gives a function's own domain two different versions.
+        for function in model.functions:
+            del function.opset_import[:]
+            function.opset_import.extend(model.opset_import)
         flat = require("onnx.inliner", "onnx").inline_local_functions(model)
         inner = self.onnx.compose.add_prefix(flat, "network/").graph
         for port, value in zip(inner.input, inputs, strict=True):
