@@ -39,11 +39,11 @@ class Paced(gym.Wrapper):
         Path(f"{self.name}.steps").write_text(str(self.steps))
 
 
-def federation(pauses, samples=np.inf, seconds=np.inf, **settings):
+def federation(pauses, samples=np.inf, **settings):
     """The server's metrics, and each site's steps: those learned from, and those taken."""
 
     def goes_on(metrics):
-        return bool(metrics.env_steps < samples and metrics.seconds < seconds)
+        return bool(metrics.env_steps < samples)
 
     with scratch() as place:
         address, sites = f"127.0.0.1:{free_port()}", []
@@ -70,7 +70,6 @@ def slow_site():
         "three sites": ([2e-3] * 3, {"iterations": 20}),
         "and one 15 times slower": ([2e-3] * 3 + [3e-2], {"iterations": 20}),
         "the same in lockstep": ([2e-3] * 3 + [3e-2], {"iterations": 4, "own_pace": False}),
-        "and one with a step a second": ([2e-3] * 3 + [1], {"seconds": 75}),
     }
     for case, (pauses, settings) in cases.items():
         metrics, steps = federation(pauses, **settings)

@@ -63,7 +63,8 @@ def test_a_server_and_its_sites_may_be_threads_of_one_process(tmp_path):
     address = f"127.0.0.1:{free_port()}"
     server, *sites = fednpg.certs(["a", "b"], out=tmp_path, host="127.0.0.1")
     with ThreadPoolExecutor() as pool:
-        joining = [pool.submit(fednpg.join, address, Target, certs=it, patience=60) for it in sites]
+        terms = {"patience": 60, "min_sites": 2}
+        joining = [pool.submit(fednpg.join, address, Target, certs=it, **terms) for it in sites]
         spaces = Target.observation_space, Target.action_space
         run = fednpg.serve(address, server, out=tmp_path / "run", spaces=spaces, **SMALL)
     assert [weights(it.result().policy) for it in joining] == [weights(run.policy)] * 2

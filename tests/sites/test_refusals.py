@@ -50,7 +50,8 @@ def take_place(stream):
 
 
 @pytest.mark.slow
-def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path):
+def test_a_site_that_may_not_join_exits_with_the_reason(spawn, tmp_path, monkeypatch):
+    monkeypatch.setattr("fednpg.sites.site.TAKEN_SECONDS", 1)
     deployment = Deployment(tmp_path, spawn, ["good", "revoked", "other", "late", "spare"])
     certs = deployment.certs
     authority.revoke(certs, ["revoked"])
