@@ -1,10 +1,10 @@
 """An engine with no processes, for tests that are about the protocol and not the transport."""
 
 from fednpg.engines.host import Failure, Host
-from fednpg.engines.pool import Pool
+from fednpg.engines.pool import WorkerPool
 
 
-class InProcess(Pool):
+class InProcess(WorkerPool):
     def __init__(self, settings, sources):
         super().__init__(settings, sources)
         self.host = Host()

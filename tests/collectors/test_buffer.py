@@ -9,7 +9,7 @@ from gymnasium.wrappers import TimeLimit
 from toys import Counter, Target
 
 from fednpg.collectors.base import Batch
-from fednpg.collectors.buffer import Buffer, Level, Piece, Sampler, stitched
+from fednpg.collectors.buffer import Buffer, Level, Sampler, Segment, stitched
 from fednpg.collectors.gymnasium_env import GymnasiumCollector
 from fednpg.config import Learning
 from fednpg.learning.advantages import advantages, trace_shares
@@ -33,9 +33,9 @@ def test_pieces_are_stitched_into_the_batch_that_one_call_would_give(truncates):
     def make():
         return Counter(length=7, truncates=truncates)
 
-    behaviour, pieces = behaviour_in(make), GymnasiumCollector(make(), 0, 0)
+    behaviour, segments = behaviour_in(make), GymnasiumCollector(make(), 0, 0)
     whole = GymnasiumCollector(make(), 0, 0).collect(behaviour, 30, 1)
-    joined = stitched([pieces.collect(behaviour, it, 1) for it in (1, 1, 5, 3, 11, 9)])
+    joined = stitched([segments.collect(behaviour, it, 1) for it in (1, 1, 5, 3, 11, 9)])
     for name in set(Batch._fields) - {"choices"}:
         np.testing.assert_array_equal(getattr(joined, name), getattr(whole, name))
 
@@ -46,13 +46,13 @@ def test_a_buffer_gives_all_new_steps_fills_a_batch_with_earlier_ones_and_drops_
     buffer.report_to(levels.append)
     batches = [collector.collect(behaviour, 3, it) for it in range(7)]
     for batch in batches[:5]:
-        buffer.add(Piece.of(batch, behaviour))
+        buffer.add(Segment.of(batch, behaviour))
     taken = buffer.collect(behaviour, 8, 1)
     assert levels == [Level.EMPTY, Level.FRESH, Level.STALE]
     assert taken.rewards.tolist() == Batch.joined(batches[1:5]).rewards.tolist()
     np.testing.assert_allclose(taken.ratios, 1, atol=1e-5)
     for batch in batches[5:]:
-        buffer.add(Piece.of(batch, behaviour))
+        buffer.add(Segment.of(batch, behaviour))
     expected = stitched(batches).reusable(8)
     for iteration, new_steps, episodes in ((2, 6, 1), (3, 0, 0)):
         taken = buffer.collect(behaviour, 8, iteration)
@@ -83,7 +83,7 @@ def test_steps_under_an_earlier_policy_get_truncated_importance_weights():
         GymnasiumCollector(Target(), 0, 0).collect(then, 100, 1),
         Buffer(Idle(), 1, 999),
     )
-    buffer.add(Piece.of(batch, then))
+    buffer.add(Segment.of(batch, then))
     exact = np.exp(0.5 * batch.choices[:, 0] - 0.125)
     np.testing.assert_allclose(buffer.collect(now, 1, 2).ratios, np.minimum(exact, 1), rtol=1e-5)
 

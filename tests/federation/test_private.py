@@ -299,7 +299,7 @@ def test_noise_alone_seldom_moves_the_policy(train, monkeypatch):
 
 def test_a_gradient_that_is_slow_to_show_earns_a_shorter_step_and_no_momentum():
     federation = one_agent(searching=False)
-    algorithm, shared = federation.spec.private, federation.server.shared
+    algorithm, shared = federation.spec.method, federation.server.shared
     stale = shared.carried._replace(direction=np.ones_like(shared.parameters))
     faint = np.eye(algorithm._length)[0] * 0.1  # χ² grows by 1 in each iteration
     shared, waited = replace(shared, carried=stale), 1

@@ -8,7 +8,7 @@ from in_process import InProcess
 
 from fednpg.aggregation import noise
 from fednpg.collectors import choice
-from fednpg.collectors.buffer import Buffer, Piece, Sampler
+from fednpg.collectors.buffer import Buffer, Sampler, Segment
 from fednpg.collectors.compiled import CompiledCollector
 from fednpg.collectors.own_loop import Ordering, Recorder
 from fednpg.collectors.world import Rollouts
@@ -87,7 +87,7 @@ def keep_own_paces(monkeypatch, slow=4, slow_steps=32):
             if self.posted and buffer.wanted:
                 draw = next(self.draws)
                 batch = self.collector.collect(behaviour, self.steps if draw else buffer.full, draw)
-                buffer.add(Piece.of(batch, behaviour))
+                buffer.add(Segment.of(batch, behaviour))
 
     def collector(source, env, learning, seed, agent, measured):
         full = learning.steps_of(agent)

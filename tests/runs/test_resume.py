@@ -112,12 +112,12 @@ def test_a_replay_may_take_longer_than_the_timeout(train, spawn):
     config.write_text(config.read_text().replace("length = -1", "length = -1\npause = 0.01"))
     program = (
         "import fednpg.engines.pool, fednpg\n"
-        "start = fednpg.engines.pool.Pool.start\n"
+        "start = fednpg.engines.pool.WorkerPool.start\n"
         "def promptly(*arguments):\n"
         "    start(*arguments[:2], {})\n"  # the worker's imports, which do get more time
         "    fednpg.engines.pool.START_SECONDS = 0\n"
         "    start(*arguments)\n"
-        "fednpg.engines.pool.Pool.start = promptly\n"
+        "fednpg.engines.pool.WorkerPool.start = promptly\n"
         f"fednpg.resume({str(path)!r}, timeout=2)"
     )
     process = spawn(program=("-c", program))

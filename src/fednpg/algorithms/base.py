@@ -105,6 +105,11 @@ class Ask(Protocol):
 class Method(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried]):
     """The messages and the states of an algorithm, or of its counterpart under `--epsilon`."""
 
+    defaults: ClassVar[Mapping[str, object]] = {}  # of general settings, where its own differ
+    ignores: ClassVar[tuple[str, ...]] = ()  # the general settings that have no effect on it
+    uses_critic: ClassVar[bool] = True
+    can_keep_outputs: ClassVar[bool] = True  # whether θ may move with the normaliser
+
     # The state that each side starts with.
     agent_state: AgentState = Nothing()  # type: ignore[assignment]
     server_state: ServerState = Nothing()  # type: ignore[assignment]
@@ -133,8 +138,6 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
     """As it stands, a term and a broadcast are d numbers, and the broadcast is the direction."""
 
     Options: ClassVar[type[config.Options]] = config.Options  # its own settings
-    defaults: ClassVar[Mapping[str, object]] = {}  # of general settings, where its own differ
-    ignores: ClassVar[tuple[str, ...]] = ()  # the general settings that have no effect on it
     needs_layers: ClassVar[bool] = False  # it takes only an MLP
     own_critic_steps: ClassVar[float] = float("inf")  # from this batch on, an unset critic is own
     asks_gradient: ClassVar[bool] = False  # its question, if it has one, is the mean gradient

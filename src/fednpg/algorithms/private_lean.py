@@ -14,20 +14,22 @@ The estimated value stands in for a critic, and a step's KL is measured on the m
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from fednpg import trees
 from fednpg.aggregation import noise
 from fednpg.aggregation.layout import Layout, Nothing, Slot
-from fednpg.algorithms.base import Method, Shared
+from fednpg.algorithms.base import AnyMethod, Method, Shared
+from fednpg.algorithms.catalogue import build, kind_of
 from fednpg.algorithms.lean import Lean
 from fednpg.algorithms.shared_basis import BasisOptions, SharedBasis, Subspace
 from fednpg.arrays import Array, symmetric
 from fednpg.collectors.base import Batch
+from fednpg.combinations import PRIVATE_ALGORITHM, PRIVATE_EPISODES
 from fednpg.config import Learning, validated
 from fednpg.learning import derivatives
 from fednpg.learning.noisy_estimates import CLIP, TRACKING_NOISE, Pool, Search, Tracker
@@ -97,7 +99,9 @@ class PrivateLean(Method[Array, Broadcast, Nothing, Nothing, Carried]):
         "delta": 0.05,
         "delta_halflife": 10,
     }
-    ignores = ("standardise", "thinning", "critic_hidden", "action_penalty", "entropy")
+    ignores = ("standardise", "thinning", "critic_hidden", "action_penalty", "entropy", "bits")
+    uses_critic = False
+    can_keep_outputs = False  # the normaliser's moves are only a search for the features' units
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         self.learning, self.network = learning, network
@@ -350,3 +354,25 @@ def remedies(learning: Learning, agents: int) -> str:
     if learning.secure or agents < 3:
         return text + ("" if learning.secure else ", or far fewer with --secure")
     return f"{text}; --secure alone gives {math.sqrt(agents - 1):.2g} times less"
+
+
+def implied_settings(chosen: Mapping[str, object]) -> dict[str, object]:
+    """Give the settings that `--epsilon` implies, whatever a preset has. Without it, give none."""
+    if chosen.get("epsilon") is None:
+        return {}
+    implied: dict[str, object] = {"algo": PRIVATE_ALGORITHM, "critic": None}
+    if "steps" not in chosen:
+        implied["episodes"] = PRIVATE_EPISODES
+    return implied
+
+
+def method_class(settings: Mapping[str, Any]) -> type[Method[Any, Any, Any, Any, Any]]:
+    """Give the class that learns under these settings: this one, or else the algorithm's."""
+    return kind_of(settings["algo"]) if settings.get("epsilon") is None else PrivateLean
+
+
+def build_method(learning: Learning, network: PolicyNetwork) -> AnyMethod:
+    """Build the method of a run: the private one under `--epsilon`, or else its algorithm."""
+    if learning.epsilon:
+        return cast(AnyMethod, PrivateLean(learning, network))
+    return build(learning, network)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.runs.metrics import RECENT_EPISODES, recent_return
 from fednpg.runs.watchers import sparkline
 
@@ -48,8 +49,11 @@ def print_summary(run: "Run") -> None:
     history, last = run.metrics, run.metrics[-1]
     returns = [one.return_mean for one in history if one.return_mean is not None]
     recent = recent_return(history)
+    privacy = privacy_of(run.settings)
     no_return = "no episode ended"
-    if any(one.episodes for one in history):
+    if privacy.noisy_returns:
+        no_return = "hidden by the noise"
+    elif any(one.episodes for one in history):
         no_return = "some agent has yet to end an episode"
     latest = {
         agent: value
@@ -61,10 +65,11 @@ def print_summary(run: "Run") -> None:
     scores = [one.eval_return for one in history if one.eval_return is not None]
     skips = Counter(one.skipped for one in history if one.skipped)
     pace = last.env_steps / last.seconds
+    guarantee = f"{privacy.description} for each episode; see privacy.json"
     rows = {
         "iterations": f"{last.iteration}, {skips.total()} skipped; stopped by {run.stopped_by}",
         "skipped because": "; ".join(f"{why} ({count})" for why, count in skips.most_common()),
-        "return": ("hidden by the noise" if run.settings.epsilon else no_return)
+        "return": no_return
         if recent is None
         else f"{returns[0]:.5g} at first, {recent:.5g} at last",
         "curve": sparkline(history),
@@ -72,9 +77,7 @@ def print_summary(run: "Run") -> None:
             f"{latest[agent]:.4g}" for agent in sorted(latest)[:_SHOWN_AGENTS]
         ),
         "distrusted": "; ".join(f"agent {agent}: {why}" for agent, why in last.distrusted),
-        "privacy": f"ε = {run.settings.epsilon:g} for each episode; see privacy.json"
-        if run.settings.epsilon
-        else "",
+        "privacy": guarantee if privacy.description else "",
         "info": ", ".join(f"{key} {value:.4g}" for key, value in info.items()),
         "best evaluation": f"{max(scores):.5g}, in best.safetensors" if scores else "",
         "steps": f"{last.env_steps:,} in {last.seconds:,.0f} s, {pace:,.0f} a second",

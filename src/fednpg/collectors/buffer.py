@@ -27,14 +27,14 @@ class Level(IntEnum):
     FRESH = 2  # it has a whole batch of new steps
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Steps, and the log probability of each action under the policy that took it."""
 
     batch: Batch
     log_probabilities: Array
 
     @classmethod
-    def of(cls, batch: Batch, behaviour: Behaviour) -> "Piece":
+    def of(cls, batch: Batch, behaviour: Behaviour) -> "Segment":
         return cls(batch, behaviour.log_probabilities(batch))
 
 
@@ -52,9 +52,9 @@ class Buffer(Collector):
         self._sampler = sampler
         self.full = full
         self._most = most
-        self._pieces: deque[Piece] = deque()  # the new steps
+        self._segments: deque[Segment] = deque()  # the new steps
         self._steps = 0  # how many those are
-        self._last: Piece | None = None  # the last batch
+        self._last: Segment | None = None  # the last batch
         self._changed = Condition()
         self._report: Callable[[Level], None] = lambda _: None
         self._level = Level.EMPTY
@@ -72,12 +72,12 @@ class Buffer(Collector):
             self._report = report
             report(self._level)
 
-    def add(self, piece: Piece) -> None:
+    def add(self, segment: Segment) -> None:
         with self._changed:
-            self._pieces.append(piece)
-            self._steps += len(piece.batch.rewards)
-            while self._steps > self._most and len(self._pieces) > 1:
-                self._steps -= len(self._pieces.popleft().batch.rewards)
+            self._segments.append(segment)
+            self._steps += len(segment.batch.rewards)
+            while self._steps > self._most and len(self._segments) > 1:
+                self._steps -= len(self._segments.popleft().batch.rewards)
             self._note()
 
     def follow(self, behaviour: Behaviour) -> None:
@@ -91,16 +91,16 @@ class Buffer(Collector):
             self._changed.wait_for(lambda: self._level or self._closed)
             if self._closed:
                 raise AgentError("the site has left")
-            pieces = list(self._pieces)
+            segments = list(self._segments)
             missing = self.full - self._steps
             if missing > 0:
                 assert self._last is not None
                 earlier, log_probabilities = self._last
-                pieces.insert(0, Piece(earlier.reusable(missing), log_probabilities[-missing:]))
-            batch = stitched([piece.batch for piece in pieces])
-            then = np.concatenate([piece.log_probabilities for piece in pieces])
-            self._last = Piece(batch, then)
-            self._pieces.clear()
+                segments.insert(0, Segment(earlier.reusable(missing), log_probabilities[-missing:]))
+            batch = stitched([segment.batch for segment in segments])
+            then = np.concatenate([segment.log_probabilities for segment in segments])
+            self._last = Segment(batch, then)
+            self._segments.clear()
             self._steps = 0
             self._resting = missing <= 0
             self._note()

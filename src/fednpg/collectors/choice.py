@@ -1,5 +1,6 @@
 """Which collector an environment gets."""
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.collectors.base import Collector
 from fednpg.collectors.gymnasium_env import GymnasiumCollector, quickened
 from fednpg.collectors.vector import VectorCollector
@@ -20,8 +21,7 @@ def chosen_collector(
     measured: Measured,
 ) -> Collector:
     """`env` is one that the source has made. Whoever made it closes it."""
-    if learning.epsilon:  # with a seed, a resume or a second attempt would repeat episodes
-        seed = None
+    seed = privacy_of(learning).episode_seed(seed)
     count, spaces, cap, limit = learning.envs, spaces_of(env), time_limit(env), longest_episode(env)
     if (functions := functions_of(env)) is not None:
         from fednpg.collectors.compiled import CompiledCollector  # it loads JAX

@@ -14,14 +14,14 @@ import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.collectors.base import Batch, Behaviour, Ends, tallied
-from fednpg.collectors.buffer import Buffer, Piece, Sampler
+from fednpg.collectors.buffer import Buffer, Sampler, Segment
 from fednpg.config import MAX_STEPS
 from fednpg.envs.interface import Measured, as_reward, measures
 from fednpg.errors import InputError
 from fednpg.policy.history import History
 from fednpg.policy.spaces import Spaces
 
-PIECE_SECONDS = 0.05  # at its own pace, a program hands its steps over this often
+SEGMENT_SECONDS = 0.05  # at its own pace, a program hands its steps over this often
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Order:
     behaviour: Behaviour
     steps: int | None = 0  # None for one whole episode, and 0 for a policy alone
     measured: Measured = ()
-    endless: bool = False  # at its own pace: piece after piece, each of at most `steps`
+    endless: bool = False  # at its own pace: segment after segment, each of at most `steps`
 
 
 class Ordering(Sampler):
@@ -40,7 +40,7 @@ class Ordering(Sampler):
         self._buffer: Buffer | None = None
         self.measured: Measured = ()
 
-    def take(self, delivered: Batch | Piece) -> None:
+    def take(self, delivered: Batch | Segment) -> None:
         """From the thread that listens to the program."""
         if isinstance(delivered, Batch):
             self._batches.put(delivered)
@@ -75,19 +75,19 @@ class _Rows:
     infos: list[dict[str, float]] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
 
-    def made_for(self, order: Order) -> Batch | Piece:
+    def made_for(self, order: Order) -> Batch | Segment:
         observations, legal, choices = map(np.array, zip(*self.steps, strict=True))
         ends = Ends(list(self.ends), *zip(*self.ends.values(), strict=True))
         rows = observations, choices.astype(np.float32), np.array(self.rewards), legal
         batch = Batch.of(*rows, ends, self.returns, tallied(self.infos, order.measured))
-        return Piece.of(batch, order.behaviour) if order.endless else batch
+        return Segment.of(batch, order.behaviour) if order.endless else batch
 
 
 class Recorder:
     """Only steps that were drawn under an order's own policy go into its batch."""
 
     def __init__(
-        self, spaces: Spaces, deliver: Callable[[Callable[[], Batch | Piece]], None]
+        self, spaces: Spaces, deliver: Callable[[Callable[[], Batch | Segment]], None]
     ) -> None:
         """`deliver` gets the making of a batch, to be done off the program's thread."""
         self._spaces, self._deliver = spaces, deliver
@@ -155,7 +155,7 @@ class Recorder:
         if over and not math.isnan(total):
             rows.returns.append(total)
             rows.infos.append(found)
-        if full or (order.endless and time.monotonic() - rows.began > PIECE_SECONDS):
+        if full or (order.endless and time.monotonic() - rows.began > SEGMENT_SECONDS):
             self._hand_over(order, rows)
 
     def _hand_over(self, order: Order, rows: _Rows) -> None:

@@ -33,7 +33,7 @@ PIECE_SECONDS = 0.2
 
 A = TypeVar("A")
 R = TypeVar("R")
-Method = Callable[["Host", int, A], R]  # one of `Host`'s, which takes an agent and an argument
+HostCall = Callable[["Host", int, A], R]  # one of `Host`'s, which takes an agent and an argument
 
 
 class Recipe(NamedTuple):
@@ -83,7 +83,7 @@ class Host:
         self._rollouts: Rollouts | None = None  # of a world, whose players are all here
         self._warmed_up: set[int] = set()  # sizes of batch
 
-    def call(self, method: Method[A, R], agent: int, argument: A) -> R | Failure:
+    def call(self, method: HostCall[A, R], agent: int, argument: A) -> R | Failure:
         try:
             return method(self, agent, argument)
         except (Exception, SystemExit) as error:

@@ -13,8 +13,8 @@ from typing import cast
 
 from fednpg.child import Child, calling
 from fednpg.config import Settings
-from fednpg.engines.host import A, Failure, Host, Method, R
-from fednpg.engines.pool import CLOSE_SECONDS, Pool
+from fednpg.engines.host import A, Failure, Host, HostCall, R
+from fednpg.engines.pool import CLOSE_SECONDS, WorkerPool
 from fednpg.engines.processes import agent_environment, cores
 from fednpg.envs.making import Source
 from fednpg.errors import AgentError
@@ -30,7 +30,7 @@ class _Worker(Child):
         # False once it has died or hung, or Ctrl-C has cut a message to or from it in two.
         self.sound = True
 
-    def send(self, method: Method[A, R], arguments: Mapping[int, A]) -> None:
+    def send(self, method: HostCall[A, R], arguments: Mapping[int, A]) -> None:
         if not self.sound:
             raise AgentError(f"agent {min(arguments)}: its process is lost")
         self.sound = False
@@ -50,7 +50,7 @@ class _Worker(Child):
         return agent, result
 
 
-class LocalEngine(Pool):
+class LocalEngine(WorkerPool):
     def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
         super().__init__(settings, sources)
         self._workers = [
@@ -58,7 +58,7 @@ class LocalEngine(Pool):
         ]
 
     def call(
-        self, method: Method[A, R], arguments: Mapping[int, A], seconds: float
+        self, method: HostCall[A, R], arguments: Mapping[int, A], seconds: float
     ) -> dict[int, R]:
         for worker, share in self._shares(arguments).items():
             worker.send(method, share)
@@ -125,7 +125,7 @@ class _InterruptibleHost(Host):
     _ENDING: tuple[object, ...] = Host.save, Host.close
     _working = _interrupted = False
 
-    def serve(self, method: Method[A, R], agent: int, argument: A) -> R | Failure | None:
+    def serve(self, method: HostCall[A, R], agent: int, argument: A) -> R | Failure | None:
         if method in self._ENDING:
             return self.call(method, agent, argument)
         try:

@@ -9,12 +9,13 @@ from contextlib import suppress
 import cloudpickle
 from gymnasium.envs.registration import EnvSpec
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.arrays import Saved
 from fednpg.collectors.demos import dealt
 from fednpg.combinations import check_world
 from fednpg.config import Settings
 from fednpg.engines.base import Engine, announce
-from fednpg.engines.host import A, Host, Method, Piece, R, Recipe
+from fednpg.engines.host import A, Host, HostCall, Piece, R, Recipe
 from fednpg.envs.checking import EnvCheck
 from fednpg.envs.episodes import Episode, Frame, Trial
 from fednpg.envs.making import Source
@@ -26,7 +27,7 @@ START_SECONDS = 60.0  # a worker's imports and compilation, which `timeout` does
 CLOSE_SECONDS = 5.0  # for each agent to be saved or closed, once the run is ending
 
 
-class Pool(Engine):
+class WorkerPool(Engine):
     def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
         self.settings = settings
         self.agents = list(range(settings.agents))
@@ -41,13 +42,12 @@ class Pool(Engine):
                 f"the environment's factory cannot be sent to a worker: {error}"
             ) from error
         self.sources = {agent: pickled[id(source)] for agent, source in enumerate(sources)}
-        # Under ε a seed would let a resume, a restart or a second run release the same episodes.
-        seed = None if settings.epsilon else settings.seed
+        seed = privacy_of(settings).episode_seed(settings.seed)
         self.recipes = {agent: Recipe(source, seed) for agent, source in self.sources.items()}
 
     @abstractmethod
     def call(
-        self, method: Method[A, R], arguments: Mapping[int, A], seconds: float
+        self, method: HostCall[A, R], arguments: Mapping[int, A], seconds: float
     ) -> dict[int, R]:
         """Run a method of `Host` for some agents, giving each `seconds`. Raise any `Failure`."""
 
@@ -130,7 +130,7 @@ class Pool(Engine):
             self.call(Host.close, dict.fromkeys(self.agents), CLOSE_SECONDS)
 
     def _stream(
-        self, method: Method[A, Piece[R]], arguments: Mapping[int, A], grace: float
+        self, method: HostCall[A, Piece[R]], arguments: Mapping[int, A], grace: float
     ) -> Iterator[tuple[int, R]]:
         """Run a long job of `Host`. Its first piece has `grace` seconds more."""
         pieces = self.call(method, arguments, self.settings.timeout + grace)

@@ -25,8 +25,8 @@ from ray.exceptions import OutOfMemoryError, RayActorError
 from fednpg.arrays import Saved
 from fednpg.combinations import quorum
 from fednpg.config import Learning, Settings
-from fednpg.engines.host import A, Failure, Host, Method, R
-from fednpg.engines.pool import LOCAL, START_SECONDS, Pool, chosen_address, why_unreachable
+from fednpg.engines.host import A, Failure, Host, HostCall, R
+from fednpg.engines.pool import LOCAL, START_SECONDS, WorkerPool, chosen_address, why_unreachable
 from fednpg.engines.processes import cores, prepare_this_process
 from fednpg.envs.making import Source
 from fednpg.errors import AgentError, InputError
@@ -47,7 +47,7 @@ class _Actor:
         self._host, self._opened = Host(), False
 
     def run(
-        self, method: Method[A, R], slots: dict[int, int], *arguments: A
+        self, method: HostCall[A, R], slots: dict[int, int], *arguments: A
     ) -> dict[int, R | Failure] | None:
         """`slots` gives each agent's place among the arguments. None means we were restarted."""
         self._opened |= method is Host.open
@@ -64,7 +64,7 @@ class _Worker:
     revival: list[_Call] | None = None
     deaths: int = 0
 
-    def submit(self, method: Method[A, R], arguments: Mapping[int, A]) -> _Call:
+    def submit(self, method: HostCall[A, R], arguments: Mapping[int, A]) -> _Call:
         mine = {agent: arguments[agent] for agent in self.agents if agent in arguments}
         distinct = {id(argument): argument for argument in mine.values()}
         places = {key: place for place, key in enumerate(distinct)}
@@ -72,7 +72,7 @@ class _Worker:
         return self.actor.run.remote(method, slots, *distinct.values())
 
 
-class RayEngine(Pool):
+class RayEngine(WorkerPool):
     def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
         super().__init__(settings, sources)
         self.minimum = quorum(settings, otherwise=1)
@@ -116,7 +116,7 @@ class RayEngine(Pool):
         return "its worker died"
 
     def call(
-        self, method: Method[A, R], arguments: Mapping[int, A], seconds: float
+        self, method: HostCall[A, R], arguments: Mapping[int, A], seconds: float
     ) -> dict[int, R]:
         began = time.monotonic()
         results: dict[int, R] = {}

@@ -29,8 +29,7 @@ from fednpg.federation.messages import (
     Resync,
     Terms,
 )
-from fednpg.federation.private_round import private_agent_round
-from fednpg.federation.round import agent_round
+from fednpg.federation.private_round import round_of
 from fednpg.federation.spec import Spec
 from fednpg.federation.sync import Replica
 
@@ -114,7 +113,7 @@ class Client:
         self._before = shared.iteration, self.agent.frozen(), self.replica
         self._follow(shared)
         channel = AgentChannel(self._spec, self._aggregation, shared)
-        play = private_agent_round if self._spec.private else agent_round
+        play = round_of(self._spec).agent
         self._round = conversation, _ = play(self.agent, shared, channel), channel
         self._sent = next(conversation)
         return self._sent.payload

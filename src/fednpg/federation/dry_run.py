@@ -6,6 +6,7 @@ from copy import copy
 
 import numpy as np
 
+from fednpg.algorithms.base import Algorithm
 from fednpg.algorithms.guard import Broken, Guarded
 from fednpg.collectors.base import Batch, Behaviour, Collector
 from fednpg.config import Settings
@@ -63,7 +64,7 @@ def warm_up(agent: Agent) -> None:
     spec, twin = agent.spec, agent.frozen()
     shared, steps = spec.states.initial, spec.learning.steps_of(agent.index)
     agent.collector.warm_up(spec.behaviour(shared))
-    if spec.private:
+    if not isinstance(spec.method, Algorithm):  # only an algorithm works on a surrogate
         return
     behaviour = spec.behaviour(shared)
     batch = _MadeUp(spec.spaces).collect(behaviour, steps, 0).normalised(behaviour)

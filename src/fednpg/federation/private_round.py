@@ -12,12 +12,12 @@ from fednpg.aggregation import noise
 from fednpg.aggregation.base import Exchange
 from fednpg.aggregation.layout import NOTHING, Nothing
 from fednpg.algorithms.base import Shared, SharedState
-from fednpg.algorithms.private_lean import Carried
+from fednpg.algorithms.private_lean import Carried, PrivateLean
 from fednpg.config import Settings
 from fednpg.federation import step_size
 from fednpg.federation.channel import AgentChannel, Conversation, OutOfTurn, ServerChannel, expected
 from fednpg.federation.messages import Probe
-from fednpg.federation.round import Decision
+from fednpg.federation.round import ROUND, Decision, Round
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import Logged
 from fednpg.federation.step_size import Effects, Step, multiples
@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 def private_agent_round(
     agent: "Agent", shared: SharedState, server: AgentChannel
 ) -> Conversation[None]:
-    method, wanted = agent.spec.private, agent.spec.learning.episodes or 0
-    assert method is not None
+    method = agent.spec.method
+    assert isinstance(method, PrivateLean)
+    wanted = agent.spec.learning.episodes or 0
     send, known = server.aggregation.send, cast(Shared[Carried], shared)
 
     # 1. Sample episodes, one at a time, and send a term for each.
@@ -52,8 +53,9 @@ def private_server_round(
     past: moments.Moments,
     agents: ServerChannel,
 ) -> Decision:
-    method, cohort = spec.private, agents.cohort
-    assert method is not None
+    method = spec.method
+    assert isinstance(method, PrivateLean)
+    cohort = agents.cohort
     known, layout = cast(Shared[Carried], shared), method.uplink(shared.iteration)
 
     # 1. Read the noised total.
@@ -87,3 +89,10 @@ def private_server_round(
         state,
         past._replace(samples=past.samples + samples),
     )
+
+
+def round_of(spec: Spec) -> Round:
+    """Give the two sides of an iteration: the private pair under `--epsilon`, or else the usual."""
+    if isinstance(spec.method, PrivateLean):
+        return Round(private_agent_round, private_server_round)
+    return ROUND

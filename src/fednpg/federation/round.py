@@ -7,8 +7,9 @@ The shared critic's fit runs beside them, in the same exchanges.
 Under `--epsilon` an iteration is the shorter pair in `private_round.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -144,3 +145,13 @@ def server_round(
     agents.finish_critic()
     step = replace(step, metrics=proposal.metrics)
     return Decision(report.logged, step, broadcast, normaliser, after, moments)
+
+
+class Round(NamedTuple):
+    """The two sides of an iteration."""
+
+    agent: "Callable[[Agent, SharedState, AgentChannel], Conversation[None]]"
+    server: Callable[[Settings, Spec, SharedState, object, Moments, ServerChannel], Decision]
+
+
+ROUND = Round(agent_round, server_round)

@@ -29,8 +29,7 @@ from fednpg.federation.cohort import (
 )
 from fednpg.federation.messages import POST, Clone, Finish, Update, stamp
 from fednpg.federation.pace import Pacer
-from fednpg.federation.private_round import private_server_round
-from fednpg.federation.round import server_round
+from fednpg.federation.private_round import round_of
 from fednpg.federation.secure_cohort import CORRUPT, MAX_STRIKES, FaultIsolation, KeyExchange
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import Logged
@@ -205,7 +204,7 @@ class Server:
 
     def _attempt(self, cohort: Cohort) -> Outcome:
         shared, spec = self.shared, self._spec
-        play = private_server_round if spec.private else server_round
+        play = round_of(spec).server
         settings = cloning.paced(self._settings, shared) if self._cloned else self._settings
         try:
             replies, repaired = self._begin(cohort)

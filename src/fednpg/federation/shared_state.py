@@ -53,7 +53,7 @@ class StateMachine:
     ) -> None:
         self._method, self._critic, self._codec = method, critic, codec
         self._network = network
-        self._keeps_outputs = learning.keep_outputs and not learning.epsilon
+        self._keeps_outputs = learning.keep_outputs and method.can_keep_outputs
         self.fit_steps = STEPS if critic else 0
         parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
         assert learning.log_std is not None  # a run chooses it before it starts
@@ -88,7 +88,7 @@ class StateMachine:
     def _renormalised(self, shared: SharedState, new: Normaliser) -> SharedState:
         """Each MLP keeps its outputs, but for a policy that still explores widely.
 
-        That one rides a move out, and gains from it. Under ε the moves are only a search.
+        Such a policy learns faster if a move of the normaliser changes its outputs.
         """
         parameters, critic, old = shared.parameters, shared.critic, shared.normaliser
         network = self._network

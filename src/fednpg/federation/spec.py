@@ -1,14 +1,12 @@
 """What every party builds alike from the settings and the spaces, and the limits that follow."""
 
-from typing import cast
-
 import numpy as np
 
 from fednpg.aggregation.codec import Codec
 from fednpg.aggregation.layout import Layout, vectors
-from fednpg.algorithms.base import Algorithm, AnyAlgorithm, AnyMethod, SharedState
-from fednpg.algorithms.catalogue import build, kind_of
-from fednpg.algorithms.private_lean import PrivateLean
+from fednpg.algorithms.base import Algorithm, AnyAlgorithm, SharedState
+from fednpg.algorithms.catalogue import kind_of
+from fednpg.algorithms.private_lean import build_method
 from fednpg.arrays import Array
 from fednpg.collectors.base import Behaviour
 from fednpg.combinations import check_combination
@@ -35,8 +33,7 @@ class Spec:
         self._most_steps = self._checked_size()
         if kind_of(learning.algo).needs_layers:
             network.mlp(learning.algo)
-        self.private = PrivateLean(learning, network) if learning.epsilon else None
-        self.method = cast(AnyMethod, self.private or build(learning, network))
+        self.method = build_method(learning, network)
         shares = learning.critic == "shared"
         self.critic = SharedCritic(network.history.width, learning) if shares else None
         self.codec = Codec(learning.bits or 32, learning.seed)

@@ -11,12 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.algorithms.catalogue import ALGORITHMS, Kind, found, idle_options, kind_of, with_options
-from fednpg.algorithms.private_lean import PrivateLean
+from fednpg.algorithms.private_lean import implied_settings, method_class
 from fednpg.arguments import Arguments, merged
 from fednpg.combinations import (
-    PRIVATE_ALGORITHM,
-    PRIVATE_EPISODES,
     check_combination,
     cohort_size,
     lockstep,
@@ -82,13 +81,10 @@ class Request:
         `tasks` is what the environments turned out to be, for those that no id names. It imports
         the classes that were named.
         """
-        implied: dict[str, object] = {}
-        if self.chosen.get("epsilon") is not None:
-            implied = {"algo": PRIVATE_ALGORITHM, "critic": None}  # whatever a preset has
-            implied |= {} if "steps" in self.chosen else {"episodes": PRIVATE_EPISODES}
+        implied = implied_settings(self.chosen)
         classes = with_classes(implied | self.chosen)
         kind = kind_of(classes["algo"])
-        values = dict((PrivateLean if implied else kind).defaults)
+        values = dict(method_class(self.chosen | classes).defaults)
         if self.preset is not None:
             tables, env = _read(self.preset), self.chosen.get("env")
             task = tables["env"].get(self._task(tasks))
@@ -102,7 +98,7 @@ class Request:
         check_combination(settings)
         return settings
 
-    def shortfall(self, tasks: Tasks = ()) -> str | None:
+    def why_no_task_settings(self, tasks: Tasks = ()) -> str | None:
         """Why the preset's settings for a task do not apply, if they do not."""
         if self.preset is None or self._task(tasks) in (covered := _read(self.preset)["env"]):
             return None
@@ -140,6 +136,7 @@ def with_defaults(
     long = not settings.episodes and min(settings.steps) >= kind.own_critic_steps
     inputs = History.of(spaces, settings.history).width
     too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
+    critic = "own" if long or too_wide else "shared"
     unset: dict[str, object] = {
         "gamma": discount,
         "gae_lambda": 0.95,
@@ -151,7 +148,7 @@ def with_defaults(
         "bits": kind.usual_bits,
         "thinning": _thinning(settings),
         **_for_actions(spaces.action_map),
-        "critic": None if settings.epsilon else "own" if long or too_wide else "shared",
+        "critic": critic if method_class(settings.values()).uses_critic else None,
         "network": "cnn" if has_pictures(spaces.observation) and not kind.needs_layers else "mlp",
         "secure": served and not settings.robust,
         "own_pace": not lockstep(settings) if served else None,
@@ -204,6 +201,8 @@ def unused(
     discrete = actions is not None and not actions.draw_bounds.size
     continuous = actions is not None and not actions.groups
     unbounded = actions is not None and bool(actions.unbounded.all())
+    method = method_class(settings.values())
+    shares_noise = privacy_of(settings).shares_noise
     cases = {
         f"with {settings.algo}": (*idle_options(settings), *kind_of(settings.algo).ignores),
         "with a network of your own": settings.network not in (None, *NETWORKS) and ("hidden",),
@@ -212,9 +211,8 @@ def unused(
         "on the local engine": not served
         and settings.engine == "local"
         and (*_OF_RAY, "min_agents"),
-        "with epsilon": bool(settings.epsilon) and (*PrivateLean.ignores, *_OF_OWN_CRITICS, "bits"),
-        "without both epsilon and secure aggregation": not (settings.epsilon and settings.secure)
-        and ("honest",),
+        "with epsilon": not method.uses_critic and (*method.ignores, *_OF_OWN_CRITICS),
+        "without both epsilon and secure aggregation": not shares_noise and ("honest",),
         "with a shared critic": settings.critic == "shared" and _OF_OWN_CRITICS,
         "without standardise": not settings.standardise and ("action_penalty", "entropy"),
         "without normalise": not settings.normalise and ("keep_outputs",),

@@ -9,6 +9,7 @@ from statistics import median
 
 from threadpoolctl import threadpool_limits
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.config import CLASSES, RESUMABLE, Settings, validated
 from fednpg.engines.base import Engine, common_spaces
 from fednpg.engines.local import LocalEngine
@@ -59,15 +60,15 @@ def begin(
             request.chosen["agents"] = checks[0].players
         settings = request.settings([check.task for check in checks])
         if start is not None:
-            # Under ε a normaliser moves only before a policy has learned to rely on it.
-            frozen = {"normalise": False} if settings.epsilon else {}
+            frozen = privacy_of(settings).settings_for_given_policy()
             settings = validated(Settings, settings.values() | start.network.architecture | frozen)
         asked = settings
         settings, spec = _specified(asked, checks, expected, engine.remote, request.typed)
         if progress:
             _announce_choices(asked, settings, spec.spaces)
         _warn_of_unused(request, settings, checks, served=port is not None)
-        cloning = start is None and not spec.private and engine.open_demos(spec.spaces)
+        may_clone = start is None and privacy_of(settings).allows_demos
+        cloning = may_clone and engine.open_demos(spec.spaces)
         engine.start(spec, {})
         server = Server(settings, spec, engine, start)
         _check_evaluator(evaluator, server.policy())
@@ -134,8 +135,7 @@ def carry_on(
 def _bring_up(
     stack: ExitStack, folder: RunFolder, settings: Settings, agents: Agents
 ) -> tuple[Engine, Evaluator | None]:
-    if settings.epsilon:
-        require("opendp", "privacy")
+    privacy_of(settings).check_installed()
     if settings.tensorboard:
         require("tensorboardX", "tensorboard")
     engine: Engine
@@ -223,7 +223,7 @@ def _announce_choices(asked: Settings, settings: Settings, spaces: Spaces) -> No
 def _warn_of_unused(
     request: Request, settings: Settings, checks: Sequence[EnvCheck], served: bool
 ) -> None:
-    if shortfall := request.shortfall([check.task for check in checks]):
+    if shortfall := request.why_no_task_settings([check.task for check in checks]):
         log.warning("%s%s", shortfall, "; name it with --task" * served)
     idle = unused(settings, served, checks[0].spaces.action_map)
     idle |= {"workers": "in a world, which runs in one process"} if checks[0].players else {}
@@ -249,13 +249,12 @@ def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None
             f"on in a new run, use fednpg train --init-policy {folder.path}"
         )
     saved = Checkpoint.read(folder)
+    changeable = {"own_pace", "secure"}.difference(privacy_of(settings).fixed_settings)
     for name, value in saved.learning:
         now = getattr(settings, name, value)
         if name in CLASSES and value and now:
             now, value = class_name(now), class_name(value)
-        # The noise of ε is made to fit `secure`.
-        free = name == "own_pace" or (name == "secure" and not settings.epsilon)
-        if value is not None and not free and now != value:
+        if value is not None and name not in changeable and now != value:
             raise InputError(
                 f"{'the resume' if name in RESUMABLE else folder.config} changes {name}, "
                 f"but the checkpoint was made with {value}"

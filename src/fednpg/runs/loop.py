@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.aggregation.robust import changes
 from fednpg.algorithms.private_lean import RETURN_NOISE, TOO_NOISY, remedies
 from fednpg.config import MAX_EPISODE_STEPS, Settings
@@ -22,7 +23,12 @@ from fednpg.policy.saved import Policy
 from fednpg.runs.checkpoint import CheckpointWriter, personal_policies, write_personal
 from fednpg.runs.evaluation import Evaluator, usual_trial
 from fednpg.runs.folder import RunFolder
-from fednpg.runs.metrics import RECENT_EPISODES, Metrics, assured_return, recent_return
+from fednpg.runs.metrics import (
+    RECENT_EPISODES,
+    Metrics,
+    assured_return,
+    recent_return,
+)
 from fednpg.runs.watchers import watchers
 
 Callback = Callable[[Metrics], bool | np.bool_ | None]
@@ -50,11 +56,10 @@ class Run:
 def reason_to_stop(settings: Settings, history: Sequence[Metrics]) -> str:
     """The setting that ends a run with this history, or an empty string."""
     if settings.target_return is not None:
-        recent = (
-            assured_return(history, RETURN_NOISE)
-            if settings.epsilon
-            else recent_return(history, at_least=RECENT_EPISODES)
-        )
+        if privacy_of(settings).noisy_returns:
+            recent = assured_return(history, RETURN_NOISE)
+        else:
+            recent = recent_return(history, at_least=RECENT_EPISODES)
         if recent is not None and recent >= settings.target_return:
             return "target_return"
     if history and settings.byte_budget and history[-1].bytes_total >= settings.byte_budget:

@@ -24,7 +24,7 @@ from gymnasium import Space
 
 from fednpg.child import Child, calling
 from fednpg.collectors.base import Batch, Behaviour
-from fednpg.collectors.buffer import Piece
+from fednpg.collectors.buffer import Segment
 from fednpg.collectors.demos import Demonstrator, of_site
 from fednpg.collectors.logs import Logs
 from fednpg.collectors.own_loop import Order, Ordering, Recorder
@@ -130,7 +130,7 @@ class Connected:
         self, spec: SiteSpec, first: Policy | None, demos: Logs | Demonstrator | None
     ) -> None:
         self._spec, self.policy = spec, first  # the latest that it was given
-        self._outbox: SimpleQueue[Callable[[], Batch | Piece | Logs] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[Callable[[], Batch | Segment | Logs] | None] = SimpleQueue()
         self._controller = demos if isinstance(demos, Demonstrator) else None
         if isinstance(demos, Logs):
             self._outbox.put(lambda: demos)

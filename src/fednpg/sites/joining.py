@@ -8,6 +8,7 @@ from threading import Thread
 
 from threadpoolctl import threadpool_limits
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.collectors.base import Collector
 from fednpg.collectors.demos import demonstrated, is_file, of_site
 from fednpg.config import MIN_SITES, REPLY_AFTER, Learning, Settings, validated
@@ -113,7 +114,7 @@ def join(
         def chosen(learning: Learning, agent: int, measured: Sequence[str | None]) -> Collector:
             nonlocal made, seed
             stepper.feeding = None
-            if learning.epsilon and seed is not None:  # its episodes must not follow from a seed
+            if privacy_of(learning).episode_seed(seed) != seed:
                 environments.close()
                 seed = None
                 made, _ = make()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fednpg import trees
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.arrays import Saved
 from fednpg.config import Settings, validated
 from fednpg.engines.base import LATE_ID, RUN_ID
@@ -152,8 +153,7 @@ class SiteRecord:
         learning = spec.learning
         if shared is not self._shared:
             batch = joined.metrics[-1].env_steps / len(joined.metrics) if joined.metrics else 0
-            if learning.epsilon:  # the site's own steps were never released, and can be its return
-                batch = learning.episodes or 0
+            batch = privacy_of(learning).released_size(batch)
             samples = (shared.iteration - 1) * learning.agents * batch  # an estimate
             own = client.agent.own(shared.parameters)
             self._shared, self._part = shared, trees.saved(client.agent.state.code)

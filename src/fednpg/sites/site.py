@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from threading import Event, Timer
 from typing import Protocol
 
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.collectors.base import Collector
 from fednpg.collectors.buffer import Buffer, Sampler
 from fednpg.collectors.logs import Logs
@@ -164,7 +165,8 @@ class Site:
 
         A site that needs longer hangs up just then, and never sends that term.
         """
-        if not (agent.agent.spec.private and messages.kind(request) in (Begin, Resync)):
+        padded = privacy_of(agent.agent.spec.learning).pads_reply_time
+        if not (padded and messages.kind(request) in (Begin, Resync)):
             yield
             return
         allowed, began = self._conditions.reply_after, time.monotonic()
@@ -192,7 +194,9 @@ class Site:
             self._observer.welcomed(welcome.run)
             self.agent, self._place = self._new_agent(learning, welcome), place
         manner = f"{learning.algo}, with{'' if learning.secure else 'out'} secure aggregation"
-        manner += f", at ε = {learning.epsilon:g}" if learning.epsilon else ""
+        guarantee = privacy_of(learning).description
+        if guarantee:
+            manner += f", at {guarantee}"
         log.info("joined as agent %d of %d: %s", welcome.agent, learning.agents, manner)
         return self.agent
 

@@ -11,15 +11,15 @@ from threading import Thread
 from typing import Any, TypeVar
 
 from fednpg.collectors.base import Batch, Behaviour, Collector
-from fednpg.collectors.buffer import Buffer, Piece, Sampler
+from fednpg.collectors.buffer import Buffer, Sampler, Segment
 from fednpg.engines.pool import CLOSE_SECONDS
 from fednpg.errors import AgentError
 from fednpg.sites.site import Site, explained
 
 T = TypeVar("T")
 
-PIECE_SECONDS = 0.05  # a piece's steps count only once it has ended
-FEWEST_STEPS = 16  # of a piece, since each costs about a millisecond
+SEGMENT_SECONDS = 0.05  # a segment's steps count only once it has ended
+FEWEST_STEPS = 16  # of a segment, since each costs about a millisecond
 _SWITCH_SECONDS = 2e-4  # or a simulator in Python would keep the GIL from each of NumPy's calls
 
 
@@ -28,7 +28,7 @@ class Stepper:
         self._explain, self._ended = explain, False
         self._calls: SimpleQueue[tuple[Callable[[], object], Future[Any]]] = SimpleQueue()
         self.feeding: tuple[Collector, Buffer, Behaviour] | None = None
-        self._length = FEWEST_STEPS  # of the next piece
+        self._length = FEWEST_STEPS  # of the next segment
 
     def call(self, function: Callable[[], T]) -> T:
         """From the site's thread."""
@@ -75,9 +75,9 @@ class Stepper:
         steps = max(1, min(self._length, buffer.wanted)) if collector.divisible else buffer.full
         began = time.monotonic()
         batch = collector.collect(behaviour, steps, 0)  # with no seed, the iteration picks nothing
-        fitting = steps * PIECE_SECONDS / (time.monotonic() - began)
+        fitting = steps * SEGMENT_SECONDS / (time.monotonic() - began)
         self._length = max(FEWEST_STEPS, min(int(fitting), 4 * self._length, buffer.full))
-        buffer.add(Piece.of(batch, behaviour))
+        buffer.add(Segment.of(batch, behaviour))
 
 
 def _resolve(result: Future[T], function: Callable[[], T]) -> None:

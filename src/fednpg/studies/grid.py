@@ -62,7 +62,7 @@ def read_sweep(study: str | Path | Mapping[str, object], env: Envs | None = None
             runs.append(request.settings())
             sources(runs[-1], env, origin)  # refuses an unknown environment
             used |= chosen.keys() - unused(runs[-1]).keys()
-            notices[request.shortfall()] = None
+            notices[request.why_no_task_settings()] = None
     for name in sorted(set(fixed).union(*grids) - used - {"preset"}):
         notices[f"{name} has no effect on any run of {path}"] = None
     for notice in filter(None, notices):

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, SkipValidation
 
-from fednpg.aggregation import noise
+from fednpg.aggregation.privacy import privacy_of
 from fednpg.algorithms.catalogue import ALGORITHMS
 from fednpg.config import NETWORKS, REPLY_AFTER, Learning, Settings, validated
 from fednpg.engines.grpc.wire import Limits, Welcome
@@ -52,7 +52,7 @@ class Conditions(Limits, frozen=True):
 
 def smallest_sum(site: Limits, learning: Learning) -> int:
     """Where h sites share the noise, a sum of only h would rely on every one of them."""
-    relied = _relied_on(learning) if learning.honest and not site.honest else 1
+    relied = privacy_of(learning).relied_on if learning.honest and not site.honest else 1
     return max(site.min_sites, relied + 1 if relied > 1 else 1)
 
 
@@ -68,23 +68,19 @@ def consent(sites: int) -> str:
     )
 
 
-def _relied_on(learning: Learning) -> int:
-    """The most sites that share the noise of a sum."""
-    return noise.honest(learning, learning.agents) if learning.epsilon and learning.secure else 1
-
-
 def breach(site: Limits, welcome: Welcome) -> str | None:
     """How the server's plan goes against the site's conditions, if it does."""
     learning = welcome.learning
+    privacy = privacy_of(learning)
     if not learning.episodes and (steps := learning.steps_of(welcome.agent)) < site.min_steps:
         return (
             f"the server asks for batches of {steps} steps, under this site's --min-steps of "
             f"{site.min_steps}; a report on so few steps would give them away"
         )
-    if site.demos and learning.epsilon:
+    if site.demos and not privacy.allows_demos:
         return "the server runs with --epsilon, which cannot cover logs; join without --demos"
-    if site.max_epsilon and not (learning.epsilon or math.inf) <= site.max_epsilon:
-        has = f"has --epsilon {learning.epsilon:g}" if learning.epsilon else "adds no noise"
+    if site.max_epsilon and privacy.level > site.max_epsilon:
+        has = f"has --epsilon {privacy.level:g}" if privacy.level < math.inf else "adds no noise"
         return f"the server's run {has}, and this site's --max-epsilon is {site.max_epsilon:g}"
     if site.min_sites > 1 and (learning.robust or not learning.secure):
         return (
@@ -96,7 +92,7 @@ def breach(site: Limits, welcome: Welcome) -> str | None:
             f"this site has --min-sites of {site.min_sites}, but {consent(welcome.least)}. "
             "Or have the server take more sites, and raise any --min-agents"
         )
-    relied = _relied_on(learning)
+    relied = privacy_of(learning).relied_on
     if relied > (site.honest or relied) or welcome.least < smallest_sum(site, learning):
         allowed = f"{site.honest}" if site.honest else f"all but one of {welcome.least}"
         return (
