@@ -16,7 +16,7 @@ from tables import listed, merge_table
 from threadpoolctl import threadpool_limits
 
 import fednpg
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.testing.federation import Federation
 
 CARTPOLE, LIMIT = "CartPole-v1", 500
@@ -47,7 +47,13 @@ def _episode(states, actions, length, fell):
     cuts, ends = np.array([] if fell else [length - 1], int), np.arange(length) == length - 1
     rewards = np.ones(length)
     return Batch(
-        states[:length], actions[:length], rewards, ends, cuts, states[cuts + 1], np.array([length])
+        observations=states[:length],
+        choices=actions[:length],
+        rewards=rewards,
+        ends=ends,
+        truncations=cuts,
+        final_observations=states[cuts + 1],
+        returns=np.array([length]),
     )
 
 

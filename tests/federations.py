@@ -1,18 +1,20 @@
 """A server and its agents in this process, with each agent's last batch open to a test."""
 
+from dataclasses import replace
+
 import numpy as np
 from toys import SMALL, Target
 
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.learning.surrogate import Surrogate
 from fednpg.presets import resolve
 from fednpg.testing import federation
 
 
 def surrogate(network, parameters, inputs, choices, advantages, legal=None, length=None, **more):
-    none, ends = np.arange(0), np.ones(len(inputs), bool)
-    batch = Batch(inputs, choices, advantages, ends, none, inputs[:0], none)
-    batch = batch if legal is None else batch._replace(legal=legal)
+    ends = np.ones(len(inputs), bool)
+    batch = Batch(observations=inputs, choices=choices, rewards=advantages, ends=ends)
+    batch = batch if legal is None else replace(batch, legal=legal)
     random = np.random.default_rng(0)
     return Surrogate(network, parameters, batch, advantages, random, 1.0, length, **more)
 

@@ -8,9 +8,9 @@ from federations import Federation
 from gymnasium.wrappers import TimeLimit
 from toys import Counter, Target
 
-from fednpg.collectors.base import Batch
 from fednpg.collectors.buffer import Buffer, Level, Sampler, Segment, stitched
-from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.choice import single_collector
+from fednpg.collectors.steps import Batch
 from fednpg.config import Learning
 from fednpg.learning.advantages import advantages, trace_shares
 from fednpg.learning.calibration import Normalisation
@@ -33,16 +33,16 @@ def test_pieces_are_stitched_into_the_batch_that_one_call_would_give(truncates):
     def make():
         return Counter(length=7, truncates=truncates)
 
-    behaviour, segments = behaviour_in(make), GymnasiumCollector(make(), 0, 0)
-    whole = GymnasiumCollector(make(), 0, 0).collect(behaviour, 30, 1)
+    behaviour, segments = behaviour_in(make), single_collector(make(), 0, 0)
+    whole = single_collector(make(), 0, 0).collect(behaviour, 30, 1)
     joined = stitched([segments.collect(behaviour, it, 1) for it in (1, 1, 5, 3, 11, 9)])
-    for name in set(Batch._fields) - {"choices"}:
+    for name in vars(whole).keys() - {"choices"}:
         np.testing.assert_array_equal(getattr(joined, name), getattr(whole, name))
 
 
 def test_a_buffer_gives_all_new_steps_fills_a_batch_with_earlier_ones_and_drops_the_oldest():
     behaviour, levels = behaviour_in(Target), []
-    collector, buffer = GymnasiumCollector(Target(), 0, 0), Buffer(Idle(), 8, 12)
+    collector, buffer = single_collector(Target(), 0, 0), Buffer(Idle(), 8, 12)
     buffer.report_to(levels.append)
     batches = [collector.collect(behaviour, 3, it) for it in range(7)]
     for batch in batches[:5]:
@@ -64,9 +64,9 @@ def test_a_buffer_gives_all_new_steps_fills_a_batch_with_earlier_ones_and_drops_
 def test_a_critics_constant_error_gives_no_gradient_on_an_earlier_policys_steps():
     random, learning = np.random.default_rng(0), Learning(gamma=0.99, gae_lambda=0.95)
     env = TimeLimit(Target(length=-1, scale=0), 10**5)  # no action has any effect
-    batch = GymnasiumCollector(env, 0, 0).collect(behaviour_in(Target), 20_000, 1)
+    batch = single_collector(env, 0, 0).collect(behaviour_in(Target), 20_000, 1)
     draws = random.normal(size=20_000)  # of N(0, 1), where the policy is now N(0.5, 1)
-    batch = batch._replace(ratios=np.minimum(np.exp(0.5 * draws - 0.125), 1))
+    batch = replace(batch, ratios=np.minimum(np.exp(0.5 * draws - 0.125), 1))
     errors = advantages(batch, np.full(20_000, 0.3), np.full(1, 0.3), learning)
     on_policy = Normalisation(-0.3 * 0.01 / (1 - 0.99 * 0.95), scale=0.01)
     centred = on_policy.applied(errors, trace_shares(batch, learning))
@@ -80,7 +80,7 @@ def test_steps_under_an_earlier_policy_get_truncated_importance_weights():
     now = replace(then, parameters=then.parameters.copy())
     now.parameters[-2] = 0.5  # N(0.5, 1)
     batch, buffer = (
-        GymnasiumCollector(Target(), 0, 0).collect(then, 100, 1),
+        single_collector(Target(), 0, 0).collect(then, 100, 1),
         Buffer(Idle(), 1, 999),
     )
     buffer.add(Segment.of(batch, then))
@@ -105,7 +105,7 @@ def test_log_probabilities_are_the_distributions_with_mixed_actions_and_masks():
 
 def test_weighted_advantages_are_v_traces_sums():
     env, random = TimeLimit(Target(length=-1), 99), np.random.default_rng(0)
-    batch = GymnasiumCollector(env, 0, 0).collect(behaviour_in(Target), 6, 1)
+    batch = single_collector(env, 0, 0).collect(behaviour_in(Target), 6, 1)
     ratios, values = random.uniform(size=6), random.normal(size=7)
     errors = batch.rewards + 0.9 * values[1:] - values[:6]
     expected = [
@@ -113,5 +113,5 @@ def test_weighted_advantages_are_v_traces_sums():
         for t in range(6)
     ]
     learning = Learning(gamma=0.9, gae_lambda=0.8)
-    found = advantages(batch._replace(ratios=ratios), values[:6], values[6:], learning)
+    found = advantages(replace(batch, ratios=ratios), values[:6], values[6:], learning)
     np.testing.assert_allclose(found, expected)

@@ -7,7 +7,7 @@ from gymnasium.envs.registration import EnvSpec
 from toys import Counter, Target, error_on_target
 
 from fednpg.collectors.base import Behaviour
-from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.choice import single_collector
 from fednpg.config import Learning
 from fednpg.learning.advantages import advantages
 from fednpg.learning.descent import minibatches
@@ -22,12 +22,13 @@ IDENTITY = Normaliser.initial(2, will_move=True)
 
 def collect(sampler, steps, iteration=1):
     behaviour = Behaviour(NETWORK, np.zeros(NETWORK.size, np.float32), IDENTITY)
-    return sampler.collect(behaviour, steps, iteration).normalised(behaviour)
+    batch = sampler.collect(behaviour, steps, iteration)
+    return batch.normalised(behaviour.network.features, behaviour.normaliser)
 
 
 @pytest.mark.parametrize("standardise", [True, False])
 def test_under_a_time_limit_the_critic_learns_the_value_of_going_on(standardise):
-    sampler = GymnasiumCollector(Counter(length=8, truncates=True, blind=True), 0, 0)
+    sampler = single_collector(Counter(length=8, truncates=True, blind=True), 0, 0)
     learning = Learning(gamma=0.9, gae_lambda=0.97, critic_hidden=(8,), standardise=standardise)
     critic = OwnCritic(Features.of(Target.observation_space, False), learning, 0, 0)
     for iteration in range(1, 100 if standardise else 500):
@@ -40,7 +41,7 @@ def test_a_critic_of_raw_values_reaches_large_ones():
     paying = gym.wrappers.TransformReward(
         Counter(length=8, truncates=True, blind=True), lambda _: 30
     )
-    sampler = GymnasiumCollector(paying, 0, 0)
+    sampler = single_collector(paying, 0, 0)
     learning = Learning(
         gamma=0.9, gae_lambda=0.97, critic_hidden=(8,), standardise=False, critic_lr=0.1
     )
@@ -52,7 +53,7 @@ def test_a_critic_of_raw_values_reaches_large_ones():
 
 @pytest.mark.parametrize("truncates", [False, True])
 def test_no_transition_spans_a_reset(truncates):
-    batch = collect(GymnasiumCollector(Counter(truncates=truncates), 0, 0), 7)
+    batch = collect(single_collector(Counter(truncates=truncates), 0, 0), 7)
     assert batch.observations[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
     # With V(s) = 10 s and γ = λ = 1, an advantage is the rest of the episode, less the value.
     values, cut_values = 10 * batch.observations[:, 0], 10 * batch.final_observations[:, 0]
@@ -132,7 +133,7 @@ def test_the_compiled_actor_is_the_network(network):
     parameters = np.random.default_rng(0).normal(size=network.size).astype(np.float32)
     network.log_std(parameters)[:] = -40
     normaliser = Normaliser(np.array([0.1, 6]), np.array([0.05, 2]), np.array(10.0))
-    batch = GymnasiumCollector(Target(), 0, 0).collect(
+    batch = single_collector(Target(), 0, 0).collect(
         Behaviour(network, parameters, normaliser), 200, 1
     )
     expected = network.outputs(parameters, normaliser(batch.observations))

@@ -8,8 +8,9 @@ import pytest
 from federations import Federation
 from toys import CALM, Aimed, Target, error_on_target
 
-from fednpg.collectors.base import Batch, Behaviour, Collector
-from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.base import Behaviour, Collector
+from fednpg.collectors.choice import single_collector
+from fednpg.collectors.steps import Batch
 
 PARTS, STEPS = 8, 32
 
@@ -47,7 +48,7 @@ def test_the_gradient_the_critics_step_and_the_normaliser_ignore_the_grouping(si
     behaviour = Behaviour(
         start.network, start.states.initial.parameters, start.states.initial.normaliser
     )
-    collectors = [GymnasiumCollector(Target(offset=3), 0, part) for part in range(PARTS)]
+    collectors = [single_collector(Target(offset=3), 0, part) for part in range(PARTS)]
     recorded = {k: [it.collect(behaviour, STEPS, k) for it in collectors] for k in (1, 2)}
     one, many = grouped(recorded, (PARTS,)), grouped(recorded, sizes, episodes)
     for _ in recorded:

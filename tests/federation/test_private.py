@@ -18,7 +18,8 @@ import fednpg
 from fednpg import InputError
 from fednpg.aggregation import noise
 from fednpg.algorithms.private_lean import RETURN_NOISE, PrivateLean
-from fednpg.collectors.base import Batch, Collector
+from fednpg.collectors.base import Collector
+from fednpg.collectors.steps import Batch
 from fednpg.federation import messages
 from fednpg.learning import derivatives
 
@@ -44,7 +45,13 @@ def episode(random, size=1.0, steps=5):
     cuts, ends = np.array([steps - 1] * int(random.integers(2)), int), np.arange(steps) == steps - 1
     choices = numbers(steps, 1).clip(-1e38, 1e38).astype("f")
     return Batch(
-        numbers(steps, 2), choices, numbers(steps), ends, cuts, numbers(len(cuts), 2), np.zeros(1)
+        observations=numbers(steps, 2),
+        choices=choices,
+        rewards=numbers(steps),
+        ends=ends,
+        truncations=cuts,
+        final_observations=numbers(len(cuts), 2),
+        returns=np.zeros(1),
     )
 
 

@@ -9,7 +9,7 @@ from federations import Federation, surrogate
 from gymnasium.spaces import Box, Discrete
 from toys import Aimed, Target
 
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.config import Learning
 from fednpg.learning.exploration import bonuses
 from fednpg.policy.network import PolicyNetwork
@@ -30,8 +30,8 @@ def gradient_of_the_bonus(action_space, parameters, legal=None):
     if legal.size:
         network.forbid(noise, legal)
     choices = network.mode(network.outputs(parameters, inputs) + noise).astype("f")
-    none = np.arange(0)
-    batch = Batch(inputs, choices, np.zeros(SAMPLES), none, none, none, none, legal)
+    zeros = np.zeros(SAMPLES)
+    batch = Batch(observations=inputs, choices=choices, rewards=zeros, legal=legal, ends=zeros > 0)
     added = bonuses(network, parameters, batch, spaces.action_map.draw_bounds, learning, 1)
     gradient = surrogate(network, parameters, inputs, choices, added, legal).gradient
     return gradient[network.width :]

@@ -9,7 +9,7 @@ from toys import Counter
 from fednpg import InputError
 from fednpg.config import Learning
 from fednpg.federation import messages
-from fednpg.learning.advantages import Targets
+from fednpg.learning.critic_targets import Targets
 from fednpg.learning.shared_critic import DAMPING, STRUCTURAL_DAMPING, Fit, SharedCritic
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import resolve, with_defaults

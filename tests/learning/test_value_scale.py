@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.learning.value_scale import ValueScale
 
 
@@ -11,5 +11,7 @@ from fednpg.learning.value_scale import ValueScale
 def test_a_critic_starts_at_the_value_of_an_offset_unless_the_rewards_are_all_equal(rewards, value):
     """With equal rewards and their true value, every advantage is zero, and nothing is tried."""
     states, ends, last = np.zeros((2, 1), "f"), np.array([False, True]), np.array([1])
-    batch = Batch(states, states, np.array(rewards), ends, last, states[:1], np.arange(0))
+    batch = Batch(
+        observations=states, choices=states, rewards=np.array(rewards), ends=ends, truncations=last
+    )
     assert ValueScale().begun(batch, 0.9).offset == pytest.approx(value)

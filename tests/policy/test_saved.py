@@ -8,7 +8,7 @@ from toys import Target, error_on_target
 
 import fednpg
 from fednpg.collectors.base import Behaviour
-from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.choice import single_collector
 
 
 def test_the_normaliser_travels_with_the_policy_and_is_frozen(train, tmp_path):
@@ -37,7 +37,7 @@ def test_with_no_normaliser_large_observations_stay_apart(train, command):
     run = train(Bright, normalise=False, activation="relu", iterations=1)
     policy, rows = fednpg.load(run.path), np.array([[49.0, 0], [255.0, 0]])
     assert policy.normaliser(rows).tolist() == rows.tolist()
-    batch = GymnasiumCollector(Bright(), 0, 0).collect(
+    batch = single_collector(Bright(), 0, 0).collect(
         Behaviour(policy.network, policy.parameters, policy.normaliser), 999, 1
     )
     means = [batch.choices[batch.observations[:, 0] == it].mean() for it in rows[:, 0]]

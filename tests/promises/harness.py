@@ -1,5 +1,7 @@
 """All that the table needs of the package's internals."""
 
+from copy import copy
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -9,7 +11,7 @@ from in_process import InProcess
 from fednpg.aggregation import noise
 from fednpg.collectors import choice
 from fednpg.collectors.buffer import Buffer, Sampler, Segment
-from fednpg.collectors.compiled import CompiledCollector
+from fednpg.collectors.compiled import CompiledDriver
 from fednpg.collectors.own_loop import Ordering, Recorder
 from fednpg.collectors.world import Rollouts
 from fednpg.envs import making
@@ -23,7 +25,7 @@ _COMPILED = {}
 
 def compile_once(monkeypatch):
     """Agents and runs with the same task share its compiled functions, which is much faster."""
-    build, step = CompiledCollector.__init__, making._stepped
+    build, step = CompiledDriver.__init__, making._stepped
 
     def stepped(functions):
         env = step(functions)
@@ -36,7 +38,7 @@ def compile_once(monkeypatch):
         own = {name: it for name, it in vars(collector).items() if callable(it)}
         vars(collector).update(_COMPILED.setdefault((functions.dials, history, *measured), own))
 
-    monkeypatch.setattr(CompiledCollector, "__init__", share)
+    monkeypatch.setattr(CompiledDriver, "__init__", share)
     monkeypatch.setattr(making, "_stepped", stepped)
 
 
@@ -150,24 +152,32 @@ class Wire:
         self._losing.add(agent)
 
 
+class Changed:
+    """A real collector, whose batches and episodes pass through a function."""
+
+    def __init__(self, collector, change):
+        self.collector, self.change = collector, change
+
+    def collect(self, *arguments):
+        return self.change(self.collector.collect(*arguments))
+
+    def episodes(self, *arguments):
+        return map(self.change, self.collector.episodes(*arguments))
+
+    def __copy__(self):
+        return Changed(copy(self.collector), self.change)
+
+    def __getattr__(self, name):
+        return getattr(self.collector, name)
+
+
 def on_batches(monkeypatch, change):
     """Every batch, or every episode, passes through `change(agent, batch)` as it is collected."""
     choose, take = choice.chosen_collector, Rollouts.take
     monkeypatch.setattr(Rollouts, "take", lambda world, agent: change(agent, take(world, agent)))
 
     def collector(source, env, learning, seed, agent, measured):
-        made = choose(source, env, learning, seed, agent, measured)
-
-        class Changed(type(made)):
-            def collect(self, *arguments):
-                batch = super().collect(*arguments)  # which `episodes` may call too
-                return batch if learning.episodes else change(agent, batch)
-
-            def episodes(self, *arguments):
-                return (change(agent, it) for it in super().episodes(*arguments))
-
-        object.__setattr__(made, "__class__", Changed)
-        return made
+        return Changed(choose(source, env, learning, seed, agent, measured), partial(change, agent))
 
     monkeypatch.setattr(choice, "chosen_collector", collector)
 

@@ -163,7 +163,7 @@ def test_glitches_in_a_reward_cost_little_beside_an_agent_with_another_unit(row,
         if agent != 1 or next(batches) not in (0, 4 * row.settings.get("episodes", 1)):
             return batch
         glitched.append(batch)
-        return batch._replace(rewards=np.r_[batch.rewards[:3], GLITCH, batch.rewards[4:]])
+        return replace(batch, rewards=np.r_[batch.rewards[:3], GLITCH, batch.rewards[4:]])
 
     harness.on_batches(monkeypatch, glitch)
     run = row.train(odd={0: {"stake": 1e3, "deaf": True}}, **updates())

@@ -10,7 +10,7 @@ from toys import Target
 
 import fednpg
 from fednpg.collectors.base import Behaviour
-from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.choice import single_collector
 from fednpg.engines.grpc.engine import SitesEngine
 from fednpg.federation.server import Server
 from fednpg.federation.spec import Spec
@@ -37,7 +37,7 @@ def first_report(deployment, *flags):
 def replay(spec, gravity):
     """The site's batch, if it had this gravity and drew from the run's seed."""
     sampler, shared = (
-        GymnasiumCollector(gym.make("Pendulum-v1", g=gravity), SETTINGS.seed, 0),
+        single_collector(gym.make("Pendulum-v1", g=gravity), SETTINGS.seed, 0),
         spec.states.initial,
     )
     return sampler.collect(Behaviour(spec.network, shared.parameters, shared.normaliser), 512, 1)

@@ -15,7 +15,7 @@ from toys import Target
 
 import fednpg
 from fednpg import InputError
-from fednpg.collectors.gymnasium_env import GymnasiumCollector
+from fednpg.collectors.choice import single_collector
 from fednpg.engines.grpc import wire
 from fednpg.engines.grpc.dial import dial
 from fednpg.federation import messages
@@ -45,7 +45,7 @@ def refusal(site):
 def take_place(stream):
     stream.send(HELLO)
     welcome = wire.Welcome.unpack(stream.receive())
-    collector = GymnasiumCollector(Target(), 0, welcome.agent)
+    collector = single_collector(Target(), 0, welcome.agent)
     return Client(welcome.agent, Spec(welcome.learning, SPACES), collector, seed=0)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.storage import tensors
 
 
@@ -23,5 +23,7 @@ def test_an_agent_keeps_its_compiled_states_and_its_critics_memory(tmp_path, mon
         tensors.save_tree(tmp_path / "agents", "agents' state", {"0": agent}, None)
     found = tensors.load_tree(tmp_path / "agents", "agents' state")[0]["0"]
     assert found["collector"]["states"]["0"].tolist() == [1, 1]
-    assert Batch(**found["critic"]["memory"]["0"])[: len(names)] == tuple(range(len(names)))
+    batch = Batch(**found["critic"]["memory"]["0"])
+    renamed = ["observations", "choices", "rewards", "ends", "truncations", "final_observations"]
+    assert [getattr(batch, name) for name in renamed] == list(range(len(renamed)))
     assert found["state"]["algorithm"]["cuts"] == 7  # elsewhere, names are not ours to change

@@ -28,7 +28,7 @@ from fednpg.algorithms.catalogue import build, kind_of
 from fednpg.algorithms.lean import Lean
 from fednpg.algorithms.shared_basis import BasisOptions, SharedBasis, Subspace
 from fednpg.arrays import Array, symmetric
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.combinations import PRIVATE_ALGORITHM, PRIVATE_EPISODES
 from fednpg.config import Learning, validated
 from fednpg.learning import derivatives
@@ -176,7 +176,7 @@ class PrivateLean(Method[Array, Broadcast, Nothing, Nothing, Carried]):
     def _learning_term(self, shared: Shared[Carried], episode: Batch) -> Array:
         estimates = shared.carried.estimates
         measures, advantages = self._measured(episode, estimates.measures.centre[VALUE])
-        seen = episode._replace(observations=shared.normaliser(episode.observations))
+        seen = replace(episode, observations=shared.normaliser(episode.observations))
         largest = np.abs(advantages).max() or 1.0  # taken out, so that float32 holds any reward
         gradient = derivatives.gradient(self.network, shared.parameters, seen, advantages / largest)
         gradient[self.network.model.size :] *= self.learning.std_rate
@@ -198,7 +198,7 @@ class PrivateLean(Method[Array, Broadcast, Nothing, Nothing, Carried]):
 
         steps, cuts = np.ones(len(episode.rewards)), np.ones(len(episode.truncations))
         earned = advantages(episode, 0 * steps, 0 * cuts, self.learning)
-        slope = -advantages(episode._replace(rewards=0 * steps), steps, cuts, self.learning)
+        slope = -advantages(replace(episode, rewards=0 * steps), steps, cuts, self.learning)
         value = earned.sum() / slope.sum() if slope.any() else 0.0
         return np.array([episode.rewards.sum(), len(steps), value]), earned - baseline * slope
 

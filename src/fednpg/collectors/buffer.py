@@ -7,6 +7,7 @@ fill it up, with importance weights, as in GeTRPO (Queeney et al., 2022).
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from itertools import accumulate
 from threading import Condition
@@ -15,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch, Behaviour, Collector
+from fednpg.collectors.base import Behaviour, Collector
+from fednpg.collectors.steps import Batch
 from fednpg.errors import AgentError
 
 
@@ -105,7 +107,7 @@ class Buffer(Collector):
             self._resting = missing <= 0
             self._note()
         log_ratios = behaviour.log_probabilities(batch) - then
-        return batch._replace(ratios=np.exp(np.minimum(log_ratios, 0)))
+        return replace(batch, ratios=np.exp(np.minimum(log_ratios, 0)))
 
     def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
         return self._sampler.episodes(behaviour, iteration)
@@ -135,6 +137,8 @@ def stitched(parts: Sequence[Batch]) -> Batch:
     following = batch.observations[batch.truncations[seams] + 1]
     seams[seams] = (batch.final_observations[seams] == following).all(axis=1)
     batch.ends[batch.truncations[seams]] = False
-    return batch._replace(
-        truncations=batch.truncations[~seams], final_observations=batch.final_observations[~seams]
+    return replace(
+        batch,
+        truncations=batch.truncations[~seams],
+        final_observations=batch.final_observations[~seams],
     )

@@ -2,14 +2,17 @@
 
 from fednpg.aggregation.privacy import privacy_of
 from fednpg.collectors.base import Collector
-from fednpg.collectors.gymnasium_env import GymnasiumCollector, quickened
-from fednpg.collectors.vector import VectorCollector
-from fednpg.config import Learning
+from fednpg.collectors.driver import Driver, DriverCollector
+from fednpg.collectors.python_driver import PythonDriver
+from fednpg.config import SUCCESS, Learning
+from fednpg.envs.groups import Copies, EnvGroup, Single
 from fednpg.envs.interface import Measured, spaces_of
 from fednpg.envs.making import Source, functions_of, longest_episode, time_limit
-from fednpg.envs.naming import Env
-from fednpg.envs.vectors import Copies, FirstOfVector
+from fednpg.envs.naming import Env, Vector
+from fednpg.envs.vectors import FirstOfVector, VectorGroup
 from fednpg.errors import InputError
+
+REPLAYED_EPISODES = 10  # a vector gets a new seed after so many episodes of the greatest length
 
 
 def chosen_collector(
@@ -20,28 +23,60 @@ def chosen_collector(
     agent: int,
     measured: Measured,
 ) -> Collector:
-    """`env` is one that the source has made. Whoever made it closes it."""
-    seed = privacy_of(learning).episode_seed(seed)
-    count, spaces, cap, limit = learning.envs, spaces_of(env), time_limit(env), longest_episode(env)
-    if (functions := functions_of(env)) is not None:
-        from fednpg.collectors.compiled import CompiledCollector  # it loads JAX
+    """Give an agent the fastest collector that its environment allows.
 
-        return CompiledCollector(
-            functions, spaces, count, cap, limit, seed, agent, measured, learning.history
+    `env` is one that the source has made, and whoever made it closes it. With `--envs`, the source
+    makes the others. `measured` names the entries of `info` to log.
+    """
+    seed = privacy_of(learning).episode_seed(seed)
+    limit = longest_episode(env)
+    functions = functions_of(env)
+    driver: Driver
+    if functions is not None:
+        from fednpg.collectors.compiled import CompiledDriver  # it loads JAX
+
+        driver = CompiledDriver(
+            functions, spaces_of(env), learning.envs, time_limit(env), measured, learning.history
         )
-    if isinstance(inner := env.unwrapped, FirstOfVector):
-        if env is not inner:
-            raise InputError("a vector takes no --wrapper, and must accept a seed at every reset")
-        given = inner.vector.num_envs
-        vector = inner.vector if given == count else source.native(count, seed, agent)
-        if vector is None or vector.num_envs != count:
-            raise InputError(
-                f"the factory gives a vector of {given}, but envs is {count}; "
-                f"use --envs {given}, or give the factory an argument num_envs"
-            )
-    elif count == 1:
-        return GymnasiumCollector(env, seed, agent, measured)
-    elif spaces.masked or (vector := source.native(count, seed, agent)) is None:
-        envs = [env, *(source.make(seed, agent, copy) for copy in range(1, count))]
-        vector = Copies([quickened(it, measured) for it in envs], spaces, cap, measured)
-    return VectorCollector(vector, spaces, limit, seed, agent, measured)
+    elif learning.envs == 1 and not isinstance(env.unwrapped, FirstOfVector):
+        return single_collector(env, seed, agent, measured)
+    else:
+        group = _group_of_many(source, env, learning.envs, seed, agent, measured)
+        driver = PythonDriver(group, measured, restart_after=REPLAYED_EPISODES * limit)
+    return DriverCollector(driver, limit, seed, agent)
+
+
+def single_collector(
+    env: Env, seed: int | None, agent: int, measured: Measured = (SUCCESS,)
+) -> Collector:
+    """Give a collector for one Gymnasium environment."""
+    driver = PythonDriver(Single(env, measured), measured)
+    return DriverCollector(driver, longest_episode(env), seed, agent)
+
+
+def _group_of_many(
+    source: Source, env: Env, count: int, seed: int | None, agent: int, measured: Measured
+) -> EnvGroup:
+    """Prefer the user's vector, then the task's own, and last copies that step in turn."""
+    spaces = spaces_of(env)
+    if isinstance(env.unwrapped, FirstOfVector):
+        return VectorGroup(_users_vector(source, env, count, seed, agent), spaces)
+    native = None if spaces.masked else source.native(count, seed, agent)
+    if native is not None:
+        return VectorGroup(native, spaces)
+    others = [source.make(seed, agent, copy) for copy in range(1, count)]
+    return Copies([env, *others], time_limit(env), measured)
+
+
+def _users_vector(source: Source, env: Env, count: int, seed: int | None, agent: int) -> Vector:
+    """Give the vector that the user's factory makes, with `count` environments."""
+    if not isinstance(env, FirstOfVector):
+        raise InputError("a vector takes no --wrapper, and must accept a seed at every reset")
+    given = env.vector.num_envs
+    vector = env.vector if given == count else source.native(count, seed, agent)
+    if vector is None or vector.num_envs != count:
+        raise InputError(
+            f"the factory gives a vector of {given}, but envs is {count}; "
+            f"use --envs {given}, or give the factory an argument num_envs"
+        )
+    return vector

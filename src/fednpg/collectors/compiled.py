@@ -3,7 +3,7 @@
 The environment is a `FuncEnv` of Gymnasium's, which has no reset or time limit of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,10 +15,11 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from fednpg import trees
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Behaviour, Streams
-from fednpg.collectors.lockstep import Lockstep, Steps
+from fednpg.collectors.driver import Driver
+from fednpg.collectors.steps import Transitions
+from fednpg.envs.groups import head_starts
 from fednpg.envs.interface import Measured
 from fednpg.envs.naming import FuncEnv
-from fednpg.envs.vectors import head_starts
 from fednpg.errors import InputError
 from fednpg.policy.features import Features
 from fednpg.policy.history import History
@@ -36,71 +37,87 @@ class States(NamedTuple):
     time: jax.Array  # in the episode
 
 
-class CompiledCollector(Lockstep):
+class CompiledDriver(Driver):
+    """A driver whose whole run is one compiled call. It saves the environments' states as such."""
+
     def __init__(
         self,
         functions: FuncEnv,
         spaces: Spaces,
-        num_envs: int,
+        width: int,
         time_limit: int | None,
-        limit: int,
-        seed: int | None,
-        agent: int,
         measured: Measured,
-        history: int = 0,
+        history: int,
     ) -> None:
-        super().__init__(num_envs, limit, seed, agent)
-        self._spaces, self._time_limit = spaces, time_limit
+        super().__init__(width)
+        self._spaces = spaces
+        self._time_limit = time_limit
         self._states: States | None = None
         rollout = _Rollout(functions, spaces, time_limit, measured, history)
-        self._start, self._roll = jax.jit(rollout.start), jax.jit(rollout.run, static_argnums=0)
+        self._start = jax.jit(rollout.start)
+        self._roll = jax.jit(rollout.run, static_argnums=0)
 
     def save(self) -> Saved:
-        if not (saved := super().save()):
+        if self._totals is None:
             return {}
-        arrays = map(_storable, jax.tree.leaves(self._states))
-        return saved | {"states": {str(at): it for at, it in enumerate(arrays)}}
+        leaves = jax.tree.leaves(self._states)
+        states = {str(index): _storable(leaf) for index, leaf in enumerate(leaves)}
+        return {"totals": self._totals, "states": states}
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
-        if saved:
-            likes, structure = jax.tree.flatten(self._start(self._keys(np.random.default_rng(0))))
-            arrays = [saved["states"].get(str(at)) for at in range(len(saved["states"]))]
-            forms = [(it.shape, it.dtype) for it in map(_storable, likes)]
-            if [(it.shape, it.dtype) for it in arrays] == forms:
-                self._states = jax.tree.unflatten(structure, map(_restored, arrays, likes))
-                self._totals = saved["totals"]
-            else:
-                yield "the environment's state has changed its form, so new episodes start"
+        if not saved:
+            return
+        examples, structure = jax.tree.flatten(self._start(self._keys(np.random.default_rng(0))))
+        arrays = [saved["states"].get(str(index)) for index in range(len(saved["states"]))]
+        forms = [(array.shape, array.dtype) for array in map(_storable, examples)]
+        if [(array.shape, array.dtype) for array in arrays] != forms:
+            yield "the environment's state has changed its form, so new episodes start"
+            return
+        self._states = jax.tree.unflatten(structure, map(_restored, arrays, examples))
+        self._totals = saved["totals"]
 
-    def _restart(self, random: np.random.Generator, staggered: bool) -> Array:
-        early = head_starts(self.num_envs, self._time_limit) * staggered
+    def _reset(self, random: np.random.Generator, staggered: bool) -> Array:
+        early = head_starts(self.width, self._time_limit if staggered else None)
         self._states = self._start(self._keys(random))._replace(time=early.astype(np.int32))
         return early
 
     def _keys(self, random: np.random.Generator, *shape: int) -> Array:
-        """Drawn here, because splitting keys is slow in a compiled loop."""
-        return random.integers(2**32, size=(*shape, self.num_envs, 2), dtype=np.uint32)
+        """Draw JAX's keys here, because splitting keys is slow in a compiled loop."""
+        return random.integers(2**32, size=(*shape, self.width, 2), dtype=np.uint32)
 
-    def _advance(self, behaviour: Behaviour, count: int, streams: Streams) -> Steps:
-        network, (mean, scale, clip) = behaviour.network, behaviour.normaliser
-        noise = network.noise(behaviour.parameters, count * self.num_envs, streams.actions)
+    def _advance(
+        self, policies: Sequence[Behaviour], count: int, streams: Streams, one_episode: bool
+    ) -> Transitions:
+        (behaviour,) = policies
+        network = behaviour.network
+        rows = count * self.width
+        noise = network.noise(behaviour.parameters, rows, streams.actions)
         self._states, results = self._roll(
             network,
             behaviour.parameters,
-            tuple(np.asarray(it, np.float32) for it in (mean, scale, clip)),
+            tuple(np.asarray(part, np.float32) for part in behaviour.normaliser),
             self._states,
-            noise.reshape(count, self.num_envs, -1),
+            noise.reshape(count, self.width, -1),
             self._keys(streams.episodes, count, 2),
         )
-        steps = Steps._make(map(np.asarray, results))
+        columns = {
+            name: np.asarray(column).reshape(rows, *column.shape[2:])
+            for name, column in results.items()
+        }
         if self._spaces.masked:
-            self._spaces.legal(steps.legal.ravel(), count * self.num_envs)
+            self._spaces.legal(columns["legal"], rows)  # which refuses a mask that allows nothing
         if network.features.pixels:
-            return steps._replace(
-                observations=_widened(network.features, steps.observations),
-                following=_widened(network.features, steps.following),
-            )
-        return steps._replace(observations=steps.observations.astype(float))
+            for name in ("observations", "following"):
+                columns[name] = _widened(network.features, columns[name])
+        else:
+            columns["observations"] = columns["observations"].astype(float)
+        return Transitions(
+            **columns,
+            width=self.width,
+            real=np.ones(rows, bool),
+            finished=columns["over"],
+            returns=np.full(rows, np.nan),
+        )
 
 
 def _storable(leaf: jax.Array) -> Array:
@@ -165,9 +182,16 @@ class _Rollout:
                 pairs = self.start(keys[1]), moved
                 return jax.tree.map(partial(_where, over), *pairs)
 
-            after = _packed(features, moved.observation)
-            real = jnp.ones(count, bool)
-            results = rows, legal, choices, rewards, after, terminated, over, real, found
+            results = {  # by the names of the fields of `Transitions`
+                "observations": rows,
+                "legal": legal,
+                "choices": choices,
+                "rewards": rewards,
+                "following": _packed(features, moved.observation),
+                "terminated": terminated,
+                "over": over,
+                "measures": found,
+            }
             return jax.lax.cond(over.any(), reset, lambda: moved), results
 
         return jax.lax.scan(advance, states, draws)

@@ -10,8 +10,10 @@ import numpy as np
 
 from fednpg.collectors.logs import Logs, checked_logs, read_logs
 from fednpg.config import NO_DEMOS, Settings, validated
-from fednpg.envs.interface import SEEDS, masker, reseeded, spaces_of
+from fednpg.envs.episodes import Solo, episode_steps
+from fednpg.envs.interface import SEEDS, reseeded
 from fednpg.envs.naming import Env
+from fednpg.envs.world import View
 from fednpg.errors import InputError
 from fednpg.importing import Named, imported, is_controller
 from fednpg.policy.controllers import Controller
@@ -140,12 +142,12 @@ def demonstrated(
     if not isinstance(demos, Demonstrator):
         return demos
     env, observation = reseeded(env, int(Stream.DEMOS.generator(seed, agent).integers(SEEDS)))
-    masks = spaces_of(env).masked and masker(env)
-    starting = True
-    while not demos.full:
-        action = demos.act(observation, masks() if masks else None, starting)
-        observation, _, terminated, truncated, _ = env.step(action)
-        starting = terminated or truncated
-        if starting:
-            observation, _ = env.reset()
-    return demos.logs()
+
+    def act(player: int, view: View, starting: bool) -> Sample:
+        return demos.act(view.observation, view.legal, starting)
+
+    while True:
+        for _ in episode_steps(Solo(env, observation), act):
+            if demos.full:
+                return demos.logs()
+        observation, _ = env.reset()

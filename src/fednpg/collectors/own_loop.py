@@ -1,6 +1,7 @@
 """Batches from a program that steps its own plant. The program and the learner are two processes.
 
-The learner posts an `Order`. The program's `Recorder` acts on its policy, and fills it.
+The learner posts an `Order`. The program's `Recorder` acts on that order's policy, writes each
+step into the same record as our own acting loop does, and hands the batch over when it is full.
 """
 
 import math
@@ -8,40 +9,46 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch, Behaviour, Ends, tallied
+from fednpg.collectors.base import Behaviour
 from fednpg.collectors.buffer import Buffer, Sampler, Segment
+from fednpg.collectors.steps import Batch, Transitions
 from fednpg.config import MAX_STEPS
-from fednpg.envs.interface import Measured, as_reward, measures
+from fednpg.envs.groups import Outcome, ending
+from fednpg.envs.interface import Measured, as_reward
 from fednpg.errors import InputError
 from fednpg.policy.history import History
 from fednpg.policy.spaces import Spaces
 
 SEGMENT_SECONDS = 0.05  # at its own pace, a program hands its steps over this often
+_SEGMENTS = 4  # the fewest in a batch
 
 
 @dataclass(frozen=True)
 class Order:
+    """A policy for the program to act on, and what to record under it."""
+
     behaviour: Behaviour
-    steps: int | None = 0  # None for one whole episode, and 0 for a policy alone
+    steps: int | None = 0  # None for one whole episode, and 0 for nothing
     measured: Measured = ()
     endless: bool = False  # at its own pace: segment after segment, each of at most `steps`
 
 
 class Ordering(Sampler):
-    """The learner's end."""
+    """The learner's end. It gives its orders to `post`, and gets the results through `take`."""
 
     def __init__(self, post: Callable[[Order], None]) -> None:
-        self._post, self._batches = post, SimpleQueue[Batch]()
-        self._buffer: Buffer | None = None
         self.measured: Measured = ()
+        self._post = post
+        self._batches = SimpleQueue[Batch]()
+        self._buffer: Buffer | None = None
 
     def take(self, delivered: Batch | Segment) -> None:
-        """From the thread that listens to the program."""
+        """Accept what the program has recorded. The thread that listens to the program calls it."""
         if isinstance(delivered, Batch):
             self._batches.put(delivered)
         elif self._buffer:
@@ -49,7 +56,8 @@ class Ordering(Sampler):
 
     def feed(self, buffer: Buffer, behaviour: Behaviour) -> None:
         self._buffer = buffer
-        self._post(Order(behaviour, -(-buffer.full // 4), self.measured, endless=True))
+        steps = math.ceil(buffer.full / _SEGMENTS)
+        self._post(Order(behaviour, steps, self.measured, endless=True))
 
     def collect(self, behaviour: Behaviour, steps: int | None, iteration: int) -> Batch:
         self._post(Order(behaviour, steps, self.measured))
@@ -60,49 +68,54 @@ class Ordering(Sampler):
             yield self.collect(behaviour, None, iteration)
 
 
-class _Step(NamedTuple):
-    observation: Array  # as a row of a batch
-    legal: Array
-    choice: Array
-
-
 @dataclass
-class _Rows:
-    steps: list[_Step] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    ends: dict[int, tuple[bool, Array]] = field(default_factory=dict)  # as in `Ends`
-    returns: list[float] = field(default_factory=list)
-    infos: list[dict[str, float]] = field(default_factory=list)
+class _Filling:
+    """The steps that have been recorded for an order so far."""
+
+    order: Order
+    steps: list[Transitions] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
 
-    def made_for(self, order: Order) -> Batch | Segment:
-        observations, legal, choices = map(np.array, zip(*self.steps, strict=True))
-        ends = Ends(list(self.ends), *zip(*self.ends.values(), strict=True))
-        rows = observations, choices.astype(np.float32), np.array(self.rewards), legal
-        batch = Batch.of(*rows, ends, self.returns, tallied(self.infos, order.measured))
-        return Segment.of(batch, order.behaviour) if order.endless else batch
+    @property
+    def due(self) -> bool:
+        """Whether the steps are to be handed over now."""
+        order = self.order
+        if len(self.steps) == (order.steps or MAX_STEPS):
+            return True
+        if order.steps is None:
+            return bool(self.steps[-1].over[0])
+        return order.endless and time.monotonic() - self.began > SEGMENT_SECONDS
+
+    def result(self) -> Batch | Segment:
+        batch = Transitions.joined(self.steps).batch()
+        return Segment.of(batch, self.order.behaviour) if self.order.endless else batch
 
 
 class Recorder:
-    """Only steps that were drawn under an order's own policy go into its batch."""
+    """The program's end. Only steps that were drawn under an order's own policy go into its batch.
+
+    `deliver` gets a function that makes the batch, which it is to call off the program's thread.
+    """
 
     def __init__(
         self, spaces: Spaces, deliver: Callable[[Callable[[], Batch | Segment]], None]
     ) -> None:
-        """`deliver` gets the making of a batch, to be done off the program's thread."""
-        self._spaces, self._deliver = spaces, deliver
         self.posted: Order | None = None  # another thread may replace it at any time
-        self._order: Order | None = None  # that the last action followed
-        self._rows: _Rows | None = None  # None if no batch is being filled
-        self._pending: _Step | None = None  # the action that awaits its `observe`
-        self._refused: bool | None = None  # if that was refused, whether it ended the episode
-        self._following = np.zeros(0)  # the features that the last whole step led to
-        self._history = History()  # of the policy that the last action followed
-        self._state: Array | None = None  # of that history; None where it begins anew
+        self._spaces = spaces
+        self._deliver = deliver
         self._random = np.random.default_rng()
-        self._return, self._between_episodes = 0.0, True
+        self._order: Order | None = None  # the last one that was taken up
+        self._filling: _Filling | None = None
+        self._pending: Transitions | None = None  # the step that awaits its `observe`
+        self._refused: bool | None = None  # if that was refused, whether it ended the episode
+        self._acted_on: Order | None = None  # the order whose policy took the pending step
+        self._history = History()  # of that policy
+        self._past: Array | None = None  # the state of that history; None where it begins anew
+        self._return = 0.0  # of the episode so far; NaN if one of its steps is missing
+        self._between_episodes = True
 
     def act(self, observation: object, masks: object = None) -> Any:
+        """Draw an action from the latest policy."""
         if self._refused is not None:
             self.truncate(over=self._refused)
         if self._pending is not None:
@@ -110,85 +123,97 @@ class Recorder:
         try:
             features = self._features("act() got", observation)
             masks = self._spaces.masks_for(observation, masks)
-            options = sum(self._spaces.action_map.groups)
-            (legal,) = np.ones((1, options), bool) if masks is None else self._spaces.legal(masks)
+            legal = True if masks is None else self._spaces.legal(masks)
         except InputError:
             self.truncate(over=self._between_episodes)
             raise
         order = self.posted
         assert order is not None
-        if (history := order.behaviour.network.history) != self._history:
-            self._history, self._state = history, None
-        row = order.behaviour.network.features.packed(history.rows(features, self._state)[None])
-        if order is not self._order and (order.steps is not None or self._between_episodes):
-            if self._order and self._order.endless and self._rows and self._rows.steps:
-                self._hand_over(self._order, self._rows)
-            self._order, self._rows = order, None if order.steps == 0 else _Rows()
-        network, parameters = order.behaviour.network, order.behaviour.parameters
-        noise = network.noise(parameters, 1, self._random)
-        network.forbid(noise[0], legal)
-        choice = network.mode(network.outputs(parameters, order.behaviour.inputs(row)) + noise)[0]
-        self._pending = _Step(row[0], legal, choice)
-        return self._spaces.as_action(self._spaces.action_map(choice))
+        behaviour = order.behaviour
+        network = behaviour.network
+        if network.history != self._history:
+            self._history = network.history
+            self._past = None
+        step = Transitions.blank(1, features, network, masked=True, measured=order.measured)
+        step.observations[:] = network.features.packed(self._history.rows(features, self._past))
+        step.legal[:] = legal
+        self._take_up(order)
+
+        noise = network.noise(behaviour.parameters, 1, self._random)
+        network.forbid(noise, step.legal)
+        outputs = network.outputs(behaviour.parameters, behaviour.inputs(step.observations))
+        step.choices[:] = network.mode(outputs + noise)
+        self._pending = step
+        self._acted_on = order
+        return self._spaces.as_action(self._spaces.action_map(step.choices[0]))
 
     def observe(
         self, reward: object, after: object, terminated: bool, truncated: bool, info: object
     ) -> None:
-        if self._pending is None:
+        """Record what came of the last action. `after` is the observation that it led to."""
+        step = self._pending
+        order = self._acted_on
+        if step is None or order is None:
             raise InputError("observe() came with no action; call act() first")
-        order, rows, over = self._order, self._rows, bool(terminated or truncated)
+        over = bool(terminated or truncated)
         self._refused = over  # until the checks have passed
-        paid, following = _reward(reward), self._features("observe() got", after)
-        found = measures(info, order.measured) if order and over else {}
-        step, total = self._pending, self._return + paid
+        paid = _finite_reward(reward)
+        features = self._features("observe() got", after)
+        past = self._history.state(step.observations, step.choices)
+        following = order.behaviour.network.features.packed(self._history.rows(features, past))
+        outcome = Outcome(features, paid, (info,), ending(terminated) if over else None)
+        step.write(slice(0, 1), following, outcome, order.measured)
         self._pending = self._refused = None
-        state = self._history.state(step.observation, step.choice)
-        self._following, self._state = self._history.rows(following, state), None if over else state
-        self._return, self._between_episodes = 0.0 if over else total, over
-        if order is None or rows is None:
-            return
-        rows.steps.append(step)
-        rows.rewards.append(paid)
-        full = len(rows.steps) == (order.steps or MAX_STEPS) or (over and order.steps is None)
-        if over:
-            self._end(order, rows, bool(terminated))
-        if over and not math.isnan(total):
-            rows.returns.append(total)
-            rows.infos.append(found)
-        if full or (order.endless and time.monotonic() - rows.began > SEGMENT_SECONDS):
-            self._hand_over(order, rows)
 
-    def _hand_over(self, order: Order, rows: _Rows) -> None:
-        self._end(order, rows, terminated=False)
-        self._rows = _Rows() if order.endless else None
-        self._deliver(lambda: rows.made_for(order))
+        self._between_episodes = over
+        self._past = past
+        self._return += paid
+        if over:
+            step.returns[0] = self._return
+            self._past = None
+            self._return = 0.0
+        if self._filling is not None:
+            self._filling.steps.append(step)
+            if self._filling.due:
+                self._hand_over(self._filling)
 
     def truncate(self, over: bool) -> None:
-        """A step is missing, so the trajectory ends before it, and the return stays unknown."""
-        order, rows = self._order, self._rows
-        if order and rows and order.steps is None:
-            self._order = self._rows = None  # the next whole episode fills the order
-        elif order and rows and rows.steps:
-            self._end(order, rows, terminated=False)
-        self._pending = self._refused = self._state = None
-        self._return, self._between_episodes = 0.0 if over else math.nan, over
+        """End the trajectory before a step that is missing. `over` is whether its episode ended."""
+        filling = self._filling
+        if filling and filling.order.steps is None:
+            self._order = self._filling = None  # the next whole episode fills the order
+        elif filling and filling.steps:
+            filling.steps[-1].over[0] = True
+        self._pending = self._refused = self._past = None
+        self._return = 0.0 if over else math.nan
+        self._between_episodes = over
 
-    def _end(self, order: Order, rows: _Rows, terminated: bool) -> None:
-        """After its last step, unless an episode has ended there."""
-        following = order.behaviour.network.features.packed(self._following[None])[0]
-        rows.ends.setdefault(len(rows.steps) - 1, (terminated, following))
+    def _take_up(self, order: Order) -> None:
+        """Begin to fill an order if it is new. One for a whole episode waits for the next reset."""
+        if order is self._order or (order.steps is None and not self._between_episodes):
+            return
+        if self._filling and self._filling.order.endless and self._filling.steps:
+            self._hand_over(self._filling)
+        self._order = order
+        self._filling = None if order.steps == 0 else _Filling(order)
+
+    def _hand_over(self, filling: _Filling) -> None:
+        self._filling = _Filling(filling.order) if filling.order.endless else None
+        self._deliver(filling.result)
 
     def _features(self, call: str, observation: object) -> Array:
+        """Flatten one observation into a row. `call` says where it came from."""
         try:
             (features,) = self._spaces.flatten(observation)
         except (ValueError, TypeError, LookupError) as error:
             raise self._spaces.misfit(call, observation, error) from None
         if not np.isfinite(features).all():
             raise InputError(f"{call} an observation with NaN or infinity")
-        return np.array(features)  # a program may reuse its buffer
+        return np.array([features])  # a copy, since a program may reuse its buffer
 
 
-def _reward(reward: object) -> float:
-    if not math.isfinite(paid := as_reward(reward, "observe() got")):
+def _finite_reward(reward: object) -> float:
+    paid = as_reward(reward, "observe() got")
+    if not math.isfinite(paid):
         raise InputError(f"observe() got the reward {paid}, and needs one with no NaN or infinity")
     return paid

@@ -2,178 +2,119 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
-from fednpg.arrays import Array, Saved
-from fednpg.collectors.acting import actor, compile_actor
-from fednpg.collectors.base import Batch, Behaviour, Collector, Ends, Streams, endless, tallied
-from fednpg.collectors.gymnasium_env import MAX_REPLAY_STEPS, NOT_REPLAYED
+from fednpg.arrays import Saved
+from fednpg.collectors.base import Behaviour, Collector, Streams
+from fednpg.collectors.driver import STRETCH, endless
+from fednpg.collectors.python_driver import PythonDriver
+from fednpg.collectors.steps import Batch, Transitions
 from fednpg.config import MAX_EPISODE_STEPS, Learning
-from fednpg.envs.interface import SEEDS, GlobalState, measures, seed_globals, spaces_of
+from fednpg.envs.groups import Players
 from fednpg.envs.naming import Env
 from fednpg.envs.world import World
 from fednpg.errors import AgentError
-from fednpg.policy.history import History
 
 _FEWEST = 2  # steps in a batch
 
-# From the agent that asks: its iteration, and a function that gives each agent's policy in that.
+# Takes the agent that asks. Gives its iteration, and a function for each agent's policy in that.
 Policies = Callable[[int], tuple[int, Callable[[int], Behaviour]]]
 
 
-class _Step(NamedTuple):
-    observation: Array
-    choice: Array
-    reward: float
-    legal: Array
-    following: Array
-    terminated: bool
-    over: bool  # whether the player has left, or its episode has ended
-
-
-class _Result(NamedTuple):
-    """Of a player's part in one episode of the world. It may have left and come back in that."""
-
-    total: float
-    measures: dict[str, float]
-
-
 class Rollouts:
-    """An episode carries on from one batch to the next."""
+    """A world's steps, dealt out to its players. An episode carries on from batch to batch."""
 
     def __init__(self, env: Env, learning: Learning, policies: Policies) -> None:
-        self._env, self._world, self.spaces = env, cast(World, env.unwrapped), spaces_of(env)
-        self._learning, self._policies = learning, policies
-        self._history = History.of(self.spaces, learning.history)
-        self._iteration, self._streams = 0, Streams.of(learning.seed, 0, 0)
+        self.driver = PythonDriver(Players(env), learning.measured)
+        self._names = cast(World, env.unwrapped).names
+        self._learning = learning
+        self._policies = policies
+        self._iteration = 0
+        self._streams = Streams.of(learning.seed, 0, 0)
         self._waiting: list[deque[Batch]] = []  # for each agent, of this iteration's policy
-        self._before: Saved = {}  # as it stood before this iteration
-        self._seed, self._choices = 0, list[Array]()  # the episode's, for a replay
-        self._rows: dict[int, Array] = {}  # each live player's observation, with its history
-        self._totals, self._globals = np.zeros(learning.agents), GlobalState.now()
-        self._measures: dict[int, dict[str, float]] = {}  # of each player that has left
+        self._before: Saved = {}  # the driver's state before this iteration
 
     def take(self, agent: int) -> Batch:
-        """The agent's next batch, or under `--episodes` its next episode."""
+        """Give the agent's next batch, or under `--episodes` its next episode."""
+        learning = self._learning
         iteration, policy_of = self._policies(agent)
-        agents = range(self._learning.agents)
         if iteration != self._iteration:
-            self._before, self._iteration = self.save(iteration), iteration
-            self._streams = Streams.of(self._learning.seed, 0, iteration)
-            self._waiting = [deque() for _ in agents]
+            self._before = self.driver.save()
+            self._iteration = iteration
+            self._streams = Streams.of(learning.seed, 0, iteration)
+            self._waiting = [deque() for _ in self._names]
         if not self._waiting[agent]:
-            self._globals.restore()
-            self._run([policy_of(it) for it in agents], agent)
-            self._globals = GlobalState.now()
+            players = range(learning.agents) if learning.personal else [agent]
+            policies = [policy_of(player) for player in players]
+            if learning.episodes:
+                self._deal(self._whole_episodes(policies, agent))
+            else:
+                self._deal(self._usual_steps(policies))
         return self._waiting[agent].popleft()
 
-    def _run(self, policies: Sequence[Behaviour], asker: int) -> None:
-        """For `steps` of the world's clock, and on until every player has had a few of them."""
-        spaces, network, whole = self.spaces, policies[0].network, self._learning.episodes
-        observations, noise, choices, actions = compile_actor(policies[0], spaces, len(policies))
-        acts = [
-            actor(it, spaces.action_map, observations, noise, choices, actions) for it in policies
-        ]
-        taken: list[list[_Step]] = [[] for _ in policies]
-        results: list[list[_Result]] = [[] for _ in policies]
-        usual, packed = 0 if whole else max(self._learning.steps), network.features.packed
-        for clock in count(1):
-            if not self._rows:
-                self._reset(int(self._streams.episodes.integers(SEEDS)))
-            for at, view in self._world.live.items():
-                observations[at] = packed(self._rows[at])[0]
-                noise[at] = network.noise(policies[at].parameters, 1, self._streams.actions)[0]
-                if view.legal is not None:
-                    network.forbid(noise[at], view.legal)
-                acts[at](at, at + 1)
-            for at, step in self._advance(choices.copy()).items():
-                seen, following = observations[at].copy(), packed(step.following[None])[0]
-                taken[at].append(step._replace(observation=seen, following=following))
-            if not self._rows:
-                for at, found in self._measures.items():
-                    results[at].append(_Result(self._totals[at], found))
-            short = [at for at, it in enumerate(taken) if len(it) < _FEWEST]
-            if (not self._rows and taken[asker]) if whole else (clock >= usual and not short):
-                break
-            if clock > usual + MAX_EPISODE_STEPS:
-                if whole and taken[asker]:
-                    raise endless(MAX_EPISODE_STEPS)
-                name = self._world.names[asker if whole else short[0]]
-                raise AgentError(f"the player {name!r} has had no part in {clock:,} steps")
-        for at, steps in enumerate(taken):
-            if steps:
-                most = len(steps) if whole else self._learning.steps_of(at)
-                self._waiting[at].append(self._batch(steps, results[at], most))
-
-    def _batch(self, steps: Sequence[_Step], results: Sequence[_Result], most: int) -> Batch:
-        """Of too many steps it keeps a random stretch, so that no part of an episode is shunned."""
-        first = self._streams.actions.integers(len(steps)) if len(steps) > most else 0
-        kept = np.sort((first + np.arange(min(most, len(steps)))) % len(steps))
-        *columns, over = zip(*(steps[it] for it in kept), strict=True)
-        observations, choices, rewards, legal, following, terminated = map(np.array, columns)
-        ends = np.flatnonzero((np.diff(kept, append=-1) != 1) | np.array(over))
-        last = Ends(ends, terminated[ends], following[ends])
-        ended = results[-most:]
-        returns = np.array([it.total for it in ended], float)
-        tally = tallied((it.measures for it in ended), self._learning.measured)
-        return Batch.of(observations, choices, rewards, legal, last, returns, tally)
-
-    def _reset(self, seed: int) -> None:
-        seed_globals(seed)
-        self._env.reset(seed=seed)
-        self._seed, self._choices, self._totals = seed, [], np.zeros_like(self._totals)
-        self._measures = {}
-        self._rows = {at: self._history.rows(it.flat) for at, it in self._world.live.items()}
-
-    def _advance(self, choices: Array) -> dict[int, _Step]:
-        """`choices` has a row for each player, live or not."""
-        spaces, history, world, steps = self.spaces, self._history, self._world, {}
-        live, rows, actions, after = world.live, self._rows, spaces.action_map(choices), {}
-        for at, it in world.advance({at: spaces.as_action(actions[at]) for at in live}).items():
-            after[at] = history.rows(it.flat, history.state(rows[at], choices[at, None]))
-            self._totals[at] += it.reward
-            legal = np.empty(0, bool) if (mask := live[at].legal) is None else mask
-            if it.over:
-                self._measures[at] = measures(it.info, self._learning.measured)
-            ending = it.terminated, it.over
-            steps[at] = _Step(rows[at][0], choices[at], it.reward, legal, after[at][0], *ending)
-        self._rows = {at: after.get(at, history.rows(it.flat)) for at, it in world.live.items()}
-        if len(self._choices) < MAX_REPLAY_STEPS:
-            self._choices.append(choices)
-        return steps
-
     def save(self, iteration: int) -> Saved:
-        """The episode in progress before this iteration, as its seed and choices."""
-        if iteration == self._iteration:
-            return self._before
-        if not self._rows:
-            return {}
-        return {"seed": self._seed, "choices": np.array(self._choices), "outcome": self._outcome()}
+        """Give the episode that was in progress before this iteration."""
+        return self._before if iteration == self._iteration else self.driver.save()
 
-    def restore(self, saved: Saved) -> Iterator[str | None]:
-        """Replay it. It pauses after each step, and says if it fails."""
-        if not saved:
-            return
-        self._reset(int(saved["seed"]))
-        for choices in saved["choices"]:
-            if self._rows:
-                self._advance(choices)
-                yield None
-        self._globals = GlobalState.now()
-        if not np.array_equal(self._outcome(), saved["outcome"]):
-            self._rows = {}
-            yield NOT_REPLAYED
+    def _usual_steps(self, policies: Sequence[Behaviour]) -> Transitions:
+        """Run for `steps` of the world's clock, and on until every player has had a few."""
+        usual = max(self._learning.steps)
+        parts = [self.driver.run(policies, usual, self._streams)]
+        taken = parts[0].real.reshape(usual, -1).sum(axis=0)
+        while taken.min() < _FEWEST:
+            if len(parts) > MAX_EPISODE_STEPS:
+                raise self._no_part(int(taken.argmin()), usual + len(parts))
+            parts.append(self.driver.run(policies, 1, self._streams))
+            taken += parts[-1].real
+        return Transitions.joined(parts)
 
-    def _outcome(self) -> Array:
-        return np.concatenate([self._totals, *(it[0] for it in self._rows.values())])
+    def _whole_episodes(self, policies: Sequence[Behaviour], asker: int) -> Transitions:
+        """Run episodes of the world until one has ended in which the asker had a part."""
+        width = self.driver.width
+        parts = []
+        clock = 0
+        took_part = False
+        while clock <= MAX_EPISODE_STEPS:
+            part = self.driver.run(policies, STRETCH, self._streams, one_episode=True)
+            parts.append(part)
+            if part.finished[asker::width].any():
+                return Transitions.joined(parts)
+            clock += len(part) // width
+            took_part |= bool(part.real[asker::width].any())
+        raise endless(MAX_EPISODE_STEPS) if took_part else self._no_part(asker, clock)
+
+    def _deal(self, transitions: Transitions) -> None:
+        for player, waiting in enumerate(self._waiting):
+            own = transitions.of_one(player)
+            if not own.real.any():
+                continue
+            if self._learning.episodes:
+                waiting.append(own.batch())
+            else:
+                waiting.append(self._at_most(own, self._learning.steps_of(player)))
+
+    def _at_most(self, own: Transitions, most: int) -> Batch:
+        """Of too many steps, keep a random stretch, so that no part of an episode is shunned."""
+        rows = np.flatnonzero(own.real)
+        if len(rows) > most:
+            rows = np.roll(rows, -self._streams.actions.integers(len(rows)))[:most]
+        kept = np.zeros(len(own), bool)
+        kept[rows] = True
+        own.returns[np.flatnonzero(own.finished)[:-most]] = np.nan  # no more episodes than steps
+        return own.batch(kept)
+
+    def _no_part(self, player: int, clock: int) -> AgentError:
+        return AgentError(f"the player {self._names[player]!r} has had no part in {clock:,} steps")
 
 
 class PlayerCollector(Collector):
+    """One player's batches from the rollouts that all players share."""
+
     def __init__(self, rollouts: Rollouts, agent: int) -> None:
-        self._rollouts, self._agent = rollouts, agent
+        self._rollouts = rollouts
+        self._agent = agent
 
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
         return self._rollouts.take(self._agent)
@@ -183,8 +124,8 @@ class PlayerCollector(Collector):
             yield self._rollouts.take(self._agent)
 
     def warm_up(self, behaviour: Behaviour) -> None:
-        compile_actor(behaviour, self._rollouts.spaces, 1)
+        self._rollouts.driver.warm_up(behaviour)
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
-        """The first agent's state holds the world's."""
-        return self._rollouts.restore(saved)
+        """Only the first agent's state holds anything, and that is the world's."""
+        return self._rollouts.driver.restore(saved)

@@ -4,9 +4,11 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -16,13 +18,14 @@ from fednpg.config import MAX_EPISODE_STEPS, SUCCESS
 from fednpg.envs.interface import as_reward, first_reset, masker, measures, reseeded, spaces_of
 from fednpg.envs.making import time_limit
 from fednpg.envs.naming import Env
-from fednpg.envs.world import World
+from fednpg.envs.world import Transition, View, World
 from fednpg.errors import AgentError, InputError
 from fednpg.policy.controllers import Controller
 from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Sample, Spaces
 from fednpg.streams import Stream
 
+_NO_ROW = np.empty((0, 0))  # in place of a flattened observation, which evaluation does not use
 _PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>')).close()"
 
 
@@ -80,8 +83,48 @@ class Frame:
     rate: float  # frames a second
 
 
+class Solo:
+    """One environment as a world of one player, so that one loop plays the episodes of both."""
+
+    def __init__(self, env: Env, observation: Sample) -> None:
+        """`observation` is the one that the environment's reset has just given."""
+        self._env = env
+        self._masks = masker(env) if spaces_of(env).masked else None
+        self.live = self._viewed(observation)
+
+    def advance(self, actions: Mapping[int, Sample]) -> dict[int, Transition]:
+        """Take one step, as `World.advance` does."""
+        observation, reward, terminated, truncated, info = self._env.step(actions[0])
+        over = bool(terminated or truncated)
+        self.live = {} if over else self._viewed(observation)
+        return {0: Transition(_NO_ROW, as_reward(reward), bool(terminated), over, info)}
+
+    def _viewed(self, observation: Sample) -> dict[int, View]:
+        return {0: View(observation, _NO_ROW, self._masks() if self._masks else None)}
+
+
+# Takes a player, what it sees, and whether that begins its trajectory. Gives its action.
+Act = Callable[[int, View, bool], Sample]
+
+
+def episode_steps(world: World | Solo, act: Act) -> Iterator[dict[int, Transition]]:
+    """Play the episode that has just begun, and yield what each step did to each live player."""
+    going_on: set[int] = set()
+    while world.live:
+        actions = {
+            player: act(player, view, player not in going_on) for player, view in world.live.items()
+        }
+        steps = world.advance(actions)
+        going_on = {player for player, step in steps.items() if not step.over}
+        yield steps
+
+
 def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
-    """It pauses before each step, with the frame if the trial is filmed."""
+    """Play a trial's episodes, and yield each as it ends.
+
+    Before each step it also yields None, or the frame if the trial is filmed, so that the caller
+    can pause there.
+    """
     if isinstance(env, World):
         env.suit(trial.policy.spaces)
     spaces = spaces_of(env)
@@ -90,54 +133,72 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
     # The environment applies its own limit, which a wrapper may stretch beyond the one that shows.
     usual = max(time_limit(env) or 0, MAX_EPISODE_STEPS)
     cap = usual if trial.max_steps is None else trial.max_steps
-    masks = spaces.masked and masker(env)
-    if trial.filmed:  # with no display
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    if trial.filmed:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # there may be no display
         if hasattr(env.unwrapped, "mujoco_renderer"):
             _choose_opengl()
     for number, seed in enumerate(trial.seeds):
-        policy = replace(trial.policy, spaces=spaces, random=Stream.ACTIONS.generator(seed))
-        env, observation = reseeded(env, seed) if number else (env, first_reset(env, spaces, seed))
-        if isinstance(env.unwrapped, World):
-            yield from _together(trial, env.unwrapped, seed, cap)
-            continue
-        total, length, over, info, state = 0.0, 0, False, None, None
-        while not over and length < cap:
+        if number:
+            env, observation = reseeded(env, seed)
+        else:
+            observation = first_reset(env, spaces, seed)
+        world = env.unwrapped if isinstance(env.unwrapped, World) else Solo(env, observation)
+        steps = episode_steps(world, _acting(trial, spaces, seed))
+        scores: dict[int, _Score] = defaultdict(_Score)
+        length = 0
+        while world.live and length < cap:
             yield _frame(env) if trial.filmed else None
-            legal = masks() if masks else None
-            action, state = policy.predict(
-                observation, state, not length, trial.deterministic, legal
-            )
-            observation, reward, terminated, truncated, info = env.step(action)
-            total, length, over = total + as_reward(reward), length + 1, terminated or truncated
-        if not math.isfinite(total):
+            for player, step in next(steps).items():
+                scores[player].add(step, trial.measured)
+            length += 1
+        if isinstance(world, Solo):
+            yield scores[0].episode(seed, trial.measured)
+            continue
+        players = {player: score.episode(seed, trial.measured) for player, score in scores.items()}
+        total = sum(episode.total for episode in players.values()) / max(1, len(players))
+        info = mean_info([episode.info for episode in players.values()])
+        yield Episode(seed, total, length, bool(world.live), info, players)
+
+
+def _acting(trial: Trial, spaces: Spaces, seed: int) -> Act:
+    """Give the function that acts in one episode, for each player by its own policy."""
+    random = Stream.ACTIONS.generator(seed)
+    policies: dict[int, Policy | Baseline] = {}
+    states: dict[int, Any] = {}
+
+    def act(player: int, view: View, starting: bool) -> Sample:
+        if player not in policies:
+            policy = trial.own.get(player, trial.policy)
+            policies[player] = replace(policy, spaces=spaces, random=random)
+        state = None if starting else states[player]
+        action, states[player] = policies[player].predict(
+            view.observation, state, starting, trial.deterministic, view.legal
+        )
+        return action
+
+    return act
+
+
+@dataclass
+class _Score:
+    """One player's episode so far."""
+
+    total: float = 0.0
+    length: int = 0
+    over: bool = False
+    info: object = None
+
+    def add(self, step: Transition, measured: Sequence[str]) -> None:
+        self.total += step.reward
+        self.length += 1
+        self.over = step.over
+        # A world may reuse the table of a player that has left.
+        self.info = measures(step.info, measured) if step.over else step.info
+
+    def episode(self, seed: int, measured: Sequence[str]) -> Episode:
+        if not math.isfinite(self.total):
             raise AgentError("the environment gave a reward with NaN or infinity")
-        yield Episode(seed, total, length, not over, measures(info, trial.measured))
-
-
-def _together(trial: Trial, world: World, seed: int, cap: int) -> Iterator[Episode | Frame | None]:
-    """The episode that a world has just begun."""
-    random, length = Stream.ACTIONS.generator(seed), 0
-    policies = [
-        replace(trial.own.get(at, trial.policy), random=random) for at in range(len(world.names))
-    ]
-    states, players = dict[int, object](), dict[int, Episode]()
-    while world.live and length < cap:
-        yield _frame(world) if trial.filmed else None
-        actions, length = {}, length + 1
-        for at, (observation, _, legal) in world.live.items():
-            actions[at], states[at] = policies[at].predict(
-                observation, states.get(at), at not in states, trial.deterministic, legal
-            )
-        for at, step in world.advance(actions).items():
-            total, steps = (players[at].total, players[at].length) if at in players else (0.0, 0)
-            if step.over:  # if it comes back, its history begins anew
-                del states[at]
-            found = measures(step.info, trial.measured)
-            players[at] = Episode(seed, total + step.reward, steps + 1, not step.over, found)
-    total = sum(it.total for it in players.values()) / max(1, len(players))
-    info = mean_info([player.info for player in players.values()])
-    yield Episode(seed, total, length, bool(world.live), info, players)
+        return Episode(seed, self.total, self.length, not self.over, measures(self.info, measured))
 
 
 def mean_info(infos: Collection[Mapping[str, float]]) -> dict[str, float]:

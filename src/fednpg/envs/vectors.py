@@ -1,66 +1,73 @@
-"""Gymnasium's vectors: reading any kind, making one of copies, and playing in one."""
+"""Gymnasium's vectors: stepping one of any kind, and using one as a single environment."""
 
-import math
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
-from gymnasium.vector import SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from fednpg.arrays import Array
-from fednpg.envs.interface import Measured, as_reward, count_answers, masker, measures
-from fednpg.envs.naming import Env, Info, Vector, Wrapper
+from fednpg.envs.groups import EnvGroup, Outcome, Turnover
+from fednpg.envs.interface import SEEDS, count_answers, masker
+from fednpg.envs.naming import Env, Info, Vector
 from fednpg.errors import InputError
 from fednpg.policy.spaces import Sample, Spaces, assembled, leaves, part_at
 
 
-class Outcome(NamedTuple):
-    """Of one step of a vector. Each array has a row for each sub-environment."""
+@dataclass(frozen=True)
+class _Infos(Sequence[Info]):
+    """A vector's `info`, read as one for each sub-environment, and only when that is asked for."""
 
-    observations: Array  # to act on next
-    following: Array  # the observations that the step led to, before any reset
-    rewards: Array
-    terminated: Array
-    over: Array  # terminated or truncated
     infos: Info
+    over: Array
 
-    def info(self, index: int) -> Info:
-        """One sub-environment's. A vector says under _KEY which of them have KEY."""
+    def __len__(self) -> int:
+        return len(self.over)
+
+    def __getitem__(self, index: Any) -> Any:
         infos = self.infos.get("final_info", self.infos) if self.over[index] else self.infos
         if not isinstance(infos, Mapping):
             return infos[index] or {}
-        listed: Info = {key: it for key, it in infos.items() if np.iterable(it)}
-        return {
-            key: values[index]
-            for key, values in listed.items()
-            if not isinstance(values, Mapping | str)
-            if len(values) == len(self.over) and infos.get(f"_{key}", {index: True})[index]
-        }
+        own = {}
+        for key, values in infos.items():
+            listed = np.iterable(values) and not isinstance(values, Mapping | str)
+            # A vector says under _KEY which of its sub-environments have KEY.
+            having = infos.get(f"_{key}")
+            if listed and len(values) == len(self) and (having is None or having[index]):
+                own[key] = values[index]
+        return own
 
 
-class Stepping:
-    """A vector with any kind of autoreset, whose observations come flattened."""
+class VectorGroup(EnvGroup):
+    """A vector with any kind of autoreset, as a group."""
 
     def __init__(self, vector: Vector, spaces: Spaces) -> None:
+        super().__init__(spaces, vector.num_envs)
+        self.seeds = SEEDS - self.width  # each sub-environment adds its number to the seed
         count_answers(vector)
-        self.vector, self._spaces, self._masks = vector, spaces, masker(vector)
+        self.vector = vector
+        self.seen: Sample = None  # the latest observations, as the vector gave them
+        self._masks = masker(vector)
         mode = vector.metadata.get("autoreset_mode")
         self._mode = getattr(mode, "value", mode)  # NextStep, SameStep, Disabled or None
-        self.waiting = np.zeros(vector.num_envs, bool)  # those whose next step is their reset
-        self.seen: Sample = None  # the latest observations, as the vector gave them
 
     def reset(self, seed: int | None) -> Array:
-        self.waiting = np.zeros_like(self.waiting)
-        return self._rows(self.vector.reset(seed=seed)[0])
+        self.acting = np.ones(self.width, bool)
+        observations, _ = self.vector.reset(seed=seed)
+        return self._rows(observations)
 
-    def step(self, actions: Sample) -> Outcome:
+    def step(self, actions: Array) -> Outcome:
+        return self.step_with(self.spaces.as_action(actions))
+
+    def step_with(self, actions: Sample) -> Outcome:
+        """Take one step with a batch of actions in the vector's own space."""
         seen, rewards, terminated, truncated, infos = self.vector.step(actions)
-        over, rewards = np.logical_or(terminated, truncated) & ~self.waiting, np.ravel(rewards)
-        rows = following = self._rows(seen)
-        if self._mode is None and rewards[self.waiting].any():
+        real = self.acting
+        over = np.logical_or(terminated, truncated) & real
+        rewards = np.ravel(rewards)
+        observations = following = self._rows(seen)
+        if self._mode is None and rewards[~real].any():
             raise InputError(
                 "the vector pays a reward just after an episode's end, so it seems to reset in the "
                 "same step; give info['final_obs'], or say how it resets in "
@@ -68,28 +75,36 @@ class Stepping:
             )
         finals = infos.get("final_obs", infos.get("final_observation"))
         if self._mode == "NextStep" or (self._mode is None and finals is None):
-            self.waiting = over
+            self.acting = ~over
         elif over.any() and self._mode == "Disabled":
-            rows = self._rows(self.vector.reset(options={"reset_mask": over})[0])
+            seen, _ = self.vector.reset(options={"reset_mask": over})
+            observations = self._rows(seen)
         elif over.any():
-            following = rows.copy()
-            following[over] = [self._final(finals, it) for it in np.flatnonzero(over).tolist()]
-        return Outcome(rows, following, rewards, terminated, over, infos)
+            following = observations.copy()
+            for index in np.flatnonzero(over).tolist():
+                following[index] = self._final(finals, index)
+        turnover = Turnover(
+            real=real, terminated=terminated, over=over, finished=over, observations=observations
+        )
+        return Outcome(following, rewards, _Infos(infos, over), turnover)
 
     def legal(self) -> Array:
-        """A sub-environment that waits for its reset ignores its action, and may allow none."""
-        legal = np.ones((len(self.waiting), sum(self._spaces.action_map.groups)), bool)
-        if len(playing := np.flatnonzero(~self.waiting)):
-            if isinstance(self.vector, Copies):
-                masks: list[Sample] = [self.vector.copies[it].masks() for it in playing]
-            elif self._spaces.observes_masks and not self._masks:
-                each = list(iterate(self.vector.observation_space, self.seen))
-                masks = [self._spaces.masks_for(each[it]) for it in playing]
-            else:
-                every = self._masks() if self._masks else self.vector.unwrapped.call("action_masks")
-                masks = [every[it] for it in playing]
-            legal[playing] = self._spaces.legal(masks, len(masks))
+        # A sub-environment that waits for its reset ignores its action, and may allow none.
+        legal = self.all_legal()
+        acting = np.flatnonzero(self.acting)
+        if not len(acting):
+            return legal
+        if self.spaces.observes_masks and not self._masks:
+            observations = list(iterate(self.vector.observation_space, self.seen))
+            masks = [self.spaces.masks_for(observations[index]) for index in acting]
+        else:
+            every = self._masks() if self._masks else self.vector.unwrapped.call("action_masks")
+            masks = [every[index] for index in acting]
+        legal[acting] = self.spaces.legal(masks, len(masks))
         return legal
+
+    def close(self) -> None:
+        self.vector.close()
 
     def _final(self, finals: Sample, index: int) -> Array:
         """`finals` has an entry for each sub-environment, or is a batch of a Dict or a Tuple."""
@@ -98,65 +113,19 @@ class Stepping:
                 "a vector that resets in the same step must give each episode's last observation "
                 "in info['final_obs']"
             )
-        space = self._spaces.observation
+        space = self.spaces.observation
         if isinstance(finals, Mapping | tuple):
             final = assembled(space, (part_at(path, finals)[index] for path, _ in leaves(space)))
         else:
             final = finals[index]
-        return self._spaces.flatten(final).ravel()
+        return self.spaces.flatten(final).ravel()
 
     def _rows(self, observations: Sample) -> Array:
-        self.seen, flat = observations, isinstance(self.vector, Copies)
-        rows = np.array(observations if flat else self._spaces.flatten(observations))
-        if len(rows) != (count := len(self.waiting)):
-            raise InputError(f"a vector of {count} environments gave {len(rows)} observations")
+        self.seen = observations
+        rows = np.array(self.spaces.flatten(observations))  # the vector may reuse its array
+        if len(rows) != self.width:
+            raise InputError(f"a vector of {self.width} environments gave {len(rows)} observations")
         return rows
-
-
-class _Copy(Wrapper):
-    """Its answers are in the strict form that a vector needs, whatever the environment's are."""
-
-    def __init__(self, env: Env, spaces: Spaces, measured: Measured) -> None:
-        super().__init__(env)
-        self.observation_space = Box(-np.inf, np.inf, (spaces.features,), np.float64)
-        self._flatten, self._measured, self.masks = spaces.flatten, measured, masker(env) or list
-        self.left = math.inf  # steps, before this episode is truncated
-
-    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Array, Info]:
-        self.left = math.inf
-        return self._flatten(self.env.reset(seed=seed)[0])[0], {}
-
-    def step(self, action: Sample) -> tuple[Array, float, bool, bool, Info]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        found = measures(info, self._measured) if terminated or truncated else {}
-        row, self.left = self._flatten(observation)[0], self.left - 1
-        return row, as_reward(reward), bool(terminated), bool(truncated or not self.left), found
-
-
-def head_starts(num_envs: int, time_limit: int | None) -> Array:
-    return np.arange(num_envs) * (time_limit or 0) // num_envs
-
-
-class Copies(SyncVectorEnv):
-    """Environments that step in turn. Its observations come flattened."""
-
-    def __init__(
-        self, envs: Sequence[Env], spaces: Spaces, time_limit: int | None, measured: Measured
-    ) -> None:
-        self.copies, self._time_limit = [_Copy(it, spaces, measured) for it in envs], time_limit
-        super().__init__([partial(self.copies.__getitem__, it) for it in range(len(envs))], False)
-
-    def stagger(self) -> Array:
-        """Truncate the episodes that have just begun. It gives how many steps early."""
-        starts = head_starts(self.num_envs, self._time_limit)
-        for copy, early in zip(self.copies, starts, strict=True):
-            copy.left = self._time_limit - early if early else math.inf
-        return starts
-
-    def close_extras(self, **_: object) -> None:
-        """The first is its owner's to close."""
-        for env in self.copies[1:]:
-            env.close()
 
 
 class FirstOfVector(Env):
@@ -167,12 +136,12 @@ class FirstOfVector(Env):
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         self._spaces = Spaces(self.observation_space, self.action_space)
-        self._stepping = Stepping(vector, self._spaces)
+        self._group = VectorGroup(vector, self._spaces)
         self._masked = self._spaces.action_map.groups and (
             masker(vector) or self._spaces.observes_masks or self._all_have("action_masks")
         )
         if self._masked:
-            self.action_masks = lambda: self._stepping.legal()[0]
+            self.action_masks = lambda: self._group.legal()[0]
 
     @property
     def time_limit(self) -> int | None:
@@ -185,17 +154,19 @@ class FirstOfVector(Env):
         return None if limit == -1 else limit
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Sample, Info]:
-        self._stepping.reset(seed)
+        self._group.reset(seed)
         return self._first_observation(), {}
 
     def step(self, action: Sample) -> tuple[Sample, float, bool, bool, Info]:
         count = self.vector.num_envs
         others = self._first_legal() if self._masked else [action] * (count - 1)
         blank: Sample = create_empty_array(self.action_space, count)
-        outcome = self._stepping.step(concatenate(self.action_space, [action, *others], blank))
-        terminated, over = bool(outcome.terminated[0]), bool(outcome.over[0])
-        seen = self._first_observation()
-        return seen, outcome.rewards[0], terminated, over and not terminated, outcome.info(0)
+        outcome = self._group.step_with(concatenate(self.action_space, [action, *others], blank))
+        assert outcome.turnover is not None
+        reward = np.ravel(outcome.rewards)[0]
+        terminated = bool(outcome.turnover.terminated[0])
+        truncated = bool(outcome.turnover.over[0]) and not terminated
+        return self._first_observation(), reward, terminated, truncated, outcome.infos[0]
 
     def render(self) -> Array:
         return np.asarray(self.vector.render()[0])
@@ -204,7 +175,7 @@ class FirstOfVector(Env):
         self.vector.close()
 
     def _first_observation(self) -> Sample:
-        return next(iter(iterate(self.vector.observation_space, self._stepping.seen)))
+        return next(iter(iterate(self.vector.observation_space, self._group.seen)))
 
     def _all_have(self, name: str) -> bool:
         """Asked for a missing attribute, the workers of an AsyncVectorEnv would end."""
@@ -213,7 +184,7 @@ class FirstOfVector(Env):
 
     def _first_legal(self) -> list[Sample]:
         """An action for each of the other sub-environments."""
-        mapping, legal = self._spaces.action_map, self._stepping.legal()
+        mapping, legal = self._spaces.action_map, self._group.legal()
         picks = [it.argmax(axis=1) for it in np.hsplit(legal, np.cumsum(mapping.groups)[:-1])]
         draws = np.zeros((len(legal), len(mapping.centre) - len(picks)))
         return list(map(self._spaces.as_action, mapping(np.column_stack([draws, *picks]))[1:]))

@@ -15,15 +15,18 @@ from fednpg.aggregation.layout import Nothing
 from fednpg.algorithms.base import SharedState
 from fednpg.algorithms.catalogue import kind_of
 from fednpg.arrays import Array, Saved
-from fednpg.collectors.base import Batch, Behaviour, Collector
+from fednpg.collectors.base import Behaviour, Collector
 from fednpg.collectors.logs import check_units
+from fednpg.collectors.steps import Batch
 from fednpg.errors import InputError
 from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.returns import EpisodeLog
 from fednpg.federation.spec import Spec
 from fednpg.federation.step_size import Effect, Effects, Line, multiples
-from fednpg.learning.advantages import Estimate, Targets, by_shared_critic, trace_shares
+from fednpg.learning.advantages import trace_shares
 from fednpg.learning.calibration import Normalisation, Offset, RewardsSeen, Unit
+from fednpg.learning.critic_targets import SharedCriticView, Targets
+from fednpg.learning.critics import Adjustments, Critic, Estimate
 from fednpg.learning.disagreement import PULL_NOTICE, WATCH_EVERY, Pull
 from fednpg.learning.exploration import NARROW_NOTICE, bonuses, cramped_actions
 from fednpg.learning.moments import Increments
@@ -69,8 +72,7 @@ class Agent:
         self._seed, self._min_steps = seed, min_steps
         learning, features = spec.learning, spec.network.features
         self._steps = learning.steps_of(index)
-        own = learning.critic == "own"
-        self._critic = OwnCritic(features, learning, index, seed) if own else None
+        self._critic = _critic_of(spec, index, seed)
         self.state = AgentState(
             algorithm=spec.method.agent_state,
             increments=Increments.none(features.width),
@@ -162,26 +164,19 @@ class Agent:
             log.warning(UNIT_NOTICE, self.index, 1 / after.size)
 
     def targets(self, shared: SharedState, batch: Batch) -> Targets | None:
-        """For a shared critic, from a normalised batch. `estimate` gives them their returns."""
-        if self._critic:
-            return None
-        random = Stream.MINIBATCHES.generator(self._seed, self.index, shared.iteration)
-        states = self.spec.network.features.expanded(batch.observations)
-        code = self.code.critic if self.code else None
-        return Targets(states, self.spec.learning.thinning or 1, random, code)
+        """Show the critic a normalised batch. Give the samples for the federation's fit, if any."""
+        return self._critic.begin(shared, batch, self._adjustments())
 
     def estimate(self, shared: SharedState, batch: Batch, targets: Targets | None) -> Estimate:
-        """A normalised batch's advantages, by GAE, in the federation's unit of reward."""
-        spec, unit = self.spec, self.state.unit.size
-        if self._critic:
-            return Estimate(batch, self._critic.learn(batch, shared.iteration) / unit)
-        assert targets is not None
-        fit = spec.states.fit(shared, ())
-        converted = batch._replace(rewards=batch.rewards / unit)
-        advantages, slope = by_shared_critic(
-            fit, targets, spec.network.features, converted, self.state.offset.value, spec.learning
+        """Have the critic estimate that batch's advantages, in the federation's unit of reward."""
+        return self._critic.estimate(shared, batch, self._adjustments(), targets)
+
+    def _adjustments(self) -> Adjustments:
+        return Adjustments(
+            unit=self.state.unit.size,
+            offset=self.state.offset.value,
+            code=self.code.critic if self.code else None,
         )
-        return Estimate(batch, advantages, slope)
 
     def surrogate(
         self, shared: SharedState, estimate: Estimate, request: Contribute, weight: int
@@ -271,15 +266,23 @@ class Agent:
     def save(self) -> Saved:
         return {
             "collector": self.collector.save(),
-            "critic": self._critic.save() if self._critic else {},
+            "critic": self._critic.save(),
             "state": trees.saved(self.state),
         }
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
         """It pauses after each step that it replays, and says if the replay fails."""
-        if self._critic:
-            self._critic.restore(saved["critic"])
+        self._critic.restore(saved.get("critic", {}))
         self.state = trees.restored(self.state, saved["state"])
         if self.state.unit.log_size:
             log.warning(UNIT_NOTICE, self.index, 1 / self.state.unit.size)
         yield from self.collector.restore(saved.get("collector", {}))
+
+
+def _critic_of(spec: Spec, agent: int, seed: int | None) -> Critic:
+    features = spec.network.features
+    if spec.learning.critic == "own":
+        return OwnCritic(features, spec.learning, agent, seed)
+    return SharedCriticView(
+        features, spec.learning, agent, seed, lambda shared: spec.states.fit(shared, ())
+    )

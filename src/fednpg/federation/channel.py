@@ -23,7 +23,7 @@ from fednpg.federation.spec import Spec
 from fednpg.learning.shared_critic import STEPS, FitStep
 
 if TYPE_CHECKING:
-    from fednpg.learning.advantages import Targets
+    from fednpg.learning.critic_targets import Targets
 
 T = TypeVar("T")
 Kind = TypeVar("Kind", bound=Proceed)

@@ -15,8 +15,8 @@ from fednpg import trees
 from fednpg.aggregation.layout import Layout, Slot
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch
 from fednpg.collectors.logs import Logs
+from fednpg.collectors.steps import Batch
 from fednpg.config import MAX_STEPS, Settings
 from fednpg.federation.channel import AgentChannel, Conversation, ServerChannel, expected
 from fednpg.federation.messages import Question, Totals
@@ -64,11 +64,13 @@ def agent_clone(
         swapped = random.random(choices.shape) < SMOOTHING
         swapped[:, : network.draws] = False
         choices = np.where(swapped, network.mode(noise), choices).astype("f")
-        ones, none = np.ones(steps, "f"), np.arange(0)
+        ones = np.ones(steps, "f")
         inputs = network.features.normalised(rows, shared.normaliser)
         if network.history.length and step < STEPS:
             inputs[:, network.history.features :] = 0
-        batch = Batch(inputs, choices, ones, ones > 0, none, none, none, legal)
+        batch = Batch(
+            observations=inputs, choices=choices, rewards=ones, legal=legal, ends=ones > 0
+        )
         return Surrogate(network, parameters, batch, ones, random, std_rate=0.0)
 
     # 1. Find its weight: that of a batch, or of shorter logs, and never most of a secure sum.

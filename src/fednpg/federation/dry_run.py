@@ -8,7 +8,8 @@ import numpy as np
 
 from fednpg.algorithms.base import Algorithm
 from fednpg.algorithms.guard import Broken, Guarded
-from fednpg.collectors.base import Batch, Behaviour, Collector
+from fednpg.collectors.base import Behaviour, Collector
+from fednpg.collectors.steps import Batch
 from fednpg.config import Settings
 from fednpg.errors import InputError
 from fednpg.federation.agent import Agent
@@ -49,11 +50,18 @@ class _MadeUp(Collector):
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
         network, random = behaviour.network, np.random.default_rng(iteration)
         states = network.first_rows(random.integers(2, size=(8, self._spaces.features)) * 1.0)
-        rows, none = states[np.arange(steps) % 8], np.arange(0)
+        rows = states[np.arange(steps) % 8]
         choices = network.mode(network.noise(behaviour.parameters, steps, random)).astype("f")
         rewards, ends = random.normal(size=steps), np.arange(steps)[::-1] % 8 == 0
         legal = np.ones((steps, sum(network.groups) * self._spaces.masked), bool)
-        return Batch(rows, choices, rewards, ends, none, rows[:0], none, legal)
+        return Batch(
+            observations=rows,
+            choices=choices,
+            rewards=rewards,
+            legal=legal,
+            ends=ends,
+            final_observations=rows[:0],
+        )
 
     def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
         return iter(())
@@ -67,7 +75,8 @@ def warm_up(agent: Agent) -> None:
     if not isinstance(spec.method, Algorithm):  # only an algorithm works on a surrogate
         return
     behaviour = spec.behaviour(shared)
-    batch = _MadeUp(spec.spaces).collect(behaviour, steps, 0).normalised(behaviour)
+    batch = _MadeUp(spec.spaces).collect(behaviour, steps, 0)
+    batch = batch.normalised(spec.network.features, shared.normaliser)
     if targets := twin.targets(shared, batch):
         targets.at(spec.states.fit(shared, ()))
     estimate = twin.estimate(shared, batch, targets)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.config import MAX_EPISODE_STEPS
 
 

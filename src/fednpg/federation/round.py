@@ -34,7 +34,7 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
 
     # 1. Sample a batch under the shared policy, and find how it compares with the others'.
     batch = agent.sample(shared)
-    normalised = batch.normalised(agent.behaviour(shared))
+    normalised = batch.normalised(spec.network.features, shared.normaliser)
     server.fit_critic(targets := agent.targets(shared, normalised), steps=1)
     census = yield from statistics.agent_census(agent, shared, batch, server)
 

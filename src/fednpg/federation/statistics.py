@@ -15,7 +15,7 @@ import numpy as np
 from fednpg.aggregation.layout import NOTHING, Layout, Nothing, Slot, joined
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.combinations import byzantine, smallest_cohort
 from fednpg.errors import InputError
 from fednpg.federation.channel import AgentChannel, Conversation, Reply, ServerChannel
@@ -28,7 +28,7 @@ from fednpg.learning.moments import Increments, Moments
 
 if TYPE_CHECKING:
     from fednpg.federation.agent import Agent
-    from fednpg.learning.advantages import Estimate
+    from fednpg.learning.critics import Estimate
 
 _FLAG = Slot(None, 16, plain=True)  # a total over 2,048 is rounded, which does no harm
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from fednpg.aggregation.layout import Layout, Slot
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 
 UNIT_RATIO = 5.0  # between an agent's spread of rewards and the federation's, for another unit
 UNIT_COMPARISONS = 4  # that set a unit; a later gap comes from learning, and can only take it back

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.models.kronecker import Basis, Spectrum
 from fednpg.policy.network import PolicyNetwork
 

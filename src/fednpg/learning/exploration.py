@@ -7,7 +7,7 @@ algorithm. Each is centred on its batch, which takes nothing from its expected g
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.config import Learning
 from fednpg.policy.network import PolicyNetwork
 

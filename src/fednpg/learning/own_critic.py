@@ -1,15 +1,18 @@
 """An agent's own value function. It never leaves the agent."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array, Saved
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.config import Learning
 from fednpg.learning.advantages import advantages
+from fednpg.learning.critics import Adjustments, Critic, Estimate
 from fednpg.learning.descent import Adam, descend, initial_adam, minibatches
 from fednpg.learning.value_scale import Layered, ValueScale
 from fednpg.models.mlp import MLP, Layer
@@ -20,8 +23,8 @@ from fednpg.streams import Stream
 _MEMORY_NUMBERS = 4_000_000  # steps × features; wide observations get a shorter memory
 
 
-class OwnCritic:
-    """It replaces its fields and never changes them in place, so a shallow copy keeps a state."""
+class OwnCritic(Critic):
+    """A value function that one agent fits to its own steps, with Adam."""
 
     def __init__(
         self, features: Features, learning: Learning, agent: int, seed: int | None
@@ -42,6 +45,12 @@ class OwnCritic:
         self._scale = ValueScale(0.0, 0.0 if learning.standardise else 1.0)
         self._memory: list[Batch] = []
 
+    def estimate(
+        self, shared: SharedState, batch: Batch, adjustments: Adjustments, targets: object
+    ) -> Estimate:
+        # The critic is fitted to the rewards as they are paid, so a new unit does not upset it.
+        return Estimate(batch, self.learn(batch, shared.iteration) / adjustments.unit)
+
     def learn(self, batch: Batch, iteration: int) -> Array:
         """A normalised batch's advantages, judged before the critic has seen it.
 
@@ -54,7 +63,7 @@ class OwnCritic:
         # Without `standardise` the scale stays at 1, and says nothing of the values' size.
         usual = self._scale if learning.standardise else ValueScale(0.0, np.inf)
         clipped = usual.without_glitches(batch)
-        batches = [*_latest(self._memory, room - steps), clipped._replace(legal=batch.legal[:0])]
+        batches = [*_latest(self._memory, room - steps), replace(clipped, legal=batch.legal[:0])]
         # The first batch was seen before there was a normaliser.
         self._memory = _latest(batches, room - steps) if iteration > 1 else []
         targets = []
@@ -80,7 +89,7 @@ class OwnCritic:
             "parameters": self._parameters,
             "adam": jax.device_get(self._adam._asdict()),
             **self._scale._asdict(),
-            "memory": {str(at): batch._asdict() for at, batch in enumerate(self._memory)},
+            "memory": {str(at): dict(vars(batch)) for at, batch in enumerate(self._memory)},
         }
 
     def restore(self, saved: Saved) -> None:

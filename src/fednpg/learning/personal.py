@@ -16,7 +16,7 @@ import numpy as np
 
 from fednpg import trees
 from fednpg.arrays import Array
-from fednpg.learning.advantages import Targets
+from fednpg.learning.critic_targets import Targets
 from fednpg.learning.shared_critic import Fit
 from fednpg.learning.surrogate import Surrogate
 from fednpg.policy.network import PolicyNetwork

@@ -22,7 +22,7 @@ from fednpg.models.mlp import MLP, Layer
 from fednpg.streams import Stream
 
 if TYPE_CHECKING:  # it loads Numba, which a server does without
-    from fednpg.learning.advantages import Targets
+    from fednpg.learning.critic_targets import Targets
 
 ROUNDS = 2
 STEPS = 1 + 2 * ROUNDS

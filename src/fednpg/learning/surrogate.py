@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fednpg.arrays import Array, thinned
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.errors import AgentError
 from fednpg.learning.conjugate_gradients import Product, iterated
 from fednpg.policy.distributions import distribution
@@ -40,6 +40,7 @@ class Surrogate:
         gradient: Of L at θ.
         advantages: Â of each step, on the federation's scale.
         importance: The weight that is in each Â, which is below 1 for a step of an earlier policy.
+        batch: The steps themselves, with normalised observations and every field of `Steps`.
         rewards: Of each step, as the environment gave them.
         ends: True where the next step does not follow on: an episode's end, or the batch's.
         terminated: True at those ends after which no reward could have come.
@@ -63,6 +64,7 @@ class Surrogate:
     ) -> None:
         """`length` is what a batch whose length varies is padded to. `code` is the agent's own."""
         self.network, self.parameters, self._std_rate = network, parameters, std_rate
+        self.batch = batch
         self._code, self.importance = code, batch.importance
         self._own = self._personal(parameters)
         self.inputs, self.choices, self.advantages = batch.observations, batch.choices, advantages

@@ -4,12 +4,13 @@ When the offset and scale move, the last layer moves to keep V (van Hasselt et a
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.collectors.base import Batch
+from fednpg.collectors.steps import Batch
 from fednpg.models.base import Model
 from fednpg.models.mlp import Layer
 
@@ -59,7 +60,7 @@ class ValueScale(NamedTuple):
         reach = max(_REWARD_REACH * usual, _REACH * self.scale + abs(self.offset + offset))
         if not 0 < reach < np.abs(batch.rewards).max():
             return batch
-        return batch._replace(rewards=batch.rewards.clip(-reach, reach))
+        return replace(batch, rewards=batch.rewards.clip(-reach, reach))
 
     def tracking(self, shift: float, square: float, parts: int = 1) -> "ValueScale":
         """From the targets' mean distance to the offset, and its mean square.

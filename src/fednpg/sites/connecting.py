@@ -23,11 +23,12 @@ import numpy as np
 from gymnasium import Space
 
 from fednpg.child import Child, calling
-from fednpg.collectors.base import Batch, Behaviour
+from fednpg.collectors.base import Behaviour
 from fednpg.collectors.buffer import Segment
 from fednpg.collectors.demos import Demonstrator, of_site
 from fednpg.collectors.logs import Logs
 from fednpg.collectors.own_loop import Order, Ordering, Recorder
+from fednpg.collectors.steps import Batch
 from fednpg.config import MIN_SITES, REPLY_AFTER, Learning
 from fednpg.engines.processes import agent_environment
 from fednpg.envs.checking import EnvCheck, discount

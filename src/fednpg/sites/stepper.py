@@ -10,8 +10,9 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
-from fednpg.collectors.base import Batch, Behaviour, Collector
+from fednpg.collectors.base import Behaviour, Collector
 from fednpg.collectors.buffer import Buffer, Sampler, Segment
+from fednpg.collectors.steps import Batch
 from fednpg.engines.pool import CLOSE_SECONDS
 from fednpg.errors import AgentError
 from fednpg.sites.site import Site, explained

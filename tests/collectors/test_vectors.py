@@ -138,12 +138,13 @@ def test_a_compiled_policy_with_pictures_is_the_one_that_learns():
 def test_each_task_gets_its_fastest_form():
     def form(env, **settings):
         collector, _ = collector_of(env, **settings)
-        return type(getattr(collector, "_vector", collector)).__name__
+        group = getattr(collector.driver, "group", collector.driver)
+        return type(getattr(group, "vector", group)).__name__
 
     assert form("CartPole-v1") == "CartPoleVectorEnv"
     assert form("CartPole-v1", wrapper="toys:Halved") == form("Pendulum-v1") == "Copies"
-    assert form("CartPole-v1", envs=1) == "GymnasiumCollector"
-    assert form("lockstep_toys:JaxWalk", envs=1) == "CompiledCollector"
+    assert form("CartPole-v1", envs=1) == "Single"
+    assert form("lockstep_toys:JaxWalk", envs=1) == "CompiledDriver"
     assert form(JaxWalk, wrapper="toys:Halved") == "Copies"
 
 
@@ -153,7 +154,7 @@ def test_gymnasiums_own_are_compiled_and_step_as_they_do_singly(name):
     collector, behaviour = collector_of(name, 2, env_args={"max_episode_steps": 15})
     batch, env = collector.collect(behaviour, 80, 1), gym.make(name).unwrapped
     spaces, finals = spaces_of(env), iter(batch.final_observations)
-    assert type(collector).__name__ == "CompiledCollector"
+    assert type(collector.driver).__name__ == "CompiledDriver"
     assert np.diff(np.flatnonzero(batch.ends), prepend=-1).max() == 15
     for at, seen in enumerate(batch.observations):
         env.state = seen if len(seen) == 4 else np.array([np.arctan2(*seen[1::-1]), seen[2]])
