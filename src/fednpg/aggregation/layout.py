@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate, pairwise
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -21,17 +21,38 @@ class Nothing(NamedTuple):
     """The message, or the state, of a side that has none."""
 
 
-class Slot(NamedTuple):
-    length: int | None  # None for one number
-    bits: int | None = None  # None for the run's `bits`; a number, or over 16 bits, is a float
-    unlike: bool = False  # its entries differ in scale, so that no one grid suits them
-    even: bool = False  # its entries are alike enough to be rounded to 8 bits with no rotation
-    # What a robust total must know of it.
-    per: int = 0  # the slot so many places on counts what it sums; 0 if it sums over the steps
-    squares: bool = False  # it sums the squares of what the slot before it sums
-    paired: bool = False  # its entries are a count of agents and the sum of their values, in turn
-    plain: bool = False  # each term's check leaves no room for harm, so the plain sum is safe
-    watched: Literal["gradient", "effect", "moments"] | None = None  # for an agent's reputation
+@dataclass(frozen=True)
+class Slot:
+    """One field of a message: a single number or a flat array, and how to send and to sum it.
+
+    Attributes:
+        length: How many entries the array has, or None for a single number.
+        bits: The bits for each entry, or None for the run's `bits`. A single number, or an entry
+            of over 16 bits, travels as a float.
+        name: What a later slot's `counted_by` calls this one.
+        unlike: The entries differ in scale, so that no one grid suits them all.
+        even: The entries are alike enough to be rounded to 8 bits with no rotation.
+
+    The rest is what a robust total must know:
+        counted_by: The `name` of the earlier slot that counts what this one sums. With None, this
+            one sums over the steps.
+        squares: This slot sums the squares of what the slot before it sums.
+        paired: The entries alternate between a count of agents and the sum of their values.
+        plain: The check of each term leaves no room for harm, so the plain sum is safe.
+        watched: What the slot holds, if an agent's reputation depends on it.
+    """
+
+    length: int | None
+    bits: int | None = None
+    _: KW_ONLY
+    name: str | None = None
+    unlike: bool = False
+    even: bool = False
+    counted_by: str | None = None
+    squares: bool = False
+    paired: bool = False
+    plain: bool = False
+    watched: Literal["gradient", "effect", "moments"] | None = None
 
     @property
     def exact(self) -> bool:

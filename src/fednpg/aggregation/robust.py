@@ -106,6 +106,15 @@ def _of_agents(counts: Array, sums: Array, f: int) -> Array:
     return np.asarray(some.sum() * np.array([1, np.median(sums[some] / counts[some])]))
 
 
+def _counter_of(slots: Sequence[Slot], index: int) -> int | None:
+    """Return the index of the slot that counts what slot `index` sums, or None if none does."""
+    name = slots[index].counted_by
+    if name is None:
+        return None
+    # Joined messages can repeat a name, and the nearest slot is of the same message.
+    return max(earlier for earlier in range(index) if slots[earlier].name == name)
+
+
 def robust_totals(
     columns: Sequence[Array], slots: Sequence[Slot], weights: Array, f: int, trust: Array
 ) -> list[Array]:
@@ -113,7 +122,8 @@ def robust_totals(
     totals: dict[int, Array] = {}
     means: dict[int, Array] = {}
     for at, (rows, slot) in enumerate(zip(columns, slots, strict=True)):
-        counts = columns[at + slot.per][:, 0] if slot.per else np.ones(len(rows))
+        counter = _counter_of(slots, at)
+        counts = np.ones(len(rows)) if counter is None else columns[counter][:, 0]
         centre = means[at - 1] if slot.squares else 0.0
         if slot.squares:  # about the mean, or a lie that is small beside its square is the variance
             rows = rows - 2 * centre * columns[at - 1] + centre**2 * counts[:, None]
@@ -121,9 +131,9 @@ def robust_totals(
             pairs = rows.T.reshape(-1, 2, len(rows))
             totals[at] = np.concatenate([_of_agents(counts, sums, f) for counts, sums in pairs])
             continue
-        if slot.per:
+        if counter is not None:
             count, means[at] = _counted(counts, rows, weights, slot.unlike)
-            totals[at + slot.per] = np.array([count])
+            totals[counter] = np.array([count])
         else:
             count, means[at] = weights.sum(), robust_mean(rows, slot, f, trust)
         totals.setdefault(at, count * (means[at] + centre**2))

@@ -160,7 +160,7 @@ def paced(settings: Settings, shared: SharedState) -> Settings:
 
 def exact(length: int, unlike: bool = True) -> Layout[Array]:
     """Whatever `bits` says, for conjugate gradients do not bear quantisation."""
-    return Layout(np.asarray, (Slot(length, 32, unlike),))
+    return Layout(np.asarray, (Slot(length, 32, unlike=unlike),))
 
 
 def _steps(spec: Spec) -> int:

@@ -77,7 +77,8 @@ class Units(NamedTuple):
     @staticmethod
     def layout(spec: Spec, census: Census) -> "Layout[Units]":
         features = spec.network.features.width * bool(census.unscaled)
-        spreads, magnitudes = Slot(2, 32, unlike=True, paired=True), Slot(3 * features, 32, True)
+        spreads = Slot(2, 32, unlike=True, paired=True)
+        magnitudes = Slot(3 * features, 32, unlike=True)
         return Layout(Units, (spreads, magnitudes))
 
 
@@ -151,7 +152,9 @@ class Counts(NamedTuple):
     @staticmethod
     def layout(spec: Spec) -> "Layout[Counts]":
         steps = Slot(int(bool(spec.learning.own_pace)), 32, unlike=True)
-        return Layout(Counts, (Slot(None, 32), Slot(None, 32, per=-1), steps))
+        agents = Slot(None, 32, name="agents")
+        episodes = Slot(None, 32, counted_by="agents")
+        return Layout(Counts, (agents, episodes, steps))
 
 
 class Report(NamedTuple):

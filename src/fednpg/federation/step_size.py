@@ -42,7 +42,8 @@ class Effects(NamedTuple):
 
     @staticmethod
     def layout(ladder: bool) -> "Layout[Effects]":
-        return Layout(Effects, (Slot(len(multiples(ladder)), 32, True, watched="effect"),) * 2)
+        slot = Slot(len(multiples(ladder)), 32, unlike=True, watched="effect")
+        return Layout(Effects, (slot, slot))
 
     def check(self) -> None:
         if self.kls.min() < 0:

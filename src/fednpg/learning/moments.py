@@ -80,10 +80,14 @@ class Increments(NamedTuple):
     @classmethod
     def layout(cls, iteration: int, normaliser: Normaliser) -> "Layout[Increments]":
         features = len(normaliser.mean)
-        first = Slot(features, _bits(iteration, normaliser), unlike=True, per=-2)
-        second = first._replace(per=-3, squares=True, watched="moments")
-        omitted = Slot(features, 32, per=-4)
-        return Layout(cls, (Slot(None, 64), Slot(None, 32), first, second, omitted))
+        bits = _bits(iteration, normaliser)
+        samples = Slot(None, 64, name="samples")
+        first = Slot(features, bits, unlike=True, counted_by="samples")
+        second = Slot(
+            features, bits, unlike=True, counted_by="samples", squares=True, watched="moments"
+        )
+        omitted = Slot(features, 32, counted_by="samples")
+        return Layout(cls, (samples, Slot(None, 32), first, second, omitted))
 
     def check(self, most: int) -> None:
         """As the total of agents that can have taken `most` steps."""
