@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fednpg import InputError
-from fednpg.aggregation import codec
+from fednpg.aggregation import codec, quantiser
 from fednpg.aggregation.layout import vectors
 
 # The mean squared error of the Lloyd-Max quantiser on a standard Gaussian (Max, 1960).
@@ -10,8 +10,8 @@ DISTORTION = {1: 0.3634, 2: 0.1175, 3: 0.03454, 4: 0.009497}
 
 
 def round_trip(vector, bits, seed=0):
-    payload = codec.quantise(vector, bits, np.random.default_rng(seed))
-    return codec.dequantise(payload, len(vector), bits, np.random.default_rng(seed))
+    payload = quantiser.quantise(vector, bits, np.random.default_rng(seed))
+    return quantiser.dequantise(payload, len(vector), bits, np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize("bits", [1, 3])
@@ -40,7 +40,7 @@ def test_the_relative_error_meets_its_bound(bits, shape):
 def test_any_length_is_packed_to_the_bit(bits):
     for length in [*range(1, 70), 1023, 1024, 1025]:
         vector = np.random.default_rng(length).normal(size=length)
-        assert len(codec.quantise(vector, bits, np.random.default_rng(0))) == 4 - (
+        assert len(quantiser.quantise(vector, bits, np.random.default_rng(0))) == 4 - (
             -length * bits // 8
         )
         assert round_trip(vector, bits) @ vector == pytest.approx(vector @ vector, rel=1e-4)

@@ -7,8 +7,8 @@ from fednpg import AgentError, InputError
 from fednpg.aggregation.base import CorruptSum, Exchange, Participants
 from fednpg.aggregation.layout import Layout, Slot
 from fednpg.aggregation.masks import Identity
+from fednpg.aggregation.modular import Grid
 from fednpg.aggregation.pipeline import Aggregation
-from fednpg.aggregation.secure import Grid
 from fednpg.config import Learning
 
 LAYOUT = Layout(lambda *it: it, (Slot(None, 32), Slot(3, 64), Slot(500), Slot(0), Slot(7)))

@@ -15,6 +15,9 @@ import numpy as np
 from fednpg.aggregation.layout import Slot
 from fednpg.arrays import Array
 
+# Packed participants start with the attempt, the threshold, and the bytes of the agents' bitmap.
+_HEADER = struct.Struct("<IHH")
+
 
 class Exchange(NamedTuple):
     """One request to the agents, and their replies."""
@@ -24,83 +27,123 @@ class Exchange(NamedTuple):
 
 
 class Participants(NamedTuple):
-    """Who is in the sums of one attempt at an iteration, under secure aggregation."""
+    """Who is in the sums of one attempt at an iteration, under secure aggregation.
+
+    Attributes:
+        attempt: A number that rises with each attempt, so that no masks serve twice.
+        threshold: The fewest agents that must add to a statistic for it to be released.
+        agents: The numbers of the agents.
+        guesses: The server's guesses of how large the vectors will be.
+    """
 
     attempt: int
-    threshold: int  # the fewest agents that must add to a figure for it to be released
+    threshold: int
     agents: Sequence[int]
-    guesses: bytes = b""  # the server's, of how large the vectors will be
+    guesses: bytes = b""
 
     def pack(self) -> bytes:
-        present = np.packbits(np.isin(range(max(self.agents) + 1), self.agents))
-        head = struct.pack("<IHH", self.attempt, self.threshold, len(present))
-        return head + present.tobytes() + self.guesses
+        """Give the bytes that the server sends: a header, a bitmap of agents, and the guesses."""
+        bitmap = np.packbits(np.isin(range(max(self.agents) + 1), self.agents))
+        header = _HEADER.pack(self.attempt, self.threshold, len(bitmap))
+        return header + bitmap.tobytes() + self.guesses
 
     @classmethod
     def unpack(cls, data: bytes) -> "Participants":
-        attempt, threshold, size = struct.unpack("<IHH", data[:8].ljust(8, b"\0"))
-        present = np.unpackbits(np.frombuffer(data[8 : 8 + size], np.uint8))
-        return cls(attempt, threshold, np.flatnonzero(present).tolist(), data[8 + size :])
+        """Read what `pack` gave. Data that are too short give a list with no agents."""
+        header = data[: _HEADER.size].ljust(_HEADER.size, b"\0")
+        attempt, threshold, bitmap_size = _HEADER.unpack(header)
+        body = data[_HEADER.size :]
+        present = np.unpackbits(np.frombuffer(body[:bitmap_size], np.uint8))
+        agents = np.flatnonzero(present).tolist()
+        return cls(attempt, threshold, agents, guesses=body[bitmap_size:])
 
 
 class Encoded(NamedTuple):
+    """An agent's term, ready to be sent.
+
+    Attributes:
+        payload: The bytes to send.
+        rounded: A function that gives the term as it enters the total.
+        rest: For an encoding in two parts, a function that gives the second from the server's
+            answer to the first.
+    """
+
     payload: bytes
-    rounded: Callable[[], list[Array]]  # the term as it enters the total
-    # For an encoding in two parts: the second, from the server's answer to the first.
+    rounded: Callable[[], list[Array]]
     rest: Callable[[bytes], bytes] | None = None
 
 
 @dataclass(frozen=True)
 class Outgoing:
-    """One agent's term, on its way to the server."""
+    """One agent's term, on its way to the server.
+
+    Attributes:
+        at: The exchange that the term is for.
+        slots: The slots of the message's layout.
+        arrays: The term, as one array for each slot.
+        agent: The number of the agent that sends it.
+        summed: How many agents' terms are in the smallest sum that the server can read.
+        encoded: The term as bytes, once a stage has encoded it.
+    """
 
     at: Exchange
     slots: Sequence[Slot]
     arrays: list[Array]
     agent: int
-    summed: int  # how many agents' terms are in the least that the server can read
+    summed: int
     encoded: Encoded | None = None
 
 
 @dataclass(frozen=True)
 class Incoming:
-    """A cohort's terms, on their way to a total. Each mapping is by agent, in order."""
+    """A cohort's terms, on their way to a total. Each mapping is by agent, in order.
+
+    Attributes:
+        at: The exchange that the terms are for.
+        slots: The slots of the message's layout.
+        payloads: The bytes that each agent sent.
+        check: A function of some agents and some arrays. It raises an `InputError` if the arrays
+            cannot be the total of those agents.
+        follow_up: A function that asks each agent for its `Encoded.rest`, and gives the replies.
+        terms: The decoded terms, where the server can read them.
+        refused: The agents whose terms are left out, each with the reason.
+        total: One float64 array for each slot, once a stage has made the total.
+    """
 
     at: Exchange
     slots: Sequence[Slot]
     payloads: Mapping[int, bytes]
-    # It raises `InputError` if these arrays cannot be the total of these agents.
     check: Callable[[Sequence[int], list[Array]], None]
-    follow_up: Callable[[bytes], Mapping[int, bytes]]  # asks each agent for its `Encoded.rest`
-    terms: Mapping[int, list[Array]] = field(default_factory=dict)  # where they can be read
-    refused: Mapping[int, str] = field(default_factory=dict)  # whose are left out, and why
-    total: list[Array] | None = None  # in float64
+    follow_up: Callable[[bytes], Mapping[int, bytes]]
+    terms: Mapping[int, list[Array]] = field(default_factory=dict)
+    refused: Mapping[int, str] = field(default_factory=dict)
+    total: list[Array] | None = None
 
 
 class Stage:
-    """Each agent has its own, and the server a new one for each attempt at an iteration.
+    """One step on the way from the agents' terms to their total.
 
-    Either method gives its argument back, with fields replaced.
+    Each agent has its own stages, and the server new ones for each attempt at an iteration.
     """
 
-    # False if the total is not the sum of the terms as they were sent. Agents then keep no ADMM
-    # duals, and leave features in other units to the stage.
+    # This is False if the total is not the sum of the terms as they were sent. Agents then keep no
+    # ADMM duals, and leave features in other units to the stage.
     linear = True
 
     def send(self, term: Outgoing) -> Outgoing:
-        """At an agent."""
+        """Process a term at its agent, and give it back with any changed fields replaced."""
         return term
 
     def receive(self, terms: Incoming) -> Incoming:
-        """At the server."""
+        """Process the terms at the server, and give them back with any changed fields replaced."""
         return terms
 
     def guesses(self) -> bytes:
-        """At the server, what this stage at the agents is to be told with their next list."""
+        """Give what the server tells the agents' stage with their next list of participants."""
         return b""
 
     def size(self, slots: Sequence[Slot]) -> int:
-        """The most bytes of a payload, if this stage is the one that encodes."""
+        """Give the most bytes of a payload if this is the stage that encodes, and else zero."""
         return 0
 
 

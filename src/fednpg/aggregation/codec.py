@@ -1,16 +1,12 @@
-"""A message's numbers as bytes: floats, whole numbers and a scale, or rotated and quantised.
+"""How a message's numbers become bytes, and back.
 
-The quantiser follows DRIVE and EDEN (Vargaftik et al., 2021 and 2022). A rotation makes any
-vector look Gaussian, each entry takes the nearest Lloyd-Max level of a Gaussian, and one scale is
-chosen so that the estimate's component along the vector is exact. The rest of the error is then
-as likely in any direction as in its opposite, so the estimate is unbiased.
+A slot's bits choose its encoding. Over 16 bits, and for a single number, it is plain floats. Up to
+8 bits it is `quantiser.py`'s, unless the slot is `even`. Otherwise it is integers and one scale.
 """
 
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from statistics import NormalDist
 from typing import TypeVar
 
 import numpy as np
@@ -18,73 +14,103 @@ import numpy as np
 from fednpg import trees
 from fednpg.aggregation.base import Encoded, Incoming, Outgoing, Stage
 from fednpg.aggregation.layout import Layout, Slot
+from fednpg.aggregation.quantiser import SCALE_BYTES, dequantise, quantise
 from fednpg.arrays import Array
 from fednpg.errors import InputError
 from fednpg.streams import Stream
 
 T = TypeVar("T")
-Key = tuple[int, ...]  # it picks the rotations, so no two messages share one
+Key = tuple[int, ...]  # A key picks the rotations, so no two messages may share one.
 
-MAX_MAGNITUDE = 1e12  # of an entry of a vector; the critic's factors are squares
-MAX_NUMBER = 1e150  # of any other number, so that sums and squares stay finite
-_SHORT = 32  # up to this length, signs and transforms mix too little, and a dense rotation is cheap
-_ROUNDS = 3
-_NUMBERS = {16: struct.Struct("<e"), 32: struct.Struct("<f"), 64: struct.Struct("<d")}
+MAX_MAGNITUDE = 1e12  # The limit on an entry of a vector.
+MAX_NUMBER = 1e150  # The limit on any other number, which keeps sums and squares finite.
+_FLOATS = {16: struct.Struct("<e"), 32: struct.Struct("<f"), 64: struct.Struct("<d")}
 
 
 @dataclass(frozen=True)
 class Codec:
-    """What it decodes is checked for its size, and for numbers that are too large or not finite."""
+    """The encoder and decoder of a run's messages.
+
+    Decoding raises an `InputError` for a payload of the wrong size, and for a number that is too
+    large or not finite.
+
+    Attributes:
+        bits: The bits for each entry of a slot that sets none of its own.
+        seed: The run's seed, from which both sides draw the same rotations.
+    """
 
     bits: int
     seed: int
 
     def encode(self, message: T, layout: Layout[T], key: Key) -> bytes:
+        """Turn a message into bytes, which only the same layout and key can decode."""
         return self.pack(trees.leaves(message), layout.slots, key)
 
     def decode(self, payload: bytes, layout: Layout[T], key: Key) -> T:
+        """Turn the bytes that `encode` gave back into a message."""
         return layout.tree(self.unpack(payload, layout.slots, key))
 
     def size(self, slots: Sequence[Slot]) -> int:
-        return sum(payload_size(slot.length, slot.bits or self.bits) for slot in slots)
+        """Count the bytes of an encoded message with these slots."""
+        return sum(self._slot_size(slot) for slot in slots)
 
     def pack(self, arrays: Sequence[Array], slots: Sequence[Slot], key: Key) -> bytes:
+        """Encode a message that is given as one array for each slot."""
         parts = []
-        for at, (slot, array) in enumerate(zip(slots, arrays, strict=True)):
-            if slot.rotated(bits := slot.bits or self.bits):
-                parts.append(quantise(np.ravel(array), bits, self._random(key, at)))
-            elif bits <= 16 and slot.length:
-                parts.append(_rounded(np.ravel(array), bits))
-            else:
-                with np.errstate(over="ignore"):  # the receiver checks
-                    parts.append(np.asarray(array, f"<f{bits // 8}").tobytes())
+        for index, (slot, array) in enumerate(zip(slots, arrays, strict=True)):
+            parts.append(self._pack_slot(array, slot, (*key, index)))
         return b"".join(parts)
 
     def unpack(self, payload: bytes, slots: Sequence[Slot], key: Key) -> list[Array]:
-        if len(payload) != (size := self.size(slots)):
-            raise InputError(f"a payload has {len(payload):,} bytes instead of {size:,}")
-        arrays, rest = [], memoryview(payload)
-        for at, slot in enumerate(slots):
-            size = payload_size(slot.length, bits := slot.bits or self.bits)
-            limit = MAX_NUMBER if slot.exact else MAX_MAGNITUDE ** (2 if slot.bits else 1)
-            if slot.length is None:
-                values = np.array(_within(_NUMBERS[bits].unpack_from(rest)[0], limit))
-            elif bits <= 16 and size and not slot.rotated(bits):
-                scale = _within(_NUMBERS[32].unpack_from(rest)[0], limit / 2 ** (bits - 1))
-                values = np.frombuffer(rest[4:size], f"<i{bits // 8}") * np.float32(scale)
-            else:
-                values = (
-                    dequantise(rest[:size], slot.length, bits, self._random(key, at))
-                    if bits <= 8
-                    else np.frombuffer(rest[:size], f"<f{max(bits // 8, 4)}")
-                )
-                _within(float(np.abs(values).max(initial=0)), limit)
-            arrays.append(values)
+        """Decode a payload into one array for each slot."""
+        expected = self.size(slots)
+        if len(payload) != expected:
+            raise InputError(f"a payload has {len(payload):,} bytes instead of {expected:,}")
+        arrays = []
+        rest = memoryview(payload)
+        for index, slot in enumerate(slots):
+            size = self._slot_size(slot)
+            arrays.append(self._unpack_slot(rest[:size], slot, (*key, index)))
             rest = rest[size:]
         return arrays
 
-    def _random(self, key: Key, slot: int) -> np.random.Generator:
-        return Stream.CODEC.generator(self.seed, *key, slot)
+    def _slot_size(self, slot: Slot) -> int:
+        bits = slot.bits or self.bits
+        if slot.length is None:
+            return bits // 8
+        size = (slot.length * bits + 7) // 8
+        has_scale = slot.length > 0 and bits <= 16
+        return SCALE_BYTES + size if has_scale else size
+
+    def _pack_slot(self, array: Array, slot: Slot, key: Key) -> bytes:
+        bits = slot.bits or self.bits
+        if slot.rotated(bits):
+            return quantise(np.ravel(array), bits, Stream.CODEC.generator(self.seed, *key))
+        if bits <= 16 and slot.length:
+            return _scaled_integers(np.ravel(array), bits)
+        with np.errstate(over="ignore"):  # The receiver checks for overflow.
+            return np.asarray(array, f"<f{bits // 8}").tobytes()
+
+    def _unpack_slot(self, part: memoryview, slot: Slot, key: Key) -> Array:
+        bits = slot.bits or self.bits
+        limit = _limit(slot)
+        if slot.length is None:
+            (number,) = _FLOATS[bits].unpack(part)
+            _check_magnitude(number, limit)
+            return np.array(number)
+
+        if bits <= 16 and slot.length and not slot.rotated(bits):
+            (scale,) = _FLOATS[32].unpack_from(part)
+            _check_magnitude(scale, limit / 2 ** (bits - 1))
+            integers = np.frombuffer(part[SCALE_BYTES:], f"<i{bits // 8}")
+            return np.asarray(integers * np.float32(scale))
+
+        if bits <= 8:
+            values = dequantise(part, slot.length, bits, Stream.CODEC.generator(self.seed, *key))
+        else:
+            values = np.frombuffer(part, "<f8" if bits == 64 else "<f4")
+        _check_magnitude(float(np.abs(values).max(initial=0)), limit)
+        return values
 
 
 @dataclass(frozen=True)
@@ -94,95 +120,50 @@ class Quantise(Stage):
     codec: Codec
 
     def send(self, term: Outgoing) -> Outgoing:
-        slots, key = term.slots, (*term.at, term.agent)
-        payload = self.codec.pack(term.arrays, slots, key)
-        return replace(
-            term, encoded=Encoded(payload, lambda: self.codec.unpack(payload, slots, key))
-        )
+        key = (term.at.iteration, term.at.number, term.agent)
+        payload = self.codec.pack(term.arrays, term.slots, key)
+
+        def rounded() -> list[Array]:
+            return self.codec.unpack(payload, term.slots, key)
+
+        return replace(term, encoded=Encoded(payload, rounded))
 
     def receive(self, terms: Incoming) -> Incoming:
-        read, refused = {}, {}
+        decoded = {}
+        refused = {}
         for agent, payload in terms.payloads.items():
+            key = (terms.at.iteration, terms.at.number, agent)
             try:
-                arrays = self.codec.unpack(payload, terms.slots, (*terms.at, agent))
+                arrays = self.codec.unpack(payload, terms.slots, key)
                 terms.check([agent], arrays)
-                read[agent] = arrays
             except InputError as error:
                 refused[agent] = str(error)
-        return replace(terms, terms=read, refused=refused)
+            else:
+                decoded[agent] = arrays
+        return replace(terms, terms=decoded, refused=refused)
 
     def size(self, slots: Sequence[Slot]) -> int:
         return self.codec.size(slots)
 
 
-def payload_size(length: int | None, bits: int) -> int:
-    """A quantised vector starts with its scale."""
-    if length is None:
-        return bits // 8
-    return 4 * (length and bits <= 16) + (length * bits + 7) // 8
+def _scaled_integers(vector: Array, bits: int) -> bytes:
+    """Encode a vector as a scale, and the nearest multiple of that to each entry."""
+    with np.errstate(all="ignore"):  # The receiver checks for what is not finite.
+        largest = max(np.abs(vector).max(), 1e-30)
+        scale = np.float32(largest / (2 ** (bits - 1) - 1))
+        integers = np.rint(vector / scale).astype(f"<i{bits // 8}")
+    return scale.tobytes() + integers.tobytes()
 
 
-def _rounded(vector: Array, bits: int) -> bytes:
-    with np.errstate(all="ignore"):  # the receiver checks
-        scale = np.float32(max(np.abs(vector).max(), 1e-30) / (2 ** (bits - 1) - 1))
-        return scale.tobytes() + np.rint(vector / scale).astype(f"<i{bits // 8}").tobytes()
+def _limit(slot: Slot) -> float:
+    """Give the largest magnitude that a decoded entry of this slot may have."""
+    if slot.exact:
+        return MAX_NUMBER
+    if slot.bits:  # The critic's factors set their own bits, and they are squares.
+        return MAX_MAGNITUDE**2
+    return MAX_MAGNITUDE
 
 
-def _within(number: float, limit: float) -> float:
-    if not abs(number) <= limit:
+def _check_magnitude(number: float, limit: float) -> None:
+    if not abs(number) <= limit:  # NaN fails this comparison too.
         raise InputError("a payload holds NaN, infinity or a number that is too large")
-    return number
-
-
-def quantise(vector: Array, bits: int, random: np.random.Generator) -> bytes:
-    """`dequantise` needs a generator in the same state as `random`."""
-    if len(vector) == 0:
-        return b""
-    rotated = rotate(vector.astype(float), random, inverse=False)
-    power, levels = np.mean(rotated**2), _levels(bits)
-    codes = np.searchsorted(np.sqrt(power) * (levels[1:] + levels[:-1]) / 2, rotated)
-    scale = power / np.mean(rotated * levels[codes]) if power else 0.0
-    planes = np.unpackbits(codes.astype(np.uint8)[:, None], axis=1, count=bits, bitorder="little")
-    return np.array(scale, "<f4").tobytes() + np.packbits(planes).tobytes()
-
-
-def dequantise(
-    payload: bytes | memoryview, length: int, bits: int, random: np.random.Generator
-) -> Array:
-    if length == 0:
-        return np.empty(0, np.float32)
-    planes = np.unpackbits(np.frombuffer(payload, np.uint8, offset=4), count=length * bits)
-    codes = np.packbits(planes.reshape(length, bits), axis=1, bitorder="little")[:, 0]
-    scale = np.frombuffer(payload, "<f4", count=1)
-    with np.errstate(over="ignore", invalid="ignore"):  # the receiver checks what comes out
-        return np.asarray(scale * rotate(_levels(bits)[codes], random, inverse=True), np.float32)
-
-
-def rotate(vector: Array, random: np.random.Generator, inverse: bool) -> Array:
-    length = len(vector)
-    if length <= _SHORT:
-        q, r = np.linalg.qr(random.standard_normal((length, length)))
-        q *= np.sign(np.diag(r))
-        return np.asarray(vector @ q if inverse else q @ vector)
-    signs = 1 - 2 * random.integers(2, size=(_ROUNDS, length), dtype=np.int8)
-    for flip in signs[::-1] if inverse else signs:
-        vector = flip * _hartley(vector) if inverse else _hartley(flip * vector)
-    return vector
-
-
-def _hartley(vector: Array) -> Array:
-    """An orthogonal transform that is its own inverse and, unlike Hadamard's, takes any length."""
-    half = np.fft.rfft(vector, norm="ortho")
-    mirrored = (half.real + half.imag)[(len(vector) - 1) // 2 : 0 : -1]
-    return np.concatenate([half.real - half.imag, mirrored])
-
-
-@cache
-def _levels(bits: int) -> Array:
-    """The 2^bits levels with the least squared error on a standard Gaussian, by Lloyd's method."""
-    count, normal = 2**bits, NormalDist()
-    levels = np.array([3**0.5 * normal.inv_cdf((i + 0.5) / count) for i in range(count)])
-    for _ in range(100):
-        edges = [-np.inf, *((levels[1:] + levels[:-1]) / 2).tolist(), np.inf]
-        levels = -np.diff([normal.pdf(x) for x in edges]) / np.diff([normal.cdf(x) for x in edges])
-    return levels.round(5)  # so that every CPU has the same table

@@ -11,7 +11,7 @@ import numpy as np
 from fednpg import trees
 from fednpg.arrays import Array
 
-FEWEST_QUANTISED = 64  # the codec's errors even out only over many entries
+FEWEST_QUANTISED = 64  # The quantiser's errors even out only over many entries.
 
 T = TypeVar("T", covariant=True)
 Tree = TypeVar("Tree")
@@ -56,64 +56,82 @@ class Slot:
 
     @property
     def exact(self) -> bool:
+        """Whether its entries must each keep their own precision, and so share no grid."""
         return self.length is None or self.bits == 64 or self.unlike
 
     def rotated(self, bits: int) -> bool:
-        """Before it is quantised to so many."""
+        """Say whether it is rotated before it is quantised to `bits` bits."""
         return bits <= 8 and not self.even
 
     @property
     def numbers(self) -> int:
+        """How many numbers it holds."""
         return 1 if self.length is None else self.length
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of its array."""
         return () if self.length is None else (self.length,)
 
 
 @dataclass(frozen=True)
 class Layout(Generic[T]):
-    build: Callable[..., T]  # a tree, from its leaves in order
+    """The shape of one kind of message.
+
+    Attributes:
+        build: A function that takes the message's leaves in order, and gives the message.
+        slots: One for each of those leaves.
+    """
+
+    build: Callable[..., T]
     slots: tuple[Slot, ...]
 
     def tree(self, arrays: Iterable[Array]) -> T:
-        """From an array for each slot. A single number comes as a number."""
+        """Build a message from an array for each slot. An array of shape () becomes a number."""
         return self.build(*[array[()] for array in arrays])
 
 
 def like(example: Tree) -> Layout[Tree]:
-    """For messages with the structure and the shapes of a tree of arrays and numbers."""
+    """Give the layout of messages that have the structure and the shapes of `example`.
+
+    The example is any tree of arrays and numbers. Only its arrays of 64 numbers or more are
+    quantised.
+    """
     leaves, structure = trees.flattened(example)
-    shapes = [np.shape(it) for it in leaves]
+    shapes = [np.shape(leaf) for leaf in leaves]
 
     def build(*arrays: Array) -> Tree:
         pairs = zip(arrays, shapes, strict=True)
-        tree: Tree = structure.unflatten([np.reshape(it, shape) for it, shape in pairs])
+        tree: Tree = structure.unflatten([np.reshape(array, shape) for array, shape in pairs])
         return tree
 
-    def slot(size: int, shape: tuple[int, ...]) -> Slot:
-        if not shape:
-            return Slot(None, 64)
-        if size < FEWEST_QUANTISED:
-            return Slot(size, 32, unlike=True)
-        return Slot(size, watched="gradient")
+    return Layout(build, tuple(_slot_for(shape) for shape in shapes))
 
-    return Layout(build, tuple(slot(math.prod(it), it) for it in shapes))
+
+def _slot_for(shape: tuple[int, ...]) -> Slot:
+    if not shape:
+        return Slot(None, 64)
+    size = math.prod(shape)
+    if size < FEWEST_QUANTISED:
+        return Slot(size, 32, unlike=True)
+    return Slot(size, watched="gradient")
 
 
 def vectors(build: Callable[..., Tree], *lengths: int) -> Layout[Tree]:
-    return Layout(build, tuple(Slot(it, watched="gradient") for it in lengths))
+    """Give the layout of a message that `build` makes from flat vectors of these lengths."""
+    return Layout(build, tuple(Slot(length, watched="gradient") for length in lengths))
 
 
 def joined(build: Callable[..., Tree], *parts: Layout[object]) -> Layout[Tree]:
-    """A message whose fields are messages."""
+    """Give the layout of a message that `build` makes from messages with these layouts."""
     ends = accumulate((len(part.slots) for part in parts), initial=0)
     spans = list(zip(parts, pairwise(ends), strict=True))
 
-    def nested(*arrays: Array) -> Tree:
-        return build(*[part.build(*arrays[start:end]) for part, (start, end) in spans])
+    def build_nested(*arrays: Array) -> Tree:
+        fields = [part.build(*arrays[start:end]) for part, (start, end) in spans]
+        return build(*fields)
 
-    return Layout(nested, tuple(slot for part in parts for slot in part.slots))
+    return Layout(build_nested, tuple(slot for part in parts for slot in part.slots))
 
 
 NOTHING = Layout(Nothing, ())

@@ -15,31 +15,36 @@ from fednpg.aggregation.robust import Reputation, RobustSum
 from fednpg.config import Learning
 from fednpg.errors import require
 
-if TYPE_CHECKING:  # they need an extra
+if TYPE_CHECKING:  # The masks need the extra `sites`.
     from fednpg.aggregation.masks import Identity, KeyRing
 
 T = TypeVar("T")
 
-Check = Callable[[Sequence[int], T], None]  # raises `InputError` if their total cannot be this
+# A check takes some agents and a message, and raises `InputError` if that cannot be their total.
+Check = Callable[[Sequence[int], T], None]
 
 
 def stages(
     learning: Learning, keys: "KeyRing | None", past: Reputation | Nothing, guesses: bytes
 ) -> list[Stage]:
-    """In the order in which both sides run them. Only an agent has `keys`."""
+    """Choose a run's stages, in the order in which both sides run them.
+
+    Only an agent has `keys`. Only the server has a `past` reputation and `guesses`.
+    """
     chosen: list[Stage] = []
     if learning.epsilon:
         chosen += [Clip(), Noise(learning)]
     if learning.secure:
-        chosen += [require("fednpg.aggregation.secure", "sites").SecureSum(learning, keys, guesses)]
+        secure = require("fednpg.aggregation.secure", "sites")
+        chosen.append(secure.SecureSum(learning, keys, guesses))
     else:
-        chosen += [Quantise(Codec(learning.bits or 32, learning.seed))]
-        chosen += [RobustSum(learning, past) if learning.robust else Sum()]
+        chosen.append(Quantise(Codec(learning.bits or 32, learning.seed)))
+        chosen.append(RobustSum(learning, past) if learning.robust else Sum())
     return chosen
 
 
 class Sum(Stage):
-    """In the order of the agents, so that the order of their replies changes no bit."""
+    """The plain sum. It goes in the agents' order, so the order of their replies changes no bit."""
 
     def receive(self, terms: Incoming) -> Incoming:
         total = [np.zeros(slot.shape) for slot in terms.slots]
@@ -51,14 +56,28 @@ class Sum(Stage):
 
 @dataclass(frozen=True)
 class Total(Generic[T]):
-    sum: T  # in float64
-    refused: Mapping[int, str]  # the agents whose terms are not in it, and why
-    # Each agent's term, unless the stages hide it. An algorithm never sees it.
+    """What the server makes of one exchange's terms.
+
+    Attributes:
+        sum: Their total, in float64.
+        refused: The agents whose terms are not in it, each with the reason.
+        terms: A function that gives each agent's term, unless the stages hide it. An algorithm
+            never sees these.
+    """
+
+    sum: T
+    refused: Mapping[int, str]
     terms: Callable[[], Mapping[int, T]]
 
 
 class Aggregation:
-    """One party's stages."""
+    """The stages of one party, which is an agent or the server.
+
+    Attributes:
+        hides: Whether the server can read only totals, and no agent's term.
+        linear: Whether a total is the sum of the terms as they were sent.
+        keys: An agent's keys under secure aggregation, and otherwise None.
+    """
 
     def __init__(
         self,
@@ -68,8 +87,9 @@ class Aggregation:
         reputation: Reputation | Nothing = Nothing(),  # noqa: B008
         guesses: bytes = b"",
     ) -> None:
-        """`agent` is None at the server, which gives the last two from its last iteration."""
-        self._agent, self.hides = agent, bool(learning.secure)
+        """The server gives no `agent`, but the `reputation` and `guesses` of its last iteration."""
+        self._agent = agent
+        self.hides = bool(learning.secure)
         self.keys: KeyRing | None = None
         if self.hides and agent is not None:
             self.keys = require("fednpg.aggregation.masks", "sites").KeyRing(agent, identity)
@@ -78,21 +98,27 @@ class Aggregation:
 
     @property
     def threshold(self) -> int:
-        """At an agent, the fewest agents that must add to a figure for it to be released."""
+        """At an agent, the fewest agents that must add to a statistic for it to be released."""
         return self.keys.participants.threshold if self.keys else 0
 
     def reputation(self) -> Reputation | Nothing:
-        """At the server, after the totals so far."""
-        return next((it.reputation() for it in self.stages if isinstance(it, RobustSum)), Nothing())
+        """Give the agents' reputation after the server's totals so far, if the run keeps one."""
+        for stage in self.stages:
+            if isinstance(stage, RobustSum):
+                return stage.reputation()
+        return Nothing()
 
     def guesses(self) -> bytes:
-        """At the server, after the totals so far: how large a secure sum's vectors will be."""
+        """Give the server's guesses, from its totals so far, of the sizes of masked vectors."""
         return b"".join(stage.guesses() for stage in self.stages)
 
     def send(self, term: T, layout: Layout[T], at: Exchange) -> Encoded:
+        """Pass an agent's term for the exchange `at` through the stages, and give it encoded."""
         assert self._agent is not None
         summed = len(self.keys.participants.agents) if self.keys else 1
-        outgoing = Outgoing(at, layout.slots, trees.leaves(term), self._agent, summed)
+        outgoing = Outgoing(
+            at=at, slots=layout.slots, arrays=trees.leaves(term), agent=self._agent, summed=summed
+        )
         for stage in self.stages:
             outgoing = stage.send(outgoing)
         assert outgoing.encoded is not None
@@ -106,12 +132,17 @@ class Aggregation:
         check: Check[T],
         follow_up: Callable[[bytes], Mapping[int, bytes]],
     ) -> Total[T]:
+        """Pass the agents' payloads for the exchange `at` through the stages, and give the total.
+
+        `check` is run on each term that the server can read, or else on the total. `follow_up`
+        sends bytes to every agent and gives their replies, for an encoding in two parts.
+        """
         incoming = Incoming(
-            at,
-            layout.slots,
-            dict(sorted(payloads.items())),
-            lambda agents, arrays: check(agents, layout.tree(arrays)),
-            follow_up,
+            at=at,
+            slots=layout.slots,
+            payloads=dict(sorted(payloads.items())),
+            check=lambda agents, arrays: check(agents, layout.tree(arrays)),
+            follow_up=follow_up,
         )
         for stage in self.stages:
             incoming = stage.receive(incoming)
@@ -120,8 +151,8 @@ class Aggregation:
         def terms() -> dict[int, T]:
             return {agent: layout.tree(arrays) for agent, arrays in incoming.terms.items()}
 
-        return Total(layout.tree(incoming.total), incoming.refused, terms)
+        return Total(sum=layout.tree(incoming.total), refused=incoming.refused, terms=terms)
 
     def size(self, layout: Layout[object]) -> int:
-        """The most bytes of an encoded term, or of a part of one."""
+        """Give the most bytes of an encoded term, or of a part of one."""
         return max(stage.size(layout.slots) for stage in self.stages)

@@ -19,7 +19,7 @@ _COVERS = (
     "Every number that an agent sends about its episodes, and so the policy, the normaliser, the "
     "server's checkpoint and the training figures in the server's metrics."
 )
-_LEAVES = (
+_DOES_NOT_COVER = (
     "What many episodes have in common, such as a site's dynamics; the clock of a run with no "
     "sites; whether an agent fails; evaluations, and so which policy is kept as the best; a policy "
     "that the run started from; a site's own metrics and curve; the agents' states in the folder "
@@ -34,15 +34,25 @@ _SECURE = (
 
 
 class Privacy:
-    """The privacy of a run that adds no noise, and so asks nothing."""
+    """The privacy of a run that adds no noise, and so asks nothing.
 
-    level = math.inf  # the run's ε
-    description = ""  # of the guarantee, in a few words
+    Attributes:
+        level: The run's ε.
+        description: The guarantee, in a few words.
+        allows_demos: Whether the run may start from demonstrations.
+        pads_reply_time: Whether a site replies at a fixed time, however long it sampled.
+        shares_noise: Whether several agents each add a part of one sum's noise.
+        fixed_settings: The settings that a resume could otherwise change, and now may not.
+        noisy_returns: Whether the logged returns carry noise.
+    """
+
+    level = math.inf
+    description = ""
     allows_demos = True
-    pads_reply_time = False  # whether a site replies at a fixed time, however long it sampled
-    shares_noise = False  # whether several agents each add a part of one sum's noise
-    fixed_settings: tuple[str, ...] = ()  # those that a resume could otherwise change
-    noisy_returns = False  # whether the logged returns carry noise
+    pads_reply_time = False
+    shares_noise = False
+    fixed_settings: tuple[str, ...] = ()
+    noisy_returns = False
 
     def __init__(self, learning: Learning) -> None:
         self._learning = learning
@@ -79,7 +89,7 @@ class EpisodePrivacy(Privacy):
 
     allows_demos = False
     pads_reply_time = True
-    fixed_settings = ("secure",)  # the noise is sized for it
+    fixed_settings = ("secure",)  # The noise is sized for it.
     noisy_returns = True
 
     def __init__(self, learning: Learning, epsilon: float) -> None:
@@ -109,7 +119,7 @@ class EpisodePrivacy(Privacy):
             "delta": noise.DELTA,
             "unit": _UNIT,
             "covers": _COVERS,
-            "does_not_cover": _LEAVES,
+            "does_not_cover": _DOES_NOT_COVER,
             "assumptions": [_EPISODES, *self._trust()],
             "mechanism": "OpenDP's discrete Gaussian, once for each batch",
             "sensitivity": noise.SENSITIVITY,
