@@ -18,10 +18,12 @@ from toys import SMALL, SMALL_FLAGS, Counter
 from variance_reduced import VarianceReduced
 
 import fednpg
-from fednpg import InputError
+from fednpg import InputError, testing
 from fednpg.algorithms.admm import ADMM
+from fednpg.algorithms.contract import Broken, Checked
 from fednpg.config import Learning
 from fednpg.engines.grpc.conditions import Conditions
+from fednpg.federation.dry_run import try_out
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -180,6 +182,43 @@ def test_a_faulty_class_is_refused_in_one_line_before_training(train, tmp_path, 
         train(algo=algo, out=tmp_path / "out")
     assert "\n" not in str(refusal.value)
     assert not (tmp_path / "out").exists()
+
+
+def failing_late(result):
+    """It keeps the contract for longer than the trial lasts."""
+
+    def contribute(self, state, shared, problem, agent):
+        return result(state, problem) if shared.iteration > 3 else (state, problem.gradient)
+
+    return broken(contribute=contribute)
+
+
+def test_after_its_trial_a_class_is_checked_no_more(monkeypatch):
+    federation = Federation(algo=Momentum)
+    try_out(federation.spec)
+    monkeypatch.delattr(Checked, "contribute")
+    monkeypatch.delattr(Checked, "combine")
+    assert not any(outcome.step.skipped for outcome in federation.iterate(2))
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda state, problem: 1 / 0, "ZeroDivisionError"),
+        (lambda state, problem: None, "TypeError"),
+        (lambda state, problem: ((), problem.gradient), "ValueError.*structure"),
+    ],
+)
+def test_an_error_during_the_run_names_the_class_and_the_method(result, message):
+    federation = Federation(algo=failing_late(result))
+    with pytest.raises(Broken, match=f"Broken.contribute failed with {message}"):
+        federation.iterate(4)
+
+
+def test_the_public_checks_hold_a_class_to_the_contract_in_every_iteration():
+    make = testing.maker(failing_late(lambda state, problem: (state, problem.rewards)))
+    with pytest.raises(Broken, match="declare it in uplink"):
+        testing.the_order_of_replies_changes_nothing(make)
 
 
 @pytest.mark.slow

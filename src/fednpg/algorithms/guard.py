@@ -1,25 +1,27 @@
-"""The user's algorithm, held to the contract at every call.
+"""What stands between a run and the user's algorithm.
 
-Each state comes back as it would from a checkpoint: a tree of NumPy arrays, with the first state's
-structure. So a resumed run computes with the same types as one that was left alone.
+The user's code gets copies of what others share, and an error in it is reported with its class and
+method. Each state comes back as it would from a checkpoint: a tree of NumPy arrays, with the first
+state's structure. So a resumed run computes with the same types as one that was left alone.
+
+The rules in `contract.py` are checked only while the algorithm is on trial.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import cloudpickle
 import numpy as np
 
 from fednpg import trees
 from fednpg.aggregation.layout import Layout
 from fednpg.algorithms.base import AnyAlgorithm, Ask, Pooled, Proposal, Sent, SharedState
+from fednpg.algorithms.contract import Broken, Checked, pickled_attributes, structure
 from fednpg.arrays import Array
 from fednpg.config import Learning
-from fednpg.errors import FedNPGError, InputError, describe
+from fednpg.errors import InputError, describe
 from fednpg.importing import Named
 from fednpg.policy.network import PolicyNetwork
 
@@ -28,223 +30,193 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_METRICS = 64
-STATES = ("agent_state", "server_state", "carried")
-
-
-class Broken(FedNPGError):
-    """The user's algorithm raised an error, or broke the contract."""
+_STATES = ("agent_state", "server_state", "carried")
 
 
 class Guarded(AnyAlgorithm):
+    """The user's algorithm, as a run sees it.
+
+    Attributes:
+        inner: The instance of the user's class.
+        checking: Whether each result is held to the contract.
+    """
+
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         assert isinstance(learning.algo, Named)
-        self.learning, self.network, self._name = learning, network, learning.algo
-        self._passing: BaseException | None = None  # one of ours, on its way through `combine`
-        self.inner: AnyAlgorithm = self._tried("__init__", learning.algo.kind, learning, network)
+        self.learning = learning
+        self.network = network
+        self.checking = False
+        self._name = learning.algo
+        # An error that `ask` raised is the federation's, so it passes through `combine` as it is.
+        self._error_of_ask: Exception | None = None
+
+        try:
+            self.inner: AnyAlgorithm = learning.algo.kind(learning, network)
+        except Exception as error:
+            raise InputError(self._failure("__init__", error)) from error
         if "options" not in vars(self.inner):
             raise InputError(f"{self._name}.__init__ must call super().__init__(learning, network)")
+
+        self._checked = Checked(self.inner, declared=self)
+        for name in _STATES:
+            first = getattr(self.inner, name)
+            setattr(self, name, first)
+            try:
+                self._checked.state(name, first)
+            except Broken as error:
+                raise InputError(str(error)) from None
+            setattr(self, name, _copied(first))
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Hold the algorithm to the contract within a block, and raise `InputError` if it fails."""
+        before = pickled_attributes(self.inner)
+        was_checking = self.checking
+        self.checking = True
         try:
-            for name in STATES:
-                first = getattr(self.inner, name)
-                setattr(self, name, self._stored(name, first, first))
+            yield
         except Broken as error:
-            raise InputError(str(error)) from None
+            raise InputError(str(error)) from error
+        finally:
+            self.checking = was_checking
+        for name, value in pickled_attributes(self.inner).items():
+            if before.get(name) != value:
+                raise InputError(
+                    f"{self._name} changes self.{name} as it runs, which cannot be saved; "
+                    "keep that in the state that its methods are given and return"
+                )
 
     def uplink(self, iteration: int) -> Layout[object]:
-        return self._layout("uplink", iteration)
+        with self._calling("uplink") as uplink:
+            return cast(Layout[object], uplink(iteration))
 
     def downlink(self, iteration: int) -> Layout[object]:
-        return self._layout("downlink", iteration)
+        with self._calling("downlink") as downlink:
+            return cast(Layout[object], downlink(iteration))
 
     def largest_uplink(self) -> Layout[object]:
-        return self._layout("largest_uplink")
+        with self._calling("largest_uplink") as largest_uplink:
+            return cast(Layout[object], largest_uplink())
 
     def direction(self, shared: SharedState, broadcast: object) -> tuple[Array, object]:
-        direction, carried = self._pair(
-            "direction", "(direction, carried)", self._copy(shared), _copied(broadcast)
-        )
-        direction = self._shaped("direction's first result", shared.parameters, direction)
-        if not np.isfinite(direction := direction.astype(np.float32)).all():
+        with self._calling("direction") as direction_of:
+            direction, carried = direction_of(_isolated(shared), _copied(broadcast))
+            direction = np.array(direction).astype(np.float32)
+            carried = _with_dtypes_of(self.carried, carried)
+        if not np.isfinite(direction).all():
             raise InputError("the direction is not finite")
-        # Its bytes are compared and sent, so it keeps its first types too.
-        pairs = zip(
-            trees.leaves(self._shaped("the carried state", self.carried, carried)),
-            trees.leaves(self.carried),
-            strict=True,
-        )
-        arrays = (np.asarray(new, np.asarray(old).dtype) for new, old in pairs)
-        return direction, trees.rebuilt(self.carried, arrays)
+        return direction, carried
+
+    # The agent half.
 
     def contribute(
         self, state: object, shared: SharedState, problem: "Surrogate", agent: int
     ) -> tuple[object, object]:
-        state, term = self._pair(
-            "contribute", "(state, term)", _copied(state), self._copy(shared), problem, agent
-        )
-        term = self._shaped("contribute's term", _blank(self.uplink(shared.iteration)), term)
-        return self._stored("agent_state", self.agent_state, state), term
+        with self._calling("contribute") as contribute:
+            state, term = contribute(_copied(state), _isolated(shared), problem, agent)
+            return _stored_like(self.agent_state, state), _in_numpy(term)
 
     def answer(
         self, state: object, shared: SharedState, problem: "Surrogate", question: Array
     ) -> Array:
-        answer = self._call("answer", _copied(state), self._copy(shared), problem, question.copy())
-        return self._shaped("answer's result", shared.parameters, answer)
+        with self._calling("answer") as answer:
+            return np.array(answer(_copied(state), _isolated(shared), problem, question.copy()))
 
     @property
     def answers(self) -> bool:
         return self.inner.answers
 
     def settle(self, state: object, sent: Sent[object], broadcast: object) -> object:
-        state = self._call("settle", _copied(state), sent, _copied(broadcast))
-        return self._stored("agent_state", self.agent_state, state)
+        with self._calling("settle") as settle:
+            return _stored_like(self.agent_state, settle(_copied(state), sent, _copied(broadcast)))
 
     def restarted(self, state: object) -> object:
-        return self._stored(
-            "agent_state", self.agent_state, self._call("restarted", _copied(state))
-        )
+        with self._calling("restarted") as restarted:
+            return _stored_like(self.agent_state, restarted(_copied(state)))
+
+    # The server half.
 
     def combine(
         self, state: object, shared: SharedState, terms: Pooled[object], ask: Ask
     ) -> tuple[object, Proposal[object]]:
-        def asked(vector: Array, fisher: bool = False) -> Pooled[Array]:
+        def guarded_ask(vector: Array, fisher: bool = False) -> Pooled[Array]:
+            question = np.array(vector)
             try:
-                if not (fisher or self.answers):
-                    raise self._broken("combine calls ask, so give the class a method answer")
-                vector = self._shaped("what combine asks", shared.parameters, vector)
-                return self._narrow(ask(vector, fisher))
+                return self._narrowed(ask(question, fisher))
             except Exception as error:
-                self._passing = error
+                self._error_of_ask = error
                 raise
 
-        state, proposal = self._pair(
-            "combine",
-            "(state, Proposal)",
-            _copied(state),
-            self._copy(shared),
-            self._narrow(terms),
-            asked,
-        )
-        if not isinstance(proposal, Proposal):
-            raise self._broken("combine must give (state, fednpg.Proposal(broadcast))")
-        blank = _blank(self.downlink(shared.iteration))
-        broadcast = self._shaped("combine's broadcast", blank, proposal.broadcast)
-        try:
-            curvature = None if proposal.curvature is None else float(proposal.curvature)
-            metrics = {str(key): float(it) for key, it in proposal.metrics.items()}
-        except (TypeError, ValueError, AttributeError):
-            raise self._broken(
-                "a Proposal's curvature and metrics must be single numbers"
-            ) from None
-        if len(metrics) > MAX_METRICS:
-            raise self._broken(f"a Proposal may have at most {MAX_METRICS} metrics")
-        finite = {key: it for key, it in metrics.items() if math.isfinite(it)}
-        state = self._stored("server_state", self.server_state, state)
-        return state, Proposal(broadcast, curvature, finite)
+        with self._calling("combine") as combine:
+            state, proposal = combine(
+                _copied(state), _isolated(shared), self._narrowed(terms), guarded_ask
+            )
+            return _stored_like(self.server_state, state), _plain_proposal(proposal)
 
     def measured(self, state: object, excess: float) -> object:
-        state = self._call("measured", _copied(state), excess)
-        return self._stored("server_state", self.server_state, state)
+        with self._calling("measured") as measured:
+            return _stored_like(self.server_state, measured(_copied(state), excess))
 
-    def attributes(self) -> dict[str, bytes]:
-        """A picture of all in the instance and its class that could hold a state."""
-        kind, pictures = type(self.inner), {}
-        for name, value in {**vars(kind), **vars(self.inner)}.items():
-            cached = isinstance(getattr(kind, name, None), cached_property)
-            if not (cached or callable(value) or name.startswith("__") or name == "network"):
-                with suppress(Exception):
-                    pictures[name] = cloudpickle.dumps(value)
-        return pictures
+    @contextmanager
+    def _calling(self, method: str) -> Iterator[Callable[..., Any]]:
+        """Give a method of the user's, and report any error within the block as that method's."""
+        try:
+            yield getattr(self._checked if self.checking else self.inner, method)
+        except Exception as error:
+            if isinstance(error, Broken) or error is self._error_of_ask:
+                raise
+            raise Broken(self._failure(method, error)) from error
 
-    def _narrow(self, pooled: Pooled[T]) -> Pooled[T]:
-        """JAX has no float64 by default, and optax warns of each one. Our `combine` needs it."""
+    def _failure(self, method: str, error: Exception) -> str:
+        return f"{self._name}.{method} failed with {describe(error, briefly=True)}"
+
+    def _narrowed(self, pooled: Pooled[T]) -> Pooled[T]:
+        """Give a mean's arrays in float32: JAX has no float64 by default, and optax warns of it."""
         if type(self.inner).combine.__module__.startswith("fednpg."):
-            return pooled
-        arrays = (
-            np.asarray(it, np.float32 if np.ndim(it) else float) for it in trees.leaves(pooled.mean)
-        )
+            return pooled  # A `combine` that is inherited from one of ours needs float64.
+        leaves = trees.leaves(pooled.mean)
+        arrays = [np.asarray(leaf, np.float32 if np.ndim(leaf) else float) for leaf in leaves]
         return replace(pooled, mean=trees.rebuilt(pooled.mean, arrays))
 
-    def _layout(self, method: str, *arguments: int) -> Layout[object]:
-        if not isinstance(layout := self._call(method, *arguments), Layout):
-            raise self._broken(f"{method} must give fednpg.like(an example of the message)")
-        return layout
 
-    def _copy(self, shared: SharedState) -> SharedState:
-        """A worker's agents share the original, so what one changed in place all would see."""
-        return replace(shared, parameters=shared.parameters.copy(), carried=_copied(shared.carried))
-
-    def _pair(self, method: str, wanted: str, *arguments: object) -> tuple[object, object]:
-        result = self._call(method, *arguments)
-        if type(result) is not tuple or len(result) != 2:
-            raise self._broken(f"{method} must give a pair {wanted}, not {_sketch(result)}")
-        return result
-
-    def _call(self, method: str, *arguments: object) -> object:
-        return self._tried(method, getattr(self.inner, method), *arguments)
-
-    def _tried(self, method: str, function: Callable[..., T], *arguments: object) -> T:
-        try:
-            return function(*arguments)
-        except Exception as error:
-            if error is self._passing:
-                raise
-            kind = InputError if method == "__init__" else Broken
-            cause = describe(error, briefly=True)
-            raise kind(f"{self._name}.{method} failed with {cause}") from error
-
-    def _stored(self, name: str, first: object, state: object) -> object:
-        arrays = self._arrays(name, state)
-        if trees.flattened(state)[1] != trees.flattened(first)[1]:
-            raise self._broken(
-                f"{name} starts as {_sketch(first)} and became {_sketch(state)}, which cannot be "
-                f"restored; each method that is given the state must return it, and self.{name} "
-                "must start with the same structure"
-            )
-        return trees.rebuilt(first, arrays)
-
-    def _shaped(self, what: str, like: T, tree: object) -> T:
-        """`tree` in NumPy, if it has the structure and shapes of `like`."""
-        arrays, (olds, structure) = self._arrays(what, tree), trees.flattened(like)
-        shapes = [it.shape for it in arrays] == [np.shape(it) for it in olds]
-        if not (shapes and trees.flattened(tree)[1] == structure):
-            source = "uplink" if "term" in what else "downlink" if "broadcast" in what else ""
-            raise self._broken(
-                f"{what} is {_sketch(tree)}, and must be {_sketch(like)}"
-                + f"; change it, or declare it in {source}" * bool(source)
-            )
-        return cast(T, structure.unflatten(arrays))
-
-    def _arrays(self, what: str, tree: object) -> list[Array]:
-        for at, leaf in enumerate(leaves := trees.leaves(tree)):
-            dtype = np.asarray(leaf).dtype if isinstance(leaf, int | float) else None
-            if getattr(getattr(leaf, "dtype", dtype), "kind", "O") not in "biuf":
-                kind = getattr(leaf, "dtype", type(leaf).__name__)
-                raise self._broken(
-                    f"{what} holds a {kind} at {'/'.join(trees.paths(tree)[at])!r}, which cannot "
-                    "be saved or sent; use only arrays and numbers, in tuples, lists and dicts"
-                )
-        return [np.array(it) for it in leaves]
-
-    def _broken(self, fault: str) -> Broken:
-        return Broken(f"{self._name}: {fault}")
+def _isolated(shared: SharedState) -> SharedState:
+    """Copy the shared state. A worker's agents hold the original, so all would see a change."""
+    return replace(shared, parameters=shared.parameters.copy(), carried=_copied(shared.carried))
 
 
 def _copied(tree: object) -> object:
+    """Copy a tree's arrays into NumPy. Its plain numbers stay plain."""
     return trees.rebuilt(tree, map(np.array, trees.leaves(tree)))
 
 
-def _blank(layout: Layout[object]) -> object:
-    zero = np.float32(0)
-    return layout.build(*(np.broadcast_to(zero, it.shape) for it in layout.slots))
+def _in_numpy(message: object) -> object:
+    """Copy each leaf of a message, even a plain number, into a NumPy array."""
+    leaves, nesting = trees.flattened(message)
+    return nesting.unflatten([np.array(leaf) for leaf in leaves])
 
 
-class _Text(str):
-    __repr__ = str.__str__
+def _stored_like(first: object, state: object) -> object:
+    """Copy a state into the form in which a checkpoint would restore it."""
+    _require_structure(first, state)
+    return trees.rebuilt(first, map(np.array, trees.leaves(state)))
 
 
-def _sketch(tree: object) -> str:
-    """Its structure, with a shape for each leaf."""
-    leaves, structure = trees.flattened(tree)
-    shapes = [f"array{it.shape}" if getattr(it, "ndim", 0) else "a number" for it in leaves]
-    return f"{structure.unflatten(list(map(_Text, shapes)))!r:.150}"
+def _with_dtypes_of(first: object, carried: object) -> object:
+    """Copy a carried state into the dtypes of the first, since its bytes are compared and sent."""
+    _require_structure(first, carried)
+    pairs = zip(map(np.array, trees.leaves(carried)), trees.leaves(first), strict=True)
+    return trees.rebuilt(first, [np.asarray(new, np.asarray(old).dtype) for new, old in pairs])
+
+
+def _require_structure(first: object, state: object) -> None:
+    """Refuse a state whose leaves would be stored under the wrong names."""
+    if structure(state) != structure(first):
+        raise ValueError("it gave a state whose structure is not the first one's")
+
+
+def _plain_proposal(proposal: Proposal[object]) -> Proposal[object]:
+    """Convert a proposal to NumPy arrays and floats, and drop the metrics that are not finite."""
+    curvature = None if proposal.curvature is None else float(proposal.curvature)
+    metrics = {str(key): float(value) for key, value in proposal.metrics.items()}
+    finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
+    return Proposal(_in_numpy(proposal.broadcast), curvature, finite)

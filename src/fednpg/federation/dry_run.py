@@ -7,11 +7,10 @@ from copy import copy
 import numpy as np
 
 from fednpg.algorithms.base import Algorithm
-from fednpg.algorithms.guard import Broken, Guarded
+from fednpg.algorithms.guard import Guarded
 from fednpg.collectors.base import Behaviour, Collector
 from fednpg.collectors.steps import Batch
 from fednpg.config import Settings
-from fednpg.errors import InputError
 from fednpg.federation.agent import Agent
 from fednpg.federation.client import Client
 from fednpg.federation.cohort import TooFewAgents, Transport
@@ -97,23 +96,15 @@ def try_out(spec: Spec) -> bool:
     """
     if not isinstance(algorithm := spec.method, Guarded):
         return True
-    spec, before = copy(spec), algorithm.attributes()
+    spec = copy(spec)
     alone = {"agents": 1, "steps": (64,), "episodes": None, "secure": False, "robust": False}
     spec.learning = spec.learning.model_copy(update=alone | {"info": ()})
     settings = Settings.model_construct(**spec.learning.values(), delta=0.01)
     server = Server(settings, spec, Direct([Client(0, spec, _MadeUp(spec.spaces), 0)]))
     steps = []
-    try:
+    with algorithm.on_trial():
         for _ in range(3):
             with suppress(TooFewAgents):  # a term was not finite; made-up numbers may be to blame
                 steps.append(server.iterate().step)
         algorithm.restarted(algorithm.agent_state)
-    except Broken as error:
-        raise InputError(str(error)) from error
-    for name, value in algorithm.attributes().items():
-        if before.get(name) != value:
-            raise InputError(
-                f"{spec.learning.algo} changes self.{name} as it runs, which cannot be saved; "
-                "keep that in the state that its methods are given and return"
-            )
     return not steps or any(step.has_radius for step in steps)
