@@ -10,6 +10,8 @@ import fednpg
 
 
 class Momentum(fednpg.Algorithm):
+    """Agents send their gradients, and the server steps along a fading sum of the means."""
+
     class Options(fednpg.Options):
         beta: float = 0.5
         """How much of the last direction is kept."""

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from fednpg.learning.noisy_estimates import SEARCH_NOISE, TRACKING_NOISE, Pool, Search, Tracker
+from fednpg.learning.noisy_estimates import SEARCH_NOISE, TRACKING_NOISE, NoisyMean, Search, Tracker
 
 CENTRES = np.array([0, 300, 101_325, 0, -1e9, 7, 0])
 SPREADS = np.array([1, 1, 100, 1e-5, 1e3, 0, 0])
 
 
-def test_a_pool_weights_readings_by_their_precision():
-    pool = Pool(np.zeros(1)).extended(np.array([1.0]), 1.0).extended(np.array([6.0]), 0.5)
+def test_a_noisy_mean_weights_readings_by_their_precision():
+    pool = NoisyMean(np.zeros(1)).extended(np.array([1.0]), 1.0).extended(np.array([6.0]), 0.5)
     assert (pool.mean[0], pool.noise) == pytest.approx((5.0, 5**-0.5))
 
 

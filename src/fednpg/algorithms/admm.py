@@ -27,17 +27,22 @@ from fednpg.policy.network import PolicyNetwork
 if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
-POOR = 5.0  # yᵀHy over gᵀy, beyond which y is replaced. The exact solution has at most 1.
+# y is replaced if yᵀHy over gᵀy passes this. The exact solution has at most 1.
+POOR = 5.0
 
 
 class LocalSolution(NamedTuple):
-    direction: Array  # empty with `mean_gradient`, where it is an answer
+    """An agent's y_i and g_i. With `mean_gradient` y_i is empty here, and comes as an answer."""
+
+    direction: Array
     gradient: Array
 
 
 class Consensus(NamedTuple):
+    """The server's y. `replaced` is 1 if conjugate gradients gave it, in place of line 12."""
+
     direction: Array
-    replaced: float = 0.0  # 1 if conjugate gradients gave it, in place of line 12
+    replaced: float = 0.0
 
 
 class Dual(NamedTuple):
@@ -47,15 +52,22 @@ class Dual(NamedTuple):
 
 
 class Balance(NamedTuple):
-    """Σ n_i λ_i is `total` − ρ · `samples` · y, once the broadcast y is known as it arrived."""
+    """The server's account of the duals, and of how good its last y was.
+
+    Σ n_i λ_i is `total` − ρ · `samples` · y, once the broadcast y is known as it arrived.
+    `suspect` says that the last y of line 12 was poor, so that the next is checked. `replaced`
+    says that conjugate gradients replaced it.
+    """
 
     total: Array
     samples: float
-    suspect: bool = False  # whether the last y of line 12 was poor, so that the next is checked
-    replaced: bool = False  # whether conjugate gradients replaced it
+    suspect: bool = False
+    replaced: bool = False
 
 
 class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
+    """Natural policy gradient, with one step of ADMM towards (ΣH_i)⁻¹ Σg_i in each iteration."""
+
     class Options(Solving):
         rho: float = Field(0.05, gt=0)
         """ρ, the penalty."""
@@ -69,15 +81,16 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
         zeros = np.zeros(network.size, np.float32)
-        self.agent_state, self.carried = Dual(zeros), Consensus(zeros)
-        self.server_state = Balance(zeros.astype(float), 0.0)
+        self.agent_state = Dual(zeros)
+        self.carried = Consensus(zeros)
+        self.server_state = Balance(total=zeros.astype(float), samples=0.0)
 
     def uplink(self, iteration: int) -> Layout[LocalSolution]:
-        size = self.network.size
-        return vectors(LocalSolution, 0 if self.options.mean_gradient else size, size)
+        direction_size = 0 if self.options.mean_gradient else self.size
+        return vectors(LocalSolution, direction_size, self.size)
 
     def downlink(self, iteration: int) -> Layout[Consensus]:
-        return joined(Consensus, vectors(np.asarray, self.network.size), NUMBER)
+        return joined(Consensus, vectors(np.asarray, self.size), NUMBER)
 
     def direction(self, shared: Shared[Consensus], broadcast: Consensus) -> tuple[Array, Consensus]:
         return broadcast.direction, broadcast
@@ -90,19 +103,20 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
         gradient = problem.gradient  # 7
         if self.options.mean_gradient:
             return state, LocalSolution(np.empty(0), gradient)
-        return state, LocalSolution(self.answer(state, shared, problem, gradient), gradient)  # 9
+        direction = self.answer(state, shared, problem, gradient)
+        return state, LocalSolution(direction, gradient)  # 9
 
     def answer(
         self, state: Dual, shared: Shared[Consensus], problem: "Surrogate", question: Array
     ) -> Array:
-        """y_i, for the gradient in question."""
+        """Solve for y_i, against the gradient in question."""
         options = self.options
         penalty = options.rho
         target = question - state.dual / problem.share + penalty * shared.carried.direction
         return problem.solve(target, penalty + options.damping, options.cg_steps)  # 8
 
     def settle(self, state: Dual, sent: Sent[LocalSolution], broadcast: Consensus) -> Dual:
-        """Line 6, run at the end of the iteration that y_i went into.
+        """Run line 6, at the end of the iteration that y_i went into.
 
         The paper runs it at the start of the agent's next one. With every agent drawn the two are
         the same. Under selection the paper's pairs an old y_i with a newer y, and diverges.
@@ -121,27 +135,33 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
     def combine(
         self, state: Balance, shared: Shared[Consensus], terms: Pooled[LocalSolution], ask: Ask
     ) -> tuple[Balance, Proposal[Consensus]]:
-        penalty, gradient = self.options.rho, terms.mean.gradient
+        penalty = self.options.rho
         mean_gradient = self.options.mean_gradient
+        gradient = terms.mean.gradient
         local = ask(gradient) if mean_gradient else Pooled(terms.mean.direction, terms.samples)
+
         # ADMM's full update of y has a term in Σλ_i, which the paper drops because it is zero.
         # It is not once y is quantised, and the term then makes it zero again.
         imbalance = state.total - penalty * state.samples * shared.carried.direction.astype(float)
         direction = local.mean + imbalance / (penalty * local.samples)  # 12
+
         if mean_gradient and state.suspect and _is_poor(direction, gradient, ask):
             # No dual moves in such an iteration, so the imbalance stays as it is.
             direction = self._pooled_solution(gradient, ask)
             proposal = Proposal(Consensus(direction, replaced=1.0), float(gradient @ direction))
-            return Balance(imbalance, 0.0, suspect=True, replaced=True), proposal
+            return Balance(total=imbalance, samples=0.0, suspect=True, replaced=True), proposal
+
         total = imbalance + penalty * local.samples * local.mean
         proposal = Proposal(Consensus(direction), float(gradient @ direction))
-        return Balance(total, float(local.samples)), proposal
+        return Balance(total=total, samples=float(local.samples)), proposal
 
     def measured(self, state: Balance, excess: float) -> Balance:
-        return state if state.replaced else state._replace(suspect=bool(excess > POOR))
+        if state.replaced:
+            return state
+        return state._replace(suspect=bool(excess > POOR))
 
     def _pooled_solution(self, gradient: Array, ask: Ask) -> Array:
-        """The direction that `fednpg-cg` would take, at an exchange for each of its steps."""
+        """Find the direction that `fednpg-cg` would take, at an exchange for each of its steps."""
 
         def product(vector: Array) -> Array:
             return ask(vector, fisher=True).mean
@@ -150,5 +170,6 @@ class ADMM(Algorithm[LocalSolution, Consensus, Dual, Balance, Consensus]):
 
 
 def _is_poor(direction: Array, gradient: Array, ask: Ask) -> bool:
-    """Whether its pooled curvature is far above the predicted one. It takes an exchange."""
-    return bool(direction @ ask(direction, fisher=True).mean > POOR * (gradient @ direction))
+    """Say whether y's pooled curvature is far above the predicted one. It takes an exchange."""
+    curvature = direction @ ask(direction, fisher=True).mean
+    return bool(curvature > POOR * (gradient @ direction))

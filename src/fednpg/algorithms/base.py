@@ -39,21 +39,32 @@ AgentState = TypeVar("AgentState")
 ServerState = TypeVar("ServerState")
 Carried = TypeVar("Carried")
 Held = TypeVar("Held", covariant=True)
+SomeOptions = TypeVar("SomeOptions", bound=config.Options)
 
 
 @dataclass(frozen=True, eq=False)
 class Shared(Generic[Held]):
-    """What the server and every agent that is up to date hold, bit for bit, in one iteration."""
+    """What the server and every agent that is up to date hold, bit for bit, in one iteration.
+
+    Attributes:
+        iteration: The iteration's number, counted from 1.
+        parameters: θ, as a flat vector.
+        normaliser: What scales the observations before the network sees them.
+        critic: The shared critic, if the run has one.
+        carried: The state that the algorithm's `direction` gave in the last iteration.
+        restarts: How often an agent was lost, so that every agent's algorithm restarted.
+    """
 
     iteration: int
     parameters: Array
     normaliser: Normaliser
     critic: CriticState | Nothing
-    carried: Held  # the algorithm's
-    restarts: int = 0  # how often an agent was lost, and every agent's algorithm restarted
+    carried: Held
+    restarts: int = 0
 
     @cached_property
     def digest(self) -> bytes:
+        """The hash by which two parties check that they hold the same state."""
         return hashlib.sha256(self.snapshot()).digest()
 
     def __hash__(self) -> int:
@@ -63,90 +74,136 @@ class Shared(Generic[Held]):
         return isinstance(other, Shared) and self.digest == other.digest
 
     def blocks(self) -> dict[str, object]:
-        """As a tree."""
+        """Give the fields by name, which makes a tree of the state."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def snapshot(self) -> bytes:
+        """Give the bytes of all its arrays, one after another."""
         return b"".join(np.asarray(leaf).tobytes() for leaf in trees.leaves(self.blocks()))
 
 
-SharedState = Shared[object]  # of any algorithm
+SharedState = Shared[object]  # This is the shared state of any algorithm.
 
 
 @dataclass(frozen=True)
 class Pooled(Generic[Term]):
+    """The mean of the agents' messages, and how many samples stand behind it."""
+
     mean: Term
     samples: int
 
 
 @dataclass(frozen=True)
 class Sent(Generic[Term]):
-    """An agent's messages, as they entered the means."""
+    """An agent's messages, as they entered the means.
+
+    Attributes:
+        term: What `contribute` gave.
+        answer: Its last answer, or None if it was asked nothing.
+        share: The problem's `share`. It is 0 where the means are robust ones, which no term is
+            sure to be in.
+    """
 
     term: Term
-    answer: Array | None = None  # its last
-    # The problem's share. It is 0 where the means are robust ones, which no term is sure to be in.
+    answer: Array | None = None
     share: float = 1.0
 
 
 @dataclass(frozen=True)
 class Proposal(Generic[Broadcast]):
+    """What the server half makes of an iteration.
+
+    Attributes:
+        broadcast: The message from which everyone works out the direction y.
+        curvature: An estimate of yᵀHy, such as gᵀy. With None, y is the step itself.
+        metrics: Numbers to be logged.
+    """
+
     broadcast: Broadcast
-    # An estimate of yᵀHy for the direction y, such as gᵀy. None if y is the step itself.
     curvature: float | None = None
-    metrics: Mapping[str, float] = field(default_factory=dict)  # to be logged
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Ask(Protocol):
+    """The function through which `combine` puts a question to the agents."""
+
     def __call__(self, vector: Array, fisher: bool = False) -> Pooled[Array]:
-        """The mean of the agents' answers to a vector v, or with `fisher` that of their H_i v."""
+        """Give the mean of the agents' answers to a vector v, or with `fisher` of their H_i v."""
 
 
 class Method(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried]):
-    """The messages and the states of an algorithm, or of its counterpart under `--epsilon`."""
+    """The messages and the states of an algorithm, or of its counterpart under `--epsilon`.
 
-    defaults: ClassVar[Mapping[str, object]] = {}  # of general settings, where its own differ
-    ignores: ClassVar[tuple[str, ...]] = ()  # the general settings that have no effect on it
+    Attributes:
+        defaults: Its own defaults for general settings, where those differ.
+        ignores: The general settings that have no effect on it.
+        uses_critic: Whether a run of it has a critic.
+        can_keep_outputs: Whether θ may move with the normaliser.
+        agent_state: The state that each agent starts with.
+        server_state: The state that the server starts with.
+        carried: The first value of the state that everyone holds.
+    """
+
+    defaults: ClassVar[Mapping[str, object]] = {}
+    ignores: ClassVar[tuple[str, ...]] = ()
     uses_critic: ClassVar[bool] = True
-    can_keep_outputs: ClassVar[bool] = True  # whether θ may move with the normaliser
+    can_keep_outputs: ClassVar[bool] = True
 
-    # The state that each side starts with.
     agent_state: AgentState = Nothing()  # type: ignore[assignment]
     server_state: ServerState = Nothing()  # type: ignore[assignment]
     carried: Carried = Nothing()  # type: ignore[assignment]
 
     @abstractmethod
-    def uplink(self, iteration: int) -> Layout[Term]: ...
+    def uplink(self, iteration: int) -> Layout[Term]:
+        """Give the layout of an agent's term in this iteration."""
 
     @abstractmethod
-    def downlink(self, iteration: int) -> Layout[Broadcast]: ...
+    def downlink(self, iteration: int) -> Layout[Broadcast]:
+        """Give the layout of the server's broadcast in this iteration."""
 
     def largest_uplink(self) -> Layout[Term]:
-        """It sets the limit on a site's messages."""
+        """Give the layout of the largest term, which sets the limit on a site's messages."""
         return self.uplink(1)
 
     def direction(self, shared: Shared[Carried], broadcast: Broadcast) -> tuple[Array, Carried]:
-        """The float32 direction that a broadcast stands for, and the next carried state."""
+        """Give the float32 direction that a broadcast stands for, and the next carried state."""
         return broadcast, shared.carried  # type: ignore[return-value]
 
     def restarted(self, state: AgentState) -> AgentState:
-        """Some agent was lost, and the server half is back at its first state."""
+        """Give an agent's state once some agent was lost, and the server half has started again."""
         return state
 
 
 class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
-    """As it stands, a term and a broadcast are d numbers, and the broadcast is the direction."""
+    """The base of every algorithm. A subclass writes at least `contribute` and `combine`.
 
-    Options: ClassVar[type[config.Options]] = config.Options  # its own settings
-    needs_layers: ClassVar[bool] = False  # it takes only an MLP
-    own_critic_steps: ClassVar[float] = float("inf")  # from this batch on, an unset critic is own
-    asks_gradient: ClassVar[bool] = False  # its question, if it has one, is the mean gradient
-    usual_bits: ClassVar[int] = 32  # if `bits` is unset
+    Unless it overrides more, a term and a broadcast are vectors of `size` numbers, and the
+    broadcast is the direction.
+
+    Attributes:
+        Options: The class that declares the algorithm's own settings.
+        needs_layers: Whether it works only with an MLP.
+        own_critic_steps: The batch size from which each agent has its own critic, if `critic` is
+            unset.
+        asks_gradient: Whether its question, if it has one, is the mean gradient.
+        usual_bits: The bits for each number of a message, if `bits` is unset.
+        learning: The run's settings.
+        network: The policy's network.
+        size: The number of parameters, d.
+        options: The values of the algorithm's own settings.
+    """
+
+    Options: ClassVar[type[config.Options]] = config.Options
+    needs_layers: ClassVar[bool] = False
+    own_critic_steps: ClassVar[float] = float("inf")
+    asks_gradient: ClassVar[bool] = False
+    usual_bits: ClassVar[int] = 32
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
-        self.learning, self.network, self.size = learning, network, network.size
-        own = {key: it for key, it in learning.options.items() if key in self.Options.model_fields}
-        self.options: Any = validated(self.Options, own)
+        self.learning = learning
+        self.network = network
+        self.size = network.size
+        self.options: Any = options_from(learning, self.Options)
 
     def uplink(self, iteration: int) -> Layout[Term]:
         return vectors(np.asarray, self.size)  # type: ignore[arg-type]
@@ -159,19 +216,22 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
     @abstractmethod
     def contribute(
         self, state: AgentState, shared: Shared[Carried], problem: "Surrogate", agent: int
-    ) -> tuple[AgentState, Term]: ...
+    ) -> tuple[AgentState, Term]:
+        """Give the next state and the term of agent number `agent`, from its batch `problem`."""
 
     def answer(
         self, state: AgentState, shared: Shared[Carried], problem: "Surrogate", question: Array
     ) -> Array:
-        """The reply to the server's `ask`. Both have d numbers."""
+        """Reply to a question that `combine` asks. Question and reply each have d numbers."""
         raise NotImplementedError(f"{self.learning.algo} answers no questions")
 
     @property
     def answers(self) -> bool:
+        """Whether the class has an `answer` of its own."""
         return type(self).answer is not Algorithm.answer
 
     def settle(self, state: AgentState, sent: Sent[Term], broadcast: Broadcast) -> AgentState:
+        """Give an agent's next state, from its messages and the broadcast as they arrived."""
         return state
 
     # The server half.
@@ -179,11 +239,21 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
     @abstractmethod
     def combine(
         self, state: ServerState, shared: Shared[Carried], terms: Pooled[Term], ask: Ask
-    ) -> tuple[ServerState, Proposal[Broadcast]]: ...
+    ) -> tuple[ServerState, Proposal[Broadcast]]:
+        """Give the server's next state and its proposal, from the mean of the agents' terms."""
 
     def measured(self, state: ServerState, excess: float) -> ServerState:
-        """`excess` is yᵀHy, by the KL of the step that is taken, over the proposal's curvature."""
+        """Give the server's next state, once the step is sized.
+
+        `excess` is yᵀHy, by the KL of the step that is taken, over the proposal's curvature.
+        """
         return state
+
+
+def options_from(learning: Learning, model: type[SomeOptions]) -> SomeOptions:
+    """Pick the settings that `model` declares out of a run's, and validate them."""
+    own = {key: value for key, value in learning.options.items() if key in model.model_fields}
+    return validated(model, own)
 
 
 # Outside an algorithm, its messages and states are opaque trees.

@@ -17,21 +17,27 @@ if TYPE_CHECKING:
 
 MAX_SIZE = 8192
 MAX_ITERATION_BYTES = 4 * 10**9
+_FLOAT_BYTES = 4
 
 
 class Quadratic(NamedTuple):
-    triangle: Array  # the lower triangle of H_i, row by row
+    """An agent's term: the lower triangle of H_i, row by row, and g_i."""
+
+    triangle: Array
     gradient: Array
 
 
 class Dense(Algorithm[Quadratic, Array, Nothing, Nothing, Nothing]):
+    """Natural policy gradient on the pooled Fisher matrix, at O(d²) numbers for each agent."""
+
     Options = Solving
     options: Solving
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         super().__init__(learning, network)
-        total = 4 * learning.agents * (network.size * (network.size + 3) // 2)
-        if network.size > MAX_SIZE or total > MAX_ITERATION_BYTES:
+        self._triangle_size = self.size * (self.size + 1) // 2
+        total = _FLOAT_BYTES * learning.agents * (self._triangle_size + self.size)
+        if self.size > MAX_SIZE or total > MAX_ITERATION_BYTES:
             raise InputError(
                 f"fednpg would send {total / 1e9:,.1f} GB of matrices an iteration for "
                 f"d = {network.size:,}; its limits are d = {MAX_SIZE:,} and 4 GB. "
@@ -39,19 +45,18 @@ class Dense(Algorithm[Quadratic, Array, Nothing, Nothing, Nothing]):
             )
 
     def uplink(self, iteration: int) -> Layout[Quadratic]:
-        size = self.network.size
-        return vectors(Quadratic, size * (size + 1) // 2, size)
+        return vectors(Quadratic, self._triangle_size, self.size)
 
     def contribute(
         self, state: Nothing, shared: Shared[Nothing], problem: "Surrogate", agent: int
     ) -> tuple[Nothing, Quadratic]:
-        lower = np.tri(self.network.size, dtype=bool)
+        lower = np.tri(self.size, dtype=bool)
         return state, Quadratic(problem.fisher_matrix()[lower], problem.gradient)
 
     def combine(
         self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Quadratic], ask: Ask
     ) -> tuple[Nothing, Proposal[Array]]:
-        fisher = symmetric(terms.mean.triangle, np.tri(self.network.size, dtype=bool))
+        fisher = symmetric(terms.mean.triangle, np.tri(self.size, dtype=bool))
         gradient = terms.mean.gradient
         direction = solve(fisher.dot, gradient, self.options.damping, self.options.cg_steps)
         return state, Proposal(direction, float(gradient @ direction))

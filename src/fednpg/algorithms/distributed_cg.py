@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class DistributedCG(Algorithm[Array, Array, Nothing, Nothing, Nothing]):
+    """Natural policy gradient, with an exchange for each step of conjugate gradients."""
+
     Options = Solving
     options: Solving
 
@@ -28,6 +30,9 @@ class DistributedCG(Algorithm[Array, Array, Nothing, Nothing, Nothing]):
     def combine(
         self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Array], ask: Ask
     ) -> tuple[Nothing, Proposal[Array]]:
-        gradient, options = terms.mean, self.options
-        direction = solve(lambda v: ask(v).mean, gradient, options.damping, options.cg_steps)
+        def product(vector: Array) -> Array:
+            return ask(vector).mean
+
+        gradient = terms.mean
+        direction = solve(product, gradient, self.options.damping, self.options.cg_steps)
         return state, Proposal(direction, float(gradient @ direction))

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class FedPPO(Algorithm[Array, Array, "Adam", Nothing, Nothing]):
+    """Local PPO with an Adam state at each agent. A term is the change that it made to θ."""
+
     class Options(config.Options):
         ppo_lr: float = Field(1e-3, gt=0, le=1)
         """The Adam learning rate."""
@@ -44,11 +46,15 @@ class FedPPO(Algorithm[Array, Array, "Adam", Nothing, Nothing]):
     ) -> tuple["Adam", Array]:
         from fednpg.learning.descent import improve, minibatches
 
-        options, samples = self.options, problem.samples
-        sizes = len(problem.inputs), len(samples.inputs), options.ppo_batch, options.ppo_epochs
-        rows, start = minibatches(*sizes, problem.random), shared.parameters
+        options = self.options
+        start = shared.parameters
+        steps = len(problem.inputs)
+        padded_steps = len(problem.samples.inputs)
+        rows = minibatches(
+            steps, padded_steps, options.ppo_batch, options.ppo_epochs, problem.random
+        )
         parameters, adam = improve(
-            self.network, start, state, samples, rows, options.ppo_lr, options.ppo_clip
+            self.network, start, state, problem.samples, rows, options.ppo_lr, options.ppo_clip
         )
         adam = trees.rebuilt(state, map(np.asarray, trees.leaves(adam)))
         return adam, np.asarray(parameters) - start
