@@ -215,6 +215,24 @@ def test_an_error_during_the_run_names_the_class_and_the_method(result, message)
         federation.iterate(4)
 
 
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda shared, problem: shared.normaliser.mean,
+        lambda shared, problem: shared.critic.parameters,
+        lambda shared, problem: problem.parameters,
+    ],
+)
+def test_it_cannot_change_what_other_agents_hold(target):
+    def contribute(self, state, shared, problem, agent):
+        target(shared, problem)[0] += 1
+        return state, problem.gradient
+
+    federation = Federation(algo=broken(contribute=contribute), critic="shared")
+    with pytest.raises(Broken, match=r"Broken\.contribute failed with .*read-only"):
+        federation.iterate(1)
+
+
 def test_the_public_checks_hold_a_class_to_the_contract_in_every_iteration():
     make = testing.maker(failing_late(lambda state, problem: (state, problem.rewards)))
     with pytest.raises(Broken, match="declare it in uplink"):

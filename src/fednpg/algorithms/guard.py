@@ -1,8 +1,9 @@
 """What stands between a run and the user's algorithm.
 
-The user's code gets copies of what others share, and an error in it is reported with its class and
-method. Each state comes back as it would from a checkpoint: a tree of NumPy arrays, with the first
-state's structure. So a resumed run computes with the same types as one that was left alone.
+The user's code gets copies or read-only views of what others share, and an error in it is reported
+with its class and method. Each state comes back as it would from a checkpoint: a tree of NumPy
+arrays, with the first state's structure. So a resumed run computes with the same types as one that
+was left alone.
 
 The rules in `contract.py` are checked only while the algorithm is on trial.
 """
@@ -112,6 +113,8 @@ class Guarded(AnyAlgorithm):
     def contribute(
         self, state: object, shared: SharedState, problem: "Surrogate", agent: int
     ) -> tuple[object, object]:
+        # The problem's θ is the shared state's own array. `answer` gets the same problem later.
+        problem.parameters = _read_only(problem.parameters)
         with self._calling("contribute") as contribute:
             state, term = contribute(_copied(state), _isolated(shared), problem, agent)
             return _stored_like(self.agent_state, state), _in_numpy(term)
@@ -180,8 +183,26 @@ class Guarded(AnyAlgorithm):
 
 
 def _isolated(shared: SharedState) -> SharedState:
-    """Copy the shared state. A worker's agents hold the original, so all would see a change."""
-    return replace(shared, parameters=shared.parameters.copy(), carried=_copied(shared.carried))
+    """Protect the shared state. A worker's agents hold the original, so all would see a change."""
+    return replace(
+        shared,
+        parameters=shared.parameters.copy(),
+        carried=_copied(shared.carried),
+        normaliser=_read_only(shared.normaliser),
+        critic=_read_only(shared.critic),
+    )
+
+
+def _read_only(tree: T) -> T:
+    """Give a tree with a view of each array, through which it cannot be changed."""
+    leaves, nesting = trees.flattened(tree)
+    views = []
+    for leaf in leaves:
+        if isinstance(leaf, np.ndarray):
+            leaf = leaf.view()
+            leaf.flags.writeable = False
+        views.append(leaf)
+    return cast(T, nesting.unflatten(views))
 
 
 def _copied(tree: object) -> object:
