@@ -25,7 +25,8 @@ from pydantic import (
 from fednpg import arguments
 from fednpg.errors import InputError, unknown
 from fednpg.importing import Named, is_controller
-from fednpg.storage.files import as_path
+from fednpg.storage.files import TomlFile, as_path
+from fednpg.storage.tensors import FORMAT_VERSION, check_version
 
 NETWORKS = ("mlp", "cnn")
 BITS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32)
@@ -332,7 +333,7 @@ class Settings(Learning):
         values["env_args"] = arguments.stored(self.env_args)
         values["eval_env_args"] = arguments.stored(self.eval_env_args)
         values["agent_env_args"] = arguments.stored(list(self.agent_env_args))
-        return tomli_w.dumps(values)
+        return tomli_w.dumps({"format_version": FORMAT_VERSION} | values)
 
     @field_validator("wrapper", mode="before")
     @classmethod
@@ -403,15 +404,20 @@ def validated(model: type[Model], values: Mapping[str, object]) -> Model:
         raise InputError(f"{name}{shown}: {first['msg']}") from None
 
 
-def read_toml(path: str | Path) -> dict[str, Any]:
+def read_toml(path: str | Path) -> TomlFile:
+    """Read a config, a sweep or a preset. Raise `InputError` if it is of a newer format."""
     path = as_path(path)
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of 1 MiB")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        file = TomlFile(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
+    if "format_version" in file:
+        file.format_version = file.pop("format_version")
+        check_version(path, file.format_version)
+    return file

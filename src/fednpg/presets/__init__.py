@@ -34,11 +34,10 @@ from fednpg.importing import named
 from fednpg.policy.features import has_pictures
 from fednpg.policy.history import History
 from fednpg.policy.spaces import ActionMap, Spaces
-from fednpg.storage import RETIRED, migrated_config
+from fednpg.storage import RETIRED, is_from_a_run, migrated_config
+from fednpg.storage.files import TomlFile
 
 PRESETS = ("paper", "tuned")
-# Only a run's own file has all of these.
-_GENERATED = {"critic_batch", "checkpoint_every", "eval_episodes", "ray_cpus", "ray_gpus"}
 CURVATURE_SAMPLES, FEWEST_CURVATURE_SAMPLES = 1024, 64  # of an iteration, and of each agent
 
 log = logging.getLogger(__name__)
@@ -58,22 +57,24 @@ class Request:
     def of(
         cls, overrides: Mapping[str, object], config: str | Path | None, preset: str | None
     ) -> "Request":
-        """Lay the overrides over the config file."""
-        written = read_toml(config) if config is not None else {}
-        in_file = migrated_config(written)
-        stated = in_file.pop("preset", None)
-        preset = preset or stated
+        """Lay the overrides over the config file. `preset` replaces any that the file names."""
+        file = TomlFile() if config is None else read_toml(config)
+        in_file = migrated_config(file)
+        file_preset = in_file.pop("preset", None)
+        preset = preset or file_preset
         if preset is not None and preset not in PRESETS:
             raise unknown("preset", str(preset), PRESETS)
-        generated = in_file.keys() >= _GENERATED
-        by_hand = set() if generated else written.keys() & in_file.keys()
-        for name in () if generated else sorted(written.keys() & RETIRED.keys()):
-            log.warning("%s: %s", config, RETIRED[name])
-        typed = frozenset(overrides).union(by_hand)
+
+        typed = frozenset(overrides)
+        if not is_from_a_run(file):
+            typed |= file.keys() & in_file.keys()
+            for name in sorted(file.keys() & RETIRED.keys()):
+                log.warning("%s: %s", config, RETIRED[name])
+
         chosen = merged(in_file, overrides)
         if isinstance(chosen.get("env"), list) and "agents" not in chosen:
             chosen["agents"] = len(chosen["env"])
-        return cls(chosen, preset, typed)
+        return cls(chosen=chosen, preset=preset, typed=typed)
 
     def settings(self, tasks: Tasks = ()) -> Settings:
         """What was chosen, over the preset, over the algorithm's defaults.

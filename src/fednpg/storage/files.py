@@ -6,11 +6,20 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from fednpg.errors import InputError
 
 _EVERYONE, _OWNER = 0o666, 0o600
+
+
+class TomlFile(dict[str, Any]):
+    """The keys and values of a TOML file, with its format version kept apart from them.
+
+    The version is no setting, so a run's config can be used wherever settings are expected.
+    """
+
+    format_version: int | None = None  # only a config that a run wrote states one
 
 
 def as_path(path: str | Path) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fednpg.arrays import Array, Saved
 from fednpg.storage import version_2, version_3
+from fednpg.storage.files import TomlFile
 
 _CLIP = np.array(10.0)  # every policy clipped its inputs here, with a normaliser or without
 _ZERO = np.array(0.0)
@@ -29,10 +30,22 @@ def checksum(leaves: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def migrated_config(values: Saved) -> Saved:
-    """Any release's config in today's form. It has no version, and may have left its folder."""
-    old = values.keys() >= _WRITTEN and "mean_gradient" not in values
-    values = version_2.migrated_config(LATER_SETTINGS | values if old else values)
+def is_from_a_run(config: TomlFile) -> bool:
+    """Tell whether a run wrote this config. Before format 4, only its keys show that."""
+    return config.format_version is not None or version_2.has_every_setting(config)
+
+
+def migrated_config(config: TomlFile) -> Saved:
+    """Return the settings of any release's config in today's form.
+
+    A config of formats 1 to 3 states no version, and may have been copied out of its folder. So
+    its format is told from its keys.
+    """
+    values = dict(config)
+    if config.format_version is None:
+        if values.keys() >= _WRITTEN and "mean_gradient" not in values:
+            values = LATER_SETTINGS | values
+        values = version_2.migrated_config(values)
     return version_3.without_retired(values)
 
 

@@ -5,8 +5,10 @@ import numpy as np
 
 from fednpg.arrays import Array, Saved
 
-# Every config that it wrote has these, and nobody would type them all.
+# Every config that a run of formats 1 to 3 wrote has these, and nobody would type them all.
 _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "ray_gpus"}
+# No config of those formats has all these. One that does has merely lost its `format_version`.
+_OF_FORMAT_4 = {"history", "hold_solved", "action_penalty"}
 _NAMES = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
 _UNCLIPPED = {"clipped_gradient": False}
 _THEN_DEFAULTS = {"bits": 32, "thinning": 1, "critic_epochs": 10, "polyak": 0} | _UNCLIPPED
@@ -16,13 +18,19 @@ _SURVEY = 3  # under ε, the iterations that set the normaliser, and took no ste
 _MOST_CORRELATED = 16
 
 
+def has_every_setting(values: Saved) -> bool:
+    """Tell a config that a run wrote from one that a person typed, by its keys alone."""
+    return values.keys() >= _WRITTEN
+
+
 def migrated_config(values: Saved) -> Saved:
-    """A config has no version, and may have been copied out of its folder."""
-    if not values.keys() >= _WRITTEN:
+    """Add to the config of an earlier run the later settings that keep it as it behaved."""
+    if not has_every_setting(values) or values.keys() >= _OF_FORMAT_4:
         return values
     values = _UNCLIPPED | values
-    # A run with the paper's step size keeps it.
-    return _settings(values if values.get("true_curvature", True) else {"polyak": 0} | values)
+    if not values.get("true_curvature", True):  # a run with the paper's step size keeps it
+        values = {"polyak": 0} | values
+    return _settings(values)
 
 
 def earlier_identity(identity: dict[str, object], algo: str) -> dict[str, object]:
