@@ -34,7 +34,7 @@ argument, `env_args` is `--env-arg KEY=VALUE`, and `eval_env_args` is `--eval-en
 
 | Setting | Default | Range | Meaning |
 | --- | --- | --- | --- |""")
-for name, field in Settings.model_fields.items():
+for name, field in Settings.user_fields().items():
     print(row(name, field))
 
 print("""

@@ -21,6 +21,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from fednpg import arguments
 from fednpg.errors import InputError, unknown
@@ -89,6 +90,19 @@ class Options(BaseModel):
         return value.split(",") if value else ()
 
 
+class CnnGeometry(BaseModel, frozen=True, extra="forbid"):
+    """How convolutions cover a picture.
+
+    Every new network has the defaults. One that format 2 or 3 stored may have other values, which
+    travel with the settings so that each agent and site builds that network again.
+    """
+
+    # Whether zeros pad a picture, so that strided convolutions reach its last rows and columns.
+    padded: bool = True
+    # From this side on, a picture gets 8 × 8 windows at a stride of 4, and not 4 × 4 at 2.
+    coarse: int = Field(32, ge=13)
+
+
 class Learning(Options):
     """The settings that agents need. They are plain numbers and choices, safe to send to a site.
 
@@ -119,10 +133,8 @@ class Learning(Options):
     """The activation of the hidden layers, in the policy and the critics."""
     history: int = Field(0, ge=0, le=256)
     """The policy also sees so many of its last observations and actions. Try 2."""
-    cnn_padding: bool = True
-    """Pad a picture with zeros, so that strided convolutions reach its last rows and columns."""
-    cnn_coarse: int = Field(32, ge=13)
-    """From this side on, a picture gets 8 × 8 windows at a stride of 4, and not 4 × 4 at 2."""
+    cnn_geometry: CnnGeometry = Field(CnnGeometry(), repr=False)
+    """This is no setting of the user's. It comes from a stored policy or run."""
     squash: bool = False
     """Put a tanh on the mean of a Gaussian policy."""
     log_std: float | None = Field(None, ge=-10, le=3)
@@ -171,6 +183,11 @@ class Learning(Options):
     """An own critic's smallest minibatch."""
     critic_memory: int = Field(2048, ge=0, le=MAX_STEPS)
     """How many recent steps an own critic learns from, in whole batches and at least one."""
+
+    @classmethod
+    def user_fields(cls) -> dict[str, FieldInfo]:
+        """Return the fields that a user may set, which have flags and are documented."""
+        return {name: field for name, field in cls.model_fields.items() if name != "cnn_geometry"}
 
     @property
     def options(self) -> dict[str, Any]:
@@ -328,6 +345,8 @@ class Settings(Learning):
 
     def to_toml(self) -> str:
         values = self.model_dump(exclude_none=True)
+        if self.cnn_geometry == CnnGeometry():
+            del values["cnn_geometry"]
         if len(self.steps) == 1:
             values["steps"] = self.steps[0]
         values["env_args"] = arguments.stored(self.env_args)

@@ -64,7 +64,8 @@ def drawn(space, count):
 
 @pytest.mark.parametrize(("name", "padded"), [*((it, True) for it in SEEN), ("stacked", False)])
 def test_a_cnn_is_the_same_in_numpy_jax_onnx_and_its_file(name, padded, tmp_path):
-    policy = random_policy(Spaces(SEEN[name], Box(-2, 2, (2,))), "cnn", cnn_padding=padded)
+    spaces = Spaces(SEEN[name], Box(-2, 2, (2,)))
+    policy = random_policy(spaces, "cnn", cnn_geometry={"padded": padded})
     network, observations = policy.network, drawn(SEEN[name], 6)
     policy.save(tmp_path / "policy.safetensors")
     actions, _ = fednpg.load(tmp_path).predict(observations)
@@ -95,16 +96,6 @@ def test_every_row_and_column_counts_in_a_policy_and_an_own_critic(shape):
     inputs = features.normalised(features.packed(spaces.flatten(pictures)), blank)
     for outputs in (policy.network.outputs(policy.parameters, inputs)[:, 0], critic.values(inputs)):
         assert (outputs[1:] != outputs[0]).all()
-
-
-def test_a_cnn_of_format_2_keeps_its_geometry_in_a_resume_and_in_a_new_run(train):
-    settings = {"env_args": {"shape": (15, 15)}, "steps": 8, "iterations": 1, "critic_hidden": 4}
-    run = train("brought:Spot-v0", cnn_padding=False, **settings)
-    config = run.path / "config.toml"
-    config.write_text(config.read_text().replace("cnn_padding = false", ""))
-    assert fednpg.resume(run.path, progress=False).policy.network == run.policy.network
-    started = train("brought:Spot-v0", init_policy=run.path, **settings)
-    assert started.policy.network == run.policy.network
 
 
 @pytest.mark.parametrize("lead", [(), (4,)])

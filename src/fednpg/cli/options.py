@@ -141,7 +141,7 @@ def setting_flags(
 
     def decorate(command: Command) -> Command:
         own = list(inspect.signature(command).parameters.values())[:-1]
-        fields = Settings.model_fields.items()
+        fields = Settings.user_fields().items()
         added = [
             _flag(name, field, _help(field, defaults))
             for name, field in fields

@@ -33,7 +33,7 @@ class OwnCritic(Critic):
         hidden, activation = learning.critic_hidden, learning.activation
         self._network: Layered
         if features.pixels or learning.network == "cnn":
-            form = learning.cnn_padding, learning.cnn_coarse
+            form = learning.cnn_geometry.padded, learning.cnn_geometry.coarse
             self._network = CNN(features, hidden, 1, activation, 0.0, *form)
         else:
             self._network = MLP((features.width, *hidden, 1), activation, 0.0)

@@ -60,7 +60,8 @@ class PolicyNetwork(Model[Parameters]):
             model = MLP((history.width, *learning.hidden, actions.outputs), learning.activation)
         elif name == "cnn":
             head = learning.hidden, actions.outputs, learning.activation
-            model = CNN(features, *head, padded=learning.cnn_padding, coarse=learning.cnn_coarse)
+            geometry = learning.cnn_geometry
+            model = CNN(features, *head, padded=geometry.padded, coarse=geometry.coarse)
         else:
             from fednpg.policy.own_network import OwnNetwork  # it loads JAX
 
@@ -82,7 +83,7 @@ class PolicyNetwork(Model[Parameters]):
             own = {"network": "mlp", "hidden": model.widths[1:-1], "activation": model.activation}
         elif isinstance(model, CNN):
             own = {"network": "cnn", "hidden": model.hidden, "activation": model.activation}
-            own |= {"cnn_padding": model.padded, "cnn_coarse": model.coarse}
+            own["cnn_geometry"] = {"padded": model.padded, "coarse": model.coarse}
         else:
             own = {"network": cast("OwnNetwork", model).name}
         return own | {"squash": self.squash, "history": self.history.length}

@@ -10,36 +10,48 @@ RETIRED = {
     "polyak": "polyak has gone; for polyak = 0, set hold_solved to false",
     "clipped_gradient": "clipped_gradient has gone; action_penalty is in its place",
     "damping_boost": "damping_boost has gone, and nothing is needed in its place",
+    "cnn_padding": "cnn_padding has gone; a stored network keeps its geometry by itself",
+    "cnn_coarse": "cnn_coarse has gone; a stored network keeps its geometry by itself",
 }
+# Each of the last two, and the field of `cnn_geometry` that holds its value now.
+_GEOMETRY = {"cnn_padding": "padded", "cnn_coarse": "coarse"}
 # A run that had turned a rule off, as the paper's preset does, goes without its successors.
 _SUCCESSORS: dict[tuple[str, object], Saved] = {
-    ("polyak", 0): {"hold_solved": False, "keep_outputs": False},
+    ("polyak", 0.0): {"hold_solved": False, "keep_outputs": False},
     ("clipped_gradient", False): {"action_penalty": 0.0, "entropy": 0.0},
 }
+_DEFAULT_STD_RATE = 0.7
 
 
 def without_retired(values: Saved) -> Saved:
-    """The settings without those that have gone."""
+    """Replace the settings that have gone with those that keep their meaning."""
     kept = {name: value for name, value in values.items() if name not in RETIRED}
     for (name, off), successors in _SUCCESSORS.items():
         if values.get(name) == off:
             kept = successors | kept
+    geometry = {field: values[name] for name, field in _GEOMETRY.items() if name in values}
+    if geometry:
+        kept["cnn_geometry"] = geometry
     return kept
 
 
-def earlier_identity(identity: dict[str, object]) -> dict[str, object]:
-    """A sweep's name for a run, in the settings of that time."""
-    identity = {key: value for key, value in identity.items() if (key, value) != ("std_rate", 0.7)}
+def earlier_identity(identity: Saved) -> Saved:
+    """Translate the settings by which a sweep names a run into those of format 3."""
+    identity = dict(identity)
+    if identity.get("std_rate") == _DEFAULT_STD_RATE:
+        del identity["std_rate"]
+    geometry = identity.pop("cnn_geometry", {})
+    identity |= {name: geometry[field] for name, field in _GEOMETRY.items() if field in geometry}
     for (name, off), successors in _SUCCESSORS.items():
         if successors.items() <= identity.items():
             identity = {key: value for key, value in identity.items() if key not in successors}
-            identity[name] = 0.0 if name == "polyak" else off
+            identity[name] = off
     return identity
 
 
 def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
     if kind == "policy":
-        return tree, details
+        return tree, details | {"architecture": without_retired(details["architecture"])}
     if kind == "personal part":
         return _code(tree), details
     if kind == "agents' state":
