@@ -6,6 +6,7 @@ A name is imported when it is first used, so that `load` needs nothing that only
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+# Each module, and the public names that it defines. The imports below tell type checkers the same.
 _HOMES = {
     "algorithms": ("Algorithm", "Options", "Proposal", "like"),
     "errors": ("AgentError", "FedNPGError", "InputError"),

@@ -16,22 +16,27 @@ Arguments = dict[str, Any]
 
 MAX_DEPTH = 32
 _PLAIN = (bool, int, float, str, datetime.date, datetime.time, datetime.datetime)
-_TUPLE, _NONE = "$tuple", "$none"  # TOML has neither, so each is a table with this one key
+# TOML has neither tuples nor None, so each is stored as a table with one of these keys.
+_TUPLE = "$tuple"
+_NONE = "$none"
 _SHORTEST_SECRET = 4  # characters; hiding shorter values would garble a message
 
 
 def merged(*layers: Mapping[str, object]) -> Arguments:
-    """Later layers override earlier ones, and tables merge at every depth."""
+    """Merge the layers. Later ones override earlier ones, and tables merge at every depth."""
     result: Arguments = {}
     for layer in layers:
         for key, value in layer.items():
             below = result.get(key)
-            result[key] = merged(below, value) if _is_table(below) and _is_table(value) else value
+            if _is_table(below) and _is_table(value):
+                result[key] = merged(below, value)
+            else:
+                result[key] = value
     return result
 
 
 def stored(value: object) -> object:
-    """As TOML can hold it."""
+    """Return the value in a form that TOML can hold. `restored` is the inverse."""
     if isinstance(value, dict):
         return {key: stored(part) for key, part in value.items()}
     if isinstance(value, list):
@@ -42,7 +47,10 @@ def stored(value: object) -> object:
 
 
 def restored(value: object, path: str, depth: int = 0) -> Any:
-    """What `stored` was given. A value that would not come back the same is refused."""
+    """Return what `stored` was given. Refuse a value that would not come back the same.
+
+    `path` is the value's dotted key, by which an error names it.
+    """
     if depth > MAX_DEPTH:
         raise InputError(f"{path:.60}… is nested deeper than the limit of {MAX_DEPTH}")
     if type(value) is dict and all(type(key) is str for key in value):
@@ -61,11 +69,11 @@ def restored(value: object, path: str, depth: int = 0) -> Any:
 
 
 def flattened(arguments: Mapping[str, object], prefix: str = "") -> Arguments:
-    """Each value under its dotted key."""
+    """Return each value under its dotted key. Tables in a list are keyed by their index."""
     flat: Arguments = {}
     for key, value in arguments.items():
         if isinstance(value, list | tuple) and any(map(_is_table, value)):
-            value = {str(at): part for at, part in enumerate(value)}
+            value = {str(index): part for index, part in enumerate(value)}
         if value and _is_table(value):
             flat |= flattened(value, f"{prefix}{key}.")
         else:
@@ -74,17 +82,18 @@ def flattened(arguments: Mapping[str, object], prefix: str = "") -> Arguments:
 
 
 def redacted(text: str, arguments: Mapping[str, object]) -> str:
-    """Someone else's message, with each argument's key in the place of its value."""
-    keys = {
-        spelling: key
-        for key, value in flattened(arguments).items()
-        for spelling in _spellings(value)
-        if len(spelling) >= _SHORTEST_SECRET
-    }
-    if not keys:
+    """Return someone else's message with each argument's key in the place of its value."""
+    key_of = {}
+    for key, value in flattened(arguments).items():
+        for spelling in _spellings(value):
+            if len(spelling) >= _SHORTEST_SECRET:
+                key_of[spelling] = key
+    if not key_of:
         return text
-    values = "|".join(map(re.escape, sorted(keys, key=len, reverse=True)))
-    return re.sub(rf"(?<!\w)(?:{values})(?!\w)", lambda found: f"<{keys[found[0]]}>", text)
+    # One value may begin with another, so the longest is tried first.
+    longest_first = sorted(key_of, key=len, reverse=True)
+    any_value = "|".join(map(re.escape, longest_first))
+    return re.sub(rf"(?<!\w)(?:{any_value})(?!\w)", lambda found: f"<{key_of[found[0]]}>", text)
 
 
 def _is_table(value: object) -> TypeGuard[Arguments]:
@@ -92,8 +101,12 @@ def _is_table(value: object) -> TypeGuard[Arguments]:
 
 
 def _spellings(value: object) -> Iterator[str]:
-    if isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
+    """Yield each way in which a message might quote the value, or a part of it."""
+    if isinstance(value, dict):
+        yield from _spellings(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for part in value:
             yield from _spellings(part)
     elif value is not None and not isinstance(value, bool):
-        yield from (str(value), repr(value).strip("'\""))
+        yield str(value)
+        yield repr(value).strip("'\"")

@@ -14,18 +14,22 @@ def on_grid(values: Array, bits: int = 10) -> Array:
 
     CPUs differ in the last bits of a float64 result. On this grid they all but always agree.
     """
-    _, exponent = np.frexp(np.sqrt(np.mean(np.square(values))))
+    typical_size = np.sqrt(np.mean(np.square(values)))
+    _, exponent = np.frexp(typical_size)
     spacing = np.ldexp(1.0, exponent - bits)
-    return np.asarray(np.rint(values / spacing) * spacing + 0.0, np.float32)  # + 0.0 clears -0.0
+    rounded = np.rint(values / spacing) * spacing
+    return np.asarray(rounded + 0.0, np.float32)  # adding 0.0 turns -0.0 into 0.0
 
 
 def symmetric(triangle: Array, lower: Array) -> Array:
-    """The float64 matrix that has `triangle` where the mask `lower` is true."""
+    """Return the symmetric float64 matrix that has `triangle` where the mask `lower` is true."""
     matrix = np.empty(lower.shape)
-    matrix[lower] = matrix.T[lower] = triangle
+    matrix[lower] = triangle
+    matrix.T[lower] = triangle
     return matrix
 
 
 def thinned(length: int, count: int, random: np.random.Generator) -> Array:
-    """So many rows, one from each of as many equal stretches."""
-    return np.asarray((np.arange(count) + random.random(count)) * (length / count), int)
+    """Draw `count` indices below `length`, one from each of `count` equal stretches."""
+    positions = np.arange(count) + random.random(count)
+    return np.asarray(positions * (length / count), int)

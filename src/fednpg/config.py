@@ -39,9 +39,10 @@ MIN_SITES = 3  # each of two sites could work out the other's terms from their s
 REPLY_AFTER = 5.0  # seconds, for which a site holds its term back under ε
 MAX_FILE_BYTES = 1 << 20
 MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
-MAX_OPTIONS = 64
+MAX_OPTIONS = 64  # settings that one algorithm may declare
 SUCCESS = "is_success"  # the entry of `info` that is always logged
 NO_DEMOS = "none"  # the entry of an agent that has none
+# These settings hold an environment's keyword arguments, which may be secret.
 ARGUMENTS = ("env_args", "agent_env_args", "eval_env_args")
 # These change how a run is carried out and watched, or how far it goes, but not its path.
 INCIDENTAL = frozenset(
@@ -49,10 +50,14 @@ INCIDENTAL = frozenset(
     | {"ray_address", "ray_cpus", "ray_gpus", "label", "env_python"}
 )
 CLASSES = ("algo", "network")  # the settings that can name a class of the user's
-# What a resume may be given.
+# A resume may be given these settings.
 RESUMABLE = INCIDENTAL | {"min_agents", "secure", "own_pace", "wrapper", *CLASSES}
 
-_NOT_SPLIT = ("info", "wrapper", "demos")  # their flags are repeated
+# Text in these lists is never split at its commas. The flags of the first three are repeated.
+_NOT_SPLIT = ("info", "wrapper", "demos", *ARGUMENTS)
+_SCIENTIFIC = r"\d+(\.\d+)?[eE]\+?\d\d?"  # as in 1e6
+_THOUSANDS = r",0\d|^\d,\d{3}$"  # as in 1,024
+_SHORTEST_PADDED_EPISODES = 64  # steps, in a batch of whole episodes
 
 Steps = Annotated[int, Field(ge=2, le=MAX_STEPS)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)]
@@ -70,24 +75,34 @@ class Options(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _as_typed(cls, value: object, info: ValidationInfo) -> object:
+        """Accept 1e6 for a whole number, and one value or text with commas for a list."""
         name = str(info.field_name)
         kind = cls.model_fields[name].annotation
+
+        # Pydantic would take true for the number 1.
         parts = value if isinstance(value, list | tuple) else (value,)
-        if kind not in (bool, bool | None) and any(isinstance(it, bool | np.bool_) for it in parts):
+        has_truth_value = any(isinstance(part, bool | np.bool_) for part in parts)
+        if has_truth_value and kind not in (bool, bool | None):
             raise ValueError(f"{name} does not take true or false")
-        written = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
-        if written and (kind in (int, int | None) or name == "steps"):
-            value = float(written[0])
-        if get_origin(kind) not in (tuple, list) or name in (*_NOT_SPLIT, *ARGUMENTS):
-            return value
-        if not isinstance(value, str):
-            return value if hasattr(value, "__len__") else (value,)
-        if re.search(r",0\d|^\d,\d{3}$", value):
-            raise ValueError(
-                f"{name} = {value!r:.60} could be one number or a list; "
-                "write a number with no comma, or put a space after a list's commas"
-            )
-        return value.split(",") if value else ()
+
+        takes_whole_numbers = kind in (int, int | None) or name == "steps"
+        if takes_whole_numbers and isinstance(value, str) and re.fullmatch(_SCIENTIFIC, value):
+            value = float(value)
+
+        if get_origin(kind) in (tuple, list) and name not in _NOT_SPLIT:
+            return _as_list(name, value)
+        return value
+
+
+def _as_list(name: str, value: object) -> object:
+    if not isinstance(value, str):
+        return value if hasattr(value, "__len__") else (value,)
+    if re.search(_THOUSANDS, value):
+        raise ValueError(
+            f"{name} = {value!r:.60} could be one number or a list; "
+            "write a number with no comma, or put a space after a list's commas"
+        )
+    return value.split(",") if value else ()
 
 
 class CnnGeometry(BaseModel, frozen=True, extra="forbid"):
@@ -106,7 +121,7 @@ class CnnGeometry(BaseModel, frozen=True, extra="forbid"):
 class Learning(Options):
     """The settings that agents need. They are plain numbers and choices, safe to send to a site.
 
-    Whatever else it holds is a setting that some algorithm declares, and which that one checks.
+    Any key beyond these fields is a setting that an algorithm declares, and checks by itself.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -191,23 +206,30 @@ class Learning(Options):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The settings that algorithms declare."""
+        """The settings that algorithms declare, by name."""
         return self.model_extra or {}
 
     def values(self) -> dict[str, Any]:
-        """Each setting as it is held, so that a name keeps its class."""
+        """Return each setting as it is held. Unlike in `model_dump`, a name keeps its class."""
         return dict(self)
 
     def steps_of(self, agent: int) -> int:
+        """Return the steps that this agent takes in an iteration."""
         return self.steps[agent % len(self.steps)]
 
     def padded_length(self, agent: int, steps: int) -> int:
-        """JAX compiles anew for each shape, so batches whose lengths vary are padded to a few."""
-        usual = 64 if self.episodes else self.steps_of(agent)
-        return usual << ((steps - 1) // usual).bit_length()
+        """Return the length to which the agent pads a batch of `steps` steps.
+
+        JAX compiles anew for each shape. So batches whose lengths vary are padded to the usual
+        length, doubled as often as it takes.
+        """
+        usual = _SHORTEST_PADDED_EPISODES if self.episodes else self.steps_of(agent)
+        doublings = ((steps - 1) // usual).bit_length()
+        return usual << doublings
 
     @property
     def measured(self) -> tuple[str, ...]:
+        """The entries of an environment's `info` that are logged at episodes' ends."""
         return tuple(dict.fromkeys((SUCCESS, *self.info)))
 
     @field_validator("info", mode="before")
@@ -220,8 +242,11 @@ class Learning(Options):
     def _with_its_class(
         cls, value: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> object:
-        if isinstance(value, type | Named):
-            return value if isinstance(value, Named) else Named.of(value)
+        """Give a class a name that carries it, and check a name that is mere text."""
+        if isinstance(value, Named):
+            return value
+        if isinstance(value, type):
+            return Named.of(value)
         if not isinstance(value, str | None):
             raise ValueError(f"{info.field_name} takes a name or a class, not {value!r:.60}")
         if info.field_name == "network" and value and ":" not in value and value not in NETWORKS:
@@ -230,7 +255,9 @@ class Learning(Options):
 
     @model_validator(mode="after")
     def _divisible(self) -> Self:
-        for steps in () if self.episodes else self.steps:
+        if self.episodes:
+            return self
+        for steps in self.steps:
             if steps % self.envs:
                 nearest = max(1, round(steps / self.envs)) * self.envs
                 raise ValueError(
@@ -244,9 +271,12 @@ class Learning(Options):
         if len(options) > MAX_OPTIONS:
             raise ValueError(f"an algorithm may have at most {MAX_OPTIONS} settings")
         for name, value in options.items():
-            options[name] = value = tuple(value) if isinstance(value, list) else value
-            parts = value if isinstance(value, tuple) else (value,)
-            if value is not None and not all(isinstance(it, int | float | str) for it in parts):
+            if value is None:
+                continue
+            if isinstance(value, list):
+                options[name] = tuple(value)
+            parts = value if isinstance(value, list | tuple) else (value,)
+            if not all(isinstance(part, int | float | str) for part in parts):
                 raise ValueError(
                     f"the setting {name!r:.60} must be a number, a truth value or text, or a list "
                     "of those"
@@ -327,23 +357,28 @@ class Settings(Learning):
 
     @property
     def learning(self) -> Learning:
-        return Learning(
-            **{name: getattr(self, name) for name in Learning.model_fields}, **self.options
-        )
+        """The part of the settings that agents need."""
+        fields = {name: getattr(self, name) for name in Learning.model_fields}
+        return Learning(**fields, **self.options)
 
     @property
     def has_arguments(self) -> bool:
+        """Whether any environment has arguments, which only the run's owner should read."""
         return bool(self.env_args or any(self.agent_env_args) or self.eval_env_args)
 
     @property
     def drawn(self) -> int:
-        """How many agents an iteration asks for."""
+        """How many agents an iteration asks for, by `participation`."""
         return max(1, int(self.participation * self.agents + 0.5))
 
     def demos_of(self, agent: int) -> tuple[str, ...]:
-        return self.demos[agent : agent + 1] or self.demos
+        """Return this agent's own entry of `demos`, or the one that all agents share."""
+        if agent < len(self.demos):
+            return (self.demos[agent],)
+        return self.demos
 
     def to_toml(self) -> str:
+        """Return the text of a run's config.toml, which states its format version."""
         values = self.model_dump(exclude_none=True)
         if self.cnn_geometry == CnnGeometry():
             del values["cnn_geometry"]
@@ -356,11 +391,9 @@ class Settings(Learning):
 
     @field_validator("wrapper", mode="before")
     @classmethod
-    def _named(cls, value: object) -> object:
-        given = value if isinstance(value, list | tuple) else [value]
-        if any(callable(it) and "<" in getattr(it, "__qualname__", "<") for it in given):
-            raise ValueError("a wrapper must be a class that can be imported; or use a factory")
-        return [f"{it.__module__}:{it.__qualname__}" if callable(it) else it for it in given]
+    def _wrappers_as_names(cls, value: object) -> object:
+        wrappers = value if isinstance(value, list | tuple) else [value]
+        return [_wrapper_name(wrapper) for wrapper in wrappers]
 
     @field_validator("init_policy", "env_python", mode="before")
     @classmethod
@@ -369,27 +402,18 @@ class Settings(Learning):
 
     @field_validator("demos", mode="wrap")
     @classmethod
-    def _as_names(cls, value: object, _: ValidatorFunctionWrapHandler) -> object:
-        """A function or arrays get a name that holds them, and that is all that a run stores."""
-
-        def name(one: object) -> str:
-            if isinstance(one, str | os.PathLike | None):
-                return os.fspath(one or NO_DEMOS)
-            logs = isinstance(one, Mapping) or (isinstance(one, tuple) and len(one) in (2, 3))
-            if not (logs or is_controller(one)):
-                raise ValueError(
-                    "demos are a file, a controller or a tuple (observations, actions)"
-                )
-            try:
-                digest = hashlib.sha256(cloudpickle.dumps(one)).hexdigest()[:8]
-            except Exception as error:
-                raise ValueError(f"the demos cannot be sent to a worker: {error}") from None
-            return Named.of(cast(type, one), f"<{getattr(one, '__name__', 'logs')} {digest}>")
-
-        if isinstance(value, tuple) and all(isinstance(it, str | os.PathLike) for it in value):
-            value = list(value)
-        names = tuple(map(name, value if isinstance(value, list) else [value]))
-        return names if {*names} - {NO_DEMOS} else ()
+    def _demos_as_names(cls, value: object, _: ValidatorFunctionWrapHandler) -> object:
+        """Name each agent's demos. Pydantic's own check is skipped, as it would drop `Named`."""
+        if isinstance(value, list):
+            entries = value
+        elif isinstance(value, tuple) and all(isinstance(one, str | os.PathLike) for one in value):
+            entries = list(value)
+        else:  # any other tuple is one set of logs
+            entries = [value]
+        names = tuple(map(_demos_name, entries))
+        if all(name == NO_DEMOS for name in names):
+            return ()
+        return names
 
     @field_validator(*ARGUMENTS)
     @classmethod
@@ -407,11 +431,36 @@ class Settings(Learning):
         return self
 
 
+def _wrapper_name(wrapper: Any) -> object:
+    if not callable(wrapper):
+        return wrapper
+    name = getattr(wrapper, "__qualname__", None)
+    if name is None or "<" in name:  # as in <lambda> and <locals>
+        raise ValueError("a wrapper must be a class that can be imported; or use a factory")
+    return f"{wrapper.__module__}:{name}"
+
+
+def _demos_name(demos: object) -> str:
+    """Give a function or arrays a name that carries them. A run stores only the name."""
+    if isinstance(demos, str | os.PathLike | None):
+        return os.fspath(demos or NO_DEMOS)
+    are_logs = isinstance(demos, Mapping) or (isinstance(demos, tuple) and len(demos) in (2, 3))
+    if not (are_logs or is_controller(demos)):
+        raise ValueError("demos are a file, a controller or a tuple (observations, actions)")
+    try:
+        digest = hashlib.sha256(cloudpickle.dumps(demos)).hexdigest()[:8]
+    except Exception as error:
+        raise ValueError(f"the demos cannot be sent to a worker: {error}") from None
+    label = getattr(demos, "__name__", "logs")
+    return Named.of(cast(type, demos), f"<{label} {digest}>")
+
+
 def validated(model: type[Model], values: Mapping[str, object]) -> Model:
-    """Build `model`, or name the first thing that is wrong in one line."""
-    for key in values:
-        if key not in model.model_fields and model.model_config.get("extra") != "allow":
-            raise unknown("key", key, model.model_fields)
+    """Build `model` from the values, or raise `InputError` with the first fault in one line."""
+    if model.model_config.get("extra") != "allow":
+        for key in values:
+            if key not in model.model_fields:
+                raise unknown("key", key, model.model_fields)
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -419,6 +468,7 @@ def validated(model: type[Model], values: Mapping[str, object]) -> Model:
         if first["type"] == "value_error":
             raise InputError(str(first["ctx"]["error"])) from None
         name = first["loc"][0]
+        # An environment's arguments may hold passwords, so their values are never shown.
         shown = "" if name in ARGUMENTS else f" = {first['input']!r:.60}"
         raise InputError(f"{name}{shown}: {first['msg']}") from None
 

@@ -8,10 +8,12 @@ from importlib import import_module
 from types import ModuleType
 
 TRACEBACK = "\nTraceback of the simulator (most recent call last):\n"  # may follow a message
+_LIBRARY_FILE = r"-packages/|/fednpg/|^<"
+_LONGEST_BRIEF_MESSAGE = 300  # characters
 
 
 class FedNPGError(Exception):
-    """Base of every error that fednpg raises on purpose."""
+    """The base of every error that fednpg raises on purpose."""
 
 
 class InputError(FedNPGError, ValueError):
@@ -23,36 +25,42 @@ class AgentError(FedNPGError, RuntimeError):
 
 
 def as_printed(message: str) -> str:
-    """One line, which comes last."""
+    """Format an error for the terminal: any simulator's traceback, and then one line."""
     cause, heading, trace = message.partition(TRACEBACK)
-    return (heading + trace).lstrip() + " ".join(["fednpg:", *cause.split()])
+    line = " ".join(["fednpg:", *cause.split()])
+    return (heading + trace).lstrip() + line
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest that is."""
+    """Return the error for a name that is not among `known`, with the nearest that is."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.0)
     return InputError(f"unknown {kind} {name!r}; the nearest is {by_lower[nearest[0]]!r}")
 
 
 def describe(error: BaseException, briefly: bool = False) -> str:
-    """One line for an error. For a user's own code, it says where the error was raised."""
+    """Describe an error in one line. Unless it is one of ours, say where it was raised.
+
+    With `briefly`, leave out libraries' frames and their advice, which would bury the cause.
+    """
     if isinstance(error, FedNPGError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    if briefly:  # a library's own frames, and its advice, would bury the cause
-        frames[:] = [it for it in frames if not re.search(r"-packages/|/fednpg/|^<", it.filename)]
-    where = "".join(f" ({at.filename}, line {at.lineno})" for at in frames[-1:])
+    frames = list(traceback.extract_tb(error.__traceback__))
+    if briefly:
+        frames = [frame for frame in frames if not re.search(_LIBRARY_FILE, frame.filename)]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     if isinstance(error, SystemExit):
         return f"the environment called sys.exit({error.code!r}){where}"
     # Gymnasium adds all the arguments, with their values, to any TypeError of a constructor.
     text = str(error).partition(" was raised from the environment creator for ")[0]
-    text = text.strip().partition("\n")[0][:300] if briefly else text
+    if briefly:
+        first_line = text.strip().partition("\n")[0]
+        text = first_line[:_LONGEST_BRIEF_MESSAGE]
     return f"{type(error).__name__}: {text}{where}"
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import a module that only an extra installs."""
+    """Import a module that only an extra installs, or say how to install that extra."""
     try:
         return import_module(module)
     except ImportError as error:

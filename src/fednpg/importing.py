@@ -14,18 +14,22 @@ from fednpg.errors import InputError, describe
 
 
 class Named(str):
-    """module:Class, with the class. Once it is written or sent to a site, it is mere text."""
+    """The text module:Class, which carries the class itself as `kind`.
+
+    Once it is written to a file or sent to a site, it is mere text.
+    """
 
     kind: type
 
     @classmethod
     def of(cls, kind: type, name: str | None = None) -> Self:
+        """Attach a class to `name`, or by default to the class's own module:Class."""
         named = cls(name or f"{kind.__module__}:{kind.__qualname__}")
         named.kind = kind
         return named
 
     def __reduce__(self) -> tuple[object, ...]:
-        """For the owner's own workers, which cannot import a class that a script defined."""
+        """Pickle the class too, since the owner's workers cannot import one of a script's."""
         import cloudpickle
 
         try:
@@ -41,7 +45,10 @@ def _unpickled(name: str, kind: bytes) -> Named:
 
 
 def named(given: str | type, role: str) -> Named:
-    """The class that was given, or that module:Class names."""
+    """Return a name with its class, from a class or from module:Class, which it imports.
+
+    `role` says what the class is for, in an error.
+    """
     if isinstance(given, Named):
         return given
     if isinstance(given, type):
@@ -55,36 +62,39 @@ def named(given: str | type, role: str) -> Named:
 
 
 def is_controller(given: object) -> bool:
-    """Whether it is a function, a class, or an object with a method `predict`."""
+    """Tell whether this is a function, a class, or an object with a method `predict`."""
     return callable(given) or callable(getattr(given, "predict", None))
 
 
 def class_name(name: str) -> str:
-    """Two parties may keep one class in different modules."""
+    """Return a name without its module, since two parties may keep a class in different ones."""
     return name.rpartition(":")[2].rpartition(".")[2]
 
 
 def is_installed(module: str) -> bool:
-    """Whether Python finds its package with no help. This runs none of its code."""
+    """Tell whether Python finds the module's package with no help. This runs none of its code."""
     package = module.partition(".")[0]
     return package in sys.modules or (bool(package) and find_spec(package) is not None)
 
 
 def is_module(name: str) -> bool:
-    """Whether it starts with a package that `imported` would find. This runs none of its code."""
-    first = name.partition(".")[0]
-    named = all(it.isidentifier() for it in name.split("."))
-    return named and (is_installed(first) or Path(first).is_dir() or Path(f"{first}.py").exists())
+    """Tell whether a name starts with a package that `imported` would find, and run none of it."""
+    parts = name.split(".")
+    if not all(part.isidentifier() for part in parts):
+        return False
+    package = parts[0]
+    return is_installed(package) or Path(package).is_dir() or Path(f"{package}.py").exists()
 
 
 def check_module(name: str) -> None:
+    """Raise `InputError` if module:attribute has a file's path in the place of its module."""
     module = name.rpartition(":")[0]
     if module.endswith(".py") or "/" in module:
         raise InputError(f"{name} names a file; write its module, with dots and with no .py")
 
 
 def imported(name: str, may_move: bool = False) -> object:
-    """The object that module:attribute names, or None if the module has no such thing.
+    """Import the object that module:attribute names. Return None if the module has no such thing.
 
     A module that changes the working folder would send the user's files astray, so that is undone.
     With `may_move` it is not, for a simulator that will run in this process.
@@ -109,7 +119,8 @@ def imported(name: str, may_move: bool = False) -> object:
 
 
 def is_users(file: str | None) -> bool:
-    """Whether a source file lies outside Python's libraries."""
+    """Tell whether a source file is the user's, which is to say outside Python's libraries."""
     path = Path(file or sys.prefix).resolve()
     libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return path.is_file() and not any(path.is_relative_to(Path(it).resolve()) for it in libraries)
+    in_a_library = any(path.is_relative_to(Path(library).resolve()) for library in libraries)
+    return path.is_file() and not in_a_library

@@ -11,6 +11,8 @@ import numpy as np
 
 
 class Stream(IntEnum):
+    """The purpose of a stream. The numbers enter the seeds, so they must never change."""
+
     POLICY = 0
     CRITIC = 1
     SELECTION = 2
@@ -25,4 +27,5 @@ class Stream(IntEnum):
     DEMOS = 16
 
     def generator(self, seed: int | None, *indices: int) -> np.random.Generator:
+        """Return this stream's generator for a seed, and indices such as agent and iteration."""
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self, *indices)))

@@ -19,32 +19,34 @@ T = TypeVar("T")
 
 
 def flattened(tree: object) -> tuple[list[Array], Any]:
-    """The leaves, and the structure."""
+    """Return a tree's leaves and its structure."""
     library = sys.modules.get("jax.tree_util", optree)
     return cast(tuple[list[Array], Any], library.tree_flatten(tree))
 
 
 def leaves(tree: object) -> list[Array]:
+    """Return a tree's arrays, in a fixed order."""
     return flattened(tree)[0]
 
 
 def rebuilt(like: T, arrays: Iterable[Array]) -> T:
-    """A tree with the structure of `like`. Where that has a plain number, so has this."""
-    olds, structure = flattened(like)
-    news = [
+    """Put the arrays in a tree with the structure of `like`, whose plain numbers stay plain."""
+    old_leaves, structure = flattened(like)
+    new_leaves = [
         new.item() if isinstance(old, int | float) and not new.ndim else new
-        for old, new in zip(olds, arrays, strict=True)
+        for old, new in zip(old_leaves, arrays, strict=True)
     ]
-    return cast(T, structure.unflatten(news))
+    return cast(T, structure.unflatten(new_leaves))
 
 
 def scaled(tree: T, factor: float) -> T:
+    """Multiply each leaf of a tree by `factor`."""
     arrays, structure = flattened(tree)
     return cast(T, structure.unflatten([leaf * factor for leaf in arrays]))
 
 
 def saved(tree: object) -> Saved:
-    """Each leaf under the names of the fields that lead to it."""
+    """Return a tree as nested dicts, with each leaf under the names that lead to it."""
     named: Saved = {}
     for (*parents, last), leaf in zip(paths(tree), leaves(tree), strict=True):
         branch = named
@@ -55,7 +57,7 @@ def saved(tree: object) -> Saved:
 
 
 def restored(like: T, named: Saved) -> T:
-    """What `saved` was given, which must have had the structure of `like`."""
+    """Return the tree that `saved` was given, which must have had the structure of `like`."""
     arrays = []
     for path in paths(like):
         branch: Any = named
@@ -71,14 +73,20 @@ def restored(like: T, named: Saved) -> T:
 
 
 def paths(tree: object) -> list[list[str]]:
-    """A name has no slash, which in a file parts one name from the next."""
-    if library := sys.modules.get("jax.tree_util"):
-        found = [[_key(it) for it in path] for path, _ in library.tree_flatten_with_path(tree)[0]]
+    """Return, for each leaf, the names of the fields, keys and indices that lead to it.
+
+    The names are quoted, because in a file a slash parts one name from the next.
+    """
+    jax_trees = sys.modules.get("jax.tree_util")
+    if jax_trees:
+        with_paths, _ = jax_trees.tree_flatten_with_path(tree)
+        found = [[_key(step) for step in path] for path, _ in with_paths]
     else:
         accessors = optree.tree_accessors(cast(Any, tree))
-        found = [[getattr(it, "field", it.entry) for it in path] for path in accessors]
+        found = [[getattr(step, "field", step.entry) for step in path] for path in accessors]
     return [[quote(str(step), safe="") for step in path] for path in found]
 
 
 def _key(step: Any) -> object:
-    return next(getattr(step, it) for it in ("name", "key", "idx") if hasattr(step, it))
+    """Return the field, key or index that one step of a JAX path stands for."""
+    return next(getattr(step, name) for name in ("name", "key", "idx") if hasattr(step, name))

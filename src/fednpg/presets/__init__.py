@@ -7,7 +7,7 @@ A preset is a TOML file. Its `[all]` table always applies, then `[algo.NAME]` fo
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +15,7 @@ from fednpg.aggregation.privacy import privacy_of
 from fednpg.algorithms.catalogue import ALGORITHMS, Kind, found, idle_options, kind_of, with_options
 from fednpg.algorithms.private_lean import implied_settings, method_class
 from fednpg.arguments import Arguments, merged
-from fednpg.combinations import (
-    check_combination,
-    cohort_size,
-    lockstep,
-)
+from fednpg.combinations import check_combination, cohort_size, lockstep
 from fednpg.config import (
     ARGUMENTS,
     CLASSES,
@@ -38,7 +34,15 @@ from fednpg.storage import RETIRED, is_from_a_run, migrated_config
 from fednpg.storage.files import TomlFile
 
 PRESETS = ("paper", "tuned")
-CURVATURE_SAMPLES, FEWEST_CURVATURE_SAMPLES = 1024, 64  # of an iteration, and of each agent
+CURVATURE_SAMPLES = 1024  # from all agents together, in an iteration
+FEWEST_CURVATURE_SAMPLES = 64  # from each agent
+_ENV_ID = r"^[^:]*$|-v\d+$"  # which, unlike module:function, says what the task is
+
+_OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
+_OF_RAY = ("ray_address", "ray_cpus", "ray_gpus")
+_OF_ENVS = ("eval_every", "eval_episodes", "wrapper", "demos", "env_python")
+# These settings concern only agents that the run starts itself, and so no server of sites.
+OF_OWN_AGENTS = ("engine", "workers", *_OF_ENVS, *_OF_RAY)
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +51,9 @@ Tasks = Sequence[str | None]  # each agent's id, where it is known
 
 @dataclass(frozen=True, repr=False)
 class Request:
-    """What the user asked for."""
+    """What the user asked for, before any preset or default is applied."""
 
-    chosen: Arguments
+    chosen: Arguments  # the config's settings, with the flags or arguments laid over them
     preset: str | None
     typed: frozenset[str]  # the settings that a person wrote, and so expects to count
 
@@ -77,38 +81,50 @@ class Request:
         return cls(chosen=chosen, preset=preset, typed=typed)
 
     def settings(self, tasks: Tasks = ()) -> Settings:
-        """What was chosen, over the preset, over the algorithm's defaults.
+        """Lay what was chosen over the preset, and that over the algorithm's defaults.
 
-        `tasks` is what the environments turned out to be, for those that no id names. It imports
-        the classes that were named.
+        `tasks` is what the environments turned out to be, for those that no id names. This
+        imports the classes that the settings name.
         """
         implied = implied_settings(self.chosen)
         classes = with_classes(implied | self.chosen)
         kind = kind_of(classes["algo"])
-        values = dict(method_class(self.chosen | classes).defaults)
-        if self.preset is not None:
-            tables, env = _read(self.preset), self.chosen.get("env")
-            task = tables["env"].get(self._task(tasks))
-            if task is None and isinstance(env, str) and re.search(r"^[^:]*$|-v\d+$", env):
-                covered = ", ".join(tables["env"])
-                raise InputError(f"the {self.preset} preset covers {covered}, not {env}")
-            values |= _for_algorithm(tables, kind)
-            if task is not None:
-                values |= _for_algorithm({"algo": task.pop("algo", {}), "all": task}, kind)
-        settings = with_options(Settings, values | implied | self.chosen | classes)
+        defaults = dict(method_class(self.chosen | classes).defaults)
+        from_preset = self._preset_values(kind, tasks)
+        settings = with_options(Settings, defaults | from_preset | implied | self.chosen | classes)
         check_combination(settings)
         return settings
 
     def why_no_task_settings(self, tasks: Tasks = ()) -> str | None:
-        """Why the preset's settings for a task do not apply, if they do not."""
-        if self.preset is None or self._task(tasks) in (covered := _read(self.preset)["env"]):
+        """Return why the preset's settings for a task do not apply, or None if they do."""
+        if self.preset is None:
+            return None
+        covered = _read(self.preset)["env"]
+        if self._task(tasks) in covered:
             return None
         return (
             f"only the general settings of the {self.preset} preset apply: those for a task need "
             f"all agents to be known to run the same one of {', '.join(covered)}"
         )
 
+    def _preset_values(self, kind: Kind, tasks: Tasks) -> Arguments:
+        """Return the preset's values for this algorithm and task."""
+        if self.preset is None:
+            return {}
+        tables = _read(self.preset)
+        values = tables.get("all", {}) | _for_algorithm(tables, kind)
+        task = tables["env"].get(self._task(tasks))
+        if task is not None:
+            for_any_algorithm = {key: value for key, value in task.items() if key != "algo"}
+            return dict(values | for_any_algorithm | _for_algorithm(task, kind))
+        env = self.chosen.get("env")
+        if isinstance(env, str) and re.search(_ENV_ID, env):
+            covered = ", ".join(tables["env"])
+            raise InputError(f"the {self.preset} preset covers {covered}, not {env}")
+        return dict(values)
+
     def _task(self, tasks: Tasks) -> str | None:
+        """Return the task that all agents run, with no module or version. None if they differ."""
         env = self.chosen.get("env") or tasks
         ids = env if isinstance(env, list | tuple) else [env]
         names = {re.sub(r"^.*:|-v\d+$", "", str(one)) for one in ids}
@@ -116,29 +132,31 @@ class Request:
 
 
 def with_classes(values: Mapping[str, object]) -> Arguments:
-    """The settings `algo` and `network`, each with its class if that is the user's."""
+    """Return the settings `algo` and `network`, each with its class if that is the user's."""
     given = validated(Settings, {key: values[key] for key in CLASSES if key in values})
-    own = given.network not in (None, *NETWORKS)
-    network = named(given.network or "", "network") if own else given.network
+    network = given.network
+    if network is not None and network not in NETWORKS:
+        network = named(network, "network")
     return {"algo": found(given.algo), "network": network}
 
 
 def resolve(
     overrides: Mapping[str, object], config: str | Path | None = None, preset: str | None = None
 ) -> Settings:
+    """Return the settings that come of overrides, a config file and a preset, in that rank."""
     return Request.of(overrides, config, preset).settings()
 
 
 def with_defaults(
     settings: Settings, discount: float, spaces: Spaces, served: bool = False
 ) -> Settings:
-    """Fill in what was left unset, now that the tasks are known. `discount` is what suits them."""
+    """Fill in the settings that were left unset, now that the tasks are known.
+
+    `discount` is the γ that suits the tasks, and `served` is whether the agents are sites.
+    """
     kind = kind_of(settings.algo)
-    long = not settings.episodes and min(settings.steps) >= kind.own_critic_steps
-    inputs = History.of(spaces, settings.history).width
-    too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
-    critic = "own" if long or too_wide else "shared"
-    unset: dict[str, object] = {
+    convolves = has_pictures(spaces.observation) and not kind.needs_layers
+    defaults: dict[str, object] = {
         "gamma": discount,
         "gae_lambda": 0.95,
         # The user's algorithm gets the true gradient, and a θ that only its own steps change.
@@ -147,82 +165,117 @@ def with_defaults(
         # The bonus would undo some of what a given policy or a clone knows.
         "entropy": 0.0 if settings.init_policy or settings.demos else 0.5,
         "bits": kind.usual_bits,
-        "thinning": _thinning(settings),
-        **_for_actions(spaces.action_map),
-        "critic": critic if method_class(settings.values()).uses_critic else None,
-        "network": "cnn" if has_pictures(spaces.observation) and not kind.needs_layers else "mlp",
+        "thinning": _default_thinning(settings),
+        "log_std": _default_log_std(spaces.action_map),
+        "delta": _default_radius(spaces.action_map),
+        "critic": _default_critic(settings, spaces),
+        "network": "cnn" if convolves else "mlp",
         "secure": served and not settings.robust,
         "own_pace": not lockstep(settings) if served else None,
     }
-    chosen = dict(settings)
-    return settings.model_copy(
-        update={key: it for key, it in unset.items() if chosen.get(key) is None}
-    )
+    unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return settings.model_copy(update=unset)
 
 
-def _thinning(settings: Settings) -> int:
-    """Neighbouring steps are alike, so curvature needs few of them, however large the batch."""
-    if settings.episodes or settings.personal:  # of unknown length, or solved on by its agent alone
+def _default_critic(settings: Settings, spaces: Spaces) -> str | None:
+    """Share the critic, unless batches are long or its layers too wide for Kronecker factors."""
+    inputs = History.of(spaces, settings.history).width
+    if not method_class(settings.values()).uses_critic:
+        return None
+    enough_steps = kind_of(settings.algo).own_critic_steps
+    long_batches = not settings.episodes and min(settings.steps) >= enough_steps
+    too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
+    return "own" if long_batches or too_wide else "shared"
+
+
+def _default_thinning(settings: Settings) -> int:
+    """Thin a large batch, since neighbouring steps are alike and curvature needs few of them."""
+    # A batch of episodes has an unknown length, and a personal part is solved on one batch alone.
+    if settings.episodes or settings.personal:
         return 1
-    drawn = sum(map(settings.steps_of, range(settings.agents))) * cohort_size(settings)
-    spare = drawn // (settings.agents * CURVATURE_SAMPLES)
-    return max(1, min(spare, min(settings.steps) // FEWEST_CURVATURE_SAMPLES))
+    all_steps = sum(map(settings.steps_of, range(settings.agents)))
+    for_the_cohort = all_steps * cohort_size(settings) // (settings.agents * CURVATURE_SAMPLES)
+    for_each_agent = min(settings.steps) // FEWEST_CURVATURE_SAMPLES
+    return max(1, min(for_the_cohort, for_each_agent))
 
 
-def _for_actions(actions: ActionMap) -> dict[str, float]:
-    """Each continuous action adds its own noise to a return, and its own share to a step's KL."""
-    draws = actions.outputs - sum(actions.groups)
-    return {
-        # The noise's length is then about 1, however many actions share it.
-        "log_std": round(min(max(-math.log(draws or 1) / 2, -1), -0.5), 2),
-        "delta": min(max(draws / 80, 0.05 if actions.groups else 0.025), 0.1),
-    }
+def _default_log_std(actions: ActionMap) -> float:
+    """Keep the noise's length at about 1, since each continuous action adds noise to a return."""
+    log_std = -math.log(actions.draws or 1) / 2
+    return round(min(max(log_std, -1), -0.5), 2)
+
+
+def _default_radius(actions: ActionMap) -> float:
+    """Widen δ with the continuous actions, since each adds its own share to a step's KL."""
+    smallest = 0.05 if actions.groups else 0.025
+    return min(max(actions.draws / 80, smallest), 0.1)
 
 
 def _read(name: str) -> Arguments:
     return read_toml(Path(__file__).with_name(f"{name}.toml"))
 
 
-def _for_algorithm(tables: Arguments, kind: Kind) -> dict[str, object]:
-    """A subclass of one of ours gets that one's values."""
-    algo = next((name for name, ours in ALGORITHMS.items() if issubclass(kind, ours)), None)
-    return dict(tables.get("all", {}) | tables.get("algo", {}).get(algo, {}))
-
-
-_OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
-_OF_RAY = ("ray_address", "ray_cpus", "ray_gpus")
-_OF_ENVS = ("eval_every", "eval_episodes", "wrapper", "demos", "env_python")
-OF_OWN_AGENTS = ("engine", "workers", *_OF_ENVS, *_OF_RAY)
+def _for_algorithm(table: Arguments, kind: Kind) -> Arguments:
+    """Return a table's values for an algorithm. A subclass of one of ours gets that one's."""
+    for name, ours in ALGORITHMS.items():
+        if issubclass(kind, ours):
+            return dict(table.get("algo", {}).get(name, {}))
+    return {}
 
 
 def unused(
     settings: Settings, served: bool = False, actions: ActionMap | None = None
 ) -> dict[str, str]:
-    """Each such setting, and the circumstance that makes it so."""
-    discrete = actions is not None and not actions.draw_bounds.size
-    continuous = actions is not None and not actions.groups
-    unbounded = actions is not None and bool(actions.unbounded.all())
+    """Return each setting that has no effect on a run, with the first circumstance that says why.
+
+    `served` is whether the agents are sites. `actions` is the task's, once that is known.
+    """
+    circumstances: dict[str, str] = {}
+    for circumstance, names in _without_effect(settings, served, actions):
+        for name in names:
+            circumstances.setdefault(name, circumstance)
+    return circumstances
+
+
+def _without_effect(
+    settings: Settings, served: bool, actions: ActionMap | None
+) -> Iterator[tuple[str, Sequence[str]]]:
+    """Yield each circumstance that holds, with the settings that it leaves without effect."""
+    yield f"with {settings.algo}", (*idle_options(settings), *kind_of(settings.algo).ignores)
+    if settings.network not in (None, *NETWORKS):
+        yield "with a network of your own", ("hidden",)
+
+    if served:
+        yield "on a server", (*OF_OWN_AGENTS, *ARGUMENTS)
+    else:
+        yield "without sites", ("own_pace",)
+        if settings.engine == "local":
+            yield "on the local engine", (*_OF_RAY, "min_agents")
+
     method = method_class(settings.values())
-    shares_noise = privacy_of(settings).shares_noise
-    cases = {
-        f"with {settings.algo}": (*idle_options(settings), *kind_of(settings.algo).ignores),
-        "with a network of your own": settings.network not in (None, *NETWORKS) and ("hidden",),
-        "on a server": served and (*OF_OWN_AGENTS, *ARGUMENTS),
-        "without sites": not served and ("own_pace",),
-        "on the local engine": not served
-        and settings.engine == "local"
-        and (*_OF_RAY, "min_agents"),
-        "with epsilon": not method.uses_critic and (*method.ignores, *_OF_OWN_CRITICS),
-        "without both epsilon and secure aggregation": not shares_noise and ("honest",),
-        "with a shared critic": settings.critic == "shared" and _OF_OWN_CRITICS,
-        "without standardise": not settings.standardise and ("action_penalty", "entropy"),
-        "without normalise": not settings.normalise and ("keep_outputs",),
-        "with episodes": settings.episodes and ("steps",),
-        "without eval_every": not settings.eval_every and ("eval_episodes",),
-        "with init_policy": settings.init_policy
-        and ("hidden", "activation", "history", "squash", "log_std", "demos"),
-        "with discrete actions": discrete and ("squash", "log_std", "std_rate", "action_penalty"),
-        "with continuous actions": continuous and ("entropy",),
-        "with unbounded actions": unbounded and ("action_penalty",),
-    }
-    return {name: why for why, names in reversed(cases.items()) for name in names or ()}
+    if not method.uses_critic:
+        yield "with epsilon", (*method.ignores, *_OF_OWN_CRITICS)
+    if not privacy_of(settings).shares_noise:
+        yield "without both epsilon and secure aggregation", ("honest",)
+
+    if settings.critic == "shared":
+        yield "with a shared critic", _OF_OWN_CRITICS
+    if not settings.standardise:
+        yield "without standardise", ("action_penalty", "entropy")
+    if not settings.normalise:
+        yield "without normalise", ("keep_outputs",)
+    if settings.episodes:
+        yield "with episodes", ("steps",)
+    if not settings.eval_every:
+        yield "without eval_every", ("eval_episodes",)
+    if settings.init_policy:
+        yield "with init_policy", ("hidden", "activation", "history", "squash", "log_std", "demos")
+
+    if actions is None:
+        return
+    if not actions.draws:
+        yield "with discrete actions", ("squash", "log_std", "std_rate", "action_penalty")
+    if not actions.groups:
+        yield "with continuous actions", ("entropy",)
+    if actions.unbounded.all():
+        yield "with unbounded actions", ("action_penalty",)
