@@ -10,7 +10,9 @@ from typing import Any, BinaryIO
 
 from fednpg.errors import InputError
 
-_EVERYONE, _OWNER = 0o666, 0o600
+# These are the modes of new files, before the user's umask applies.
+_EVERYONE = 0o666
+_OWNER = 0o600
 
 
 class TomlFile(dict[str, Any]):
@@ -23,17 +25,18 @@ class TomlFile(dict[str, Any]):
 
 
 def as_path(path: str | Path) -> Path:
-    """A path that a user gave. No shell expands the ~ of `--out=~/run`, or of a config file."""
+    """Expand a path that a user gave. No shell expands the ~ of `--out=~/run`, or of a config."""
     return Path(os.path.expanduser(path))
 
 
 def absolute(path: str | Path) -> Path:
+    """Expand a path that a user gave, and make it absolute."""
     return as_path(path).absolute()
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """An error in writing, such as a full disk, names this path."""
+    """Make any error in writing, such as a full disk, name this path."""
     try:
         yield
     except OSError as error:
@@ -42,7 +45,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, private: bool = False) -> Iterator[Path]:
-    """Gives a new empty file to fill, which then takes the place of `path`, or of a link there.
+    """Yield a new empty file to fill, which then takes the place of `path`, or of a link there.
 
     A full disk or a power cut leaves `path` as it was. Only its owner can read a `private` file.
     """
@@ -61,9 +64,9 @@ def replacing(path: Path, private: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Gives an owner-only folder to fill, which becomes `path` only if all goes well."""
+    """Yield an owner-only folder to fill, which becomes `path` only if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(".partial", f".{path.name}-", path.parent))
+    draft = Path(tempfile.mkdtemp(suffix=".partial", prefix=f".{path.name}-", dir=path.parent))
     try:
         with naming(path):
             yield draft
@@ -73,6 +76,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes, private: bool = False) -> None:
+    """Replace a file whole or not at all. Only its owner can read a `private` file."""
     with replacing(path, private) as partial:
         partial.write_bytes(content)
 
@@ -86,7 +90,7 @@ def appending(path: Path, private: bool = False) -> BinaryIO:
 
 
 def make_subfolder(path: Path, private: bool = False) -> Path:
-    """A folder that we chose, within one that the user chose."""
+    """Make a folder of ours within one that the user chose, and refuse a link in its place."""
     if path.is_symlink():
         raise InputError(f"{path} is a link, and nothing is written through one; remove it")
     path.mkdir(0o700 if private else 0o777, exist_ok=True)
@@ -94,8 +98,14 @@ def make_subfolder(path: Path, private: bool = False) -> Path:
 
 
 def check_replaceable(path: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
-    """A command replaces only an empty file, or its own earlier output."""
-    if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
-        raise InputError(
-            f"{path} exists, and is not {kind} that fednpg wrote; move it, or choose another place"
-        )
+    """Raise `InputError` unless `path` is free, an empty file, or a command's earlier output.
+
+    `kind` names that output in the error, and `is_ours` recognises it.
+    """
+    if not path.exists():
+        return
+    if path.is_file() and (path.stat().st_size == 0 or is_ours(path)):
+        return
+    raise InputError(
+        f"{path} exists, and is not {kind} that fednpg wrote; move it, or choose another place"
+    )

@@ -16,7 +16,7 @@ from fednpg.storage import version_1, version_2, version_3
 from fednpg.storage.files import write_atomically
 
 FORMAT_VERSION = 4
-# Each leads to the next version.
+# Each migration leads from its version to the next.
 _MIGRATIONS = {1: version_1.migrated, 2: version_2.migrated, 3: version_3.migrated}
 
 
@@ -25,30 +25,23 @@ def save_tree(path: Path, kind: str, tree: Saved, details: object, private: bool
     leaves = dict(_leaves(tree))
     header = {"kind": kind, "format_version": FORMAT_VERSION, "details": details}
     header["sha256"] = _checksum(header, leaves)
-    # One metadata key: safetensors writes several in a random order, and equal runs must give
-    # equal files.
+    # The header is one key of the metadata, because safetensors writes several in a random order,
+    # and equal runs must give equal files.
     content = safetensors.numpy.save(leaves, {"fednpg": json.dumps(header)})
     write_atomically(path, content, private)
 
 
 def load_tree(path: Path, kind: str) -> tuple[Saved, Saved]:
-    """The arrays and the details that any release's `save_tree` wrote, in today's format."""
-    if not path.is_file():
-        raise InputError(f"there is no {kind} at {path}")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = _header(file)
-            if header.get("kind") != kind:
-                raise InputError(f"{path} is not a fednpg {kind}")
-            check_version(path, header.get("format_version"))
-            leaves = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
-        raise InputError(f"{path} is truncated, or is not a fednpg {kind} ({error})") from error
-    version, stated = header["format_version"], header.pop("sha256", None)
-    if stated != (version_1.checksum(leaves) if version == 1 else _checksum(header, leaves)):
+    """Return the arrays and the details that any release's `save_tree` wrote, in today's format."""
+    header, leaves = _read(path, kind)
+    version = header["format_version"]
+    stated = header.pop("sha256", None)
+    actual = version_1.checksum(leaves) if version == 1 else _checksum(header, leaves)
+    if stated != actual:
         raise InputError(f"{path} is damaged: its checksum does not match")
     try:
-        tree, details = _tree(leaves), header["details"]
+        tree = _tree(leaves)
+        details = header["details"]
         for older in range(version, FORMAT_VERSION):
             tree, details = _MIGRATIONS[older](kind, tree, details)
         return tree, details
@@ -57,7 +50,7 @@ def load_tree(path: Path, kind: str) -> tuple[Saved, Saved]:
 
 
 def kind_of(path: Path) -> str | None:
-    """What a file says that it holds, if it is one of ours."""
+    """Return what a file says that it holds, or None if it is not one of ours."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return _header(file).get("kind")
@@ -66,6 +59,7 @@ def kind_of(path: Path) -> str | None:
 
 
 def check_version(path: Path, version: object) -> None:
+    """Raise `InputError` unless this release can read the version that the file states."""
     if not isinstance(version, int):
         raise InputError(f"{path} has no format version, so fednpg did not write it")
     if version > FORMAT_VERSION:
@@ -73,6 +67,21 @@ def check_version(path: Path, version: object) -> None:
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} "
             "that this release reads; upgrade fednpg"
         )
+
+
+def _read(path: Path, kind: str) -> tuple[Saved, dict[str, Array]]:
+    """Return a file's header and its arrays, if it is of this kind and of a known version."""
+    if not path.is_file():
+        raise InputError(f"there is no {kind} at {path}")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = _header(file)
+            if header.get("kind") != kind:
+                raise InputError(f"{path} is not a fednpg {kind}")
+            check_version(path, header.get("format_version"))
+            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
+        raise InputError(f"{path} is truncated, or is not a fednpg {kind} ({error})") from error
 
 
 def _header(file: Any) -> Saved:
@@ -100,7 +109,7 @@ def _tree(leaves: dict[str, Array]) -> Saved:
 
 
 def _checksum(header: Saved, leaves: dict[str, Array]) -> str:
-    """Of all that gives the file its meaning: the header, and each array's name, type and shape."""
+    """Hash all that gives a file its meaning: the header, and the arrays with their forms."""
     digest = hashlib.sha256(json.dumps(header).encode())
     for name, leaf in sorted(leaves.items()):
         digest.update(f"{name} {leaf.dtype.name} {leaf.shape}".encode())

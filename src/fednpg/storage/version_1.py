@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
@@ -12,18 +11,31 @@ from fednpg.storage.files import TomlFile
 
 _CLIP = np.array(10.0)  # every policy clipped its inputs here, with a normaliser or without
 _ZERO = np.array(0.0)
-# As it behaved.
-LATER_SETTINGS = {"critic": "own", "mean_gradient": False, "network": "mlp", "thinning": 1}
-# Where ours differ, and of the algorithms' settings, which every run had.
-DEFAULTS = {"rho": 0.1, "damping": 0.03, "std_rate": 0.3, "delta": 0.04, "cg_steps": 10}
-DEFAULTS |= {"log_std": -0.5, "coordinates": 0.08, "momentum": 0.5}
-DEFAULTS |= {"ppo_lr": 1e-3, "ppo_epochs": 10, "ppo_batch": 64, "ppo_clip": 0.2}
-OF_ALGORITHMS = {"fednpg-lean": {"damping": 0.002}}
-# Every config that it wrote has these, and nobody would type them all.
+# These settings came later. With these values, a run behaves as it did in format 1.
+_LATER_SETTINGS = {"critic": "own", "mean_gradient": False, "network": "mlp", "thinning": 1}
+# These are format 1's defaults where today's differ, and those of the algorithms' settings, which
+# every run had.
+_DEFAULTS = {
+    "rho": 0.1,
+    "damping": 0.03,
+    "std_rate": 0.3,
+    "delta": 0.04,
+    "cg_steps": 10,
+    "log_std": -0.5,
+    "coordinates": 0.08,
+    "momentum": 0.5,
+    "ppo_lr": 1e-3,
+    "ppo_epochs": 10,
+    "ppo_batch": 64,
+    "ppo_clip": 0.2,
+}
+_DEFAULTS_BY_ALGORITHM = {"fednpg-lean": {"damping": 0.002}}
+# Every config that a run of format 1 wrote has these, and nobody would type them all.
 _WRITTEN = {"rho", "momentum", "ppo_lr", "critic_lr", "checkpoint_every", "ray_gpus"}
 
 
 def checksum(leaves: dict[str, Array]) -> str:
+    """Hash the arrays as format 1 did, which left out the header."""
     digest = hashlib.sha256()
     for name in sorted(leaves):
         digest.update(name.encode() + leaves[name].tobytes())
@@ -44,7 +56,7 @@ def migrated_config(config: TomlFile) -> Saved:
     values = dict(config)
     if config.format_version is None:
         if values.keys() >= _WRITTEN and "mean_gradient" not in values:
-            values = LATER_SETTINGS | values
+            values = _LATER_SETTINGS | values
         values = version_2.migrated_config(values)
     return version_3.without_retired(values)
 
@@ -52,38 +64,52 @@ def migrated_config(config: TomlFile) -> Saved:
 def earlier_identities(
     identity: dict[str, object], settings: dict[str, object]
 ) -> Iterator[dict[str, object]]:
-    """A sweep names a run by its `identity`: the settings that are not at their defaults."""
-    yield (identity := version_3.earlier_identity(identity))
-    yield (identity := version_2.earlier_identity(identity, str(settings["algo"])))
-    then = DEFAULTS | OF_ALGORITHMS.get(str(settings["algo"]), {})
-    rest = {key: it for key, it in identity.items() if key not in (*LATER_SETTINGS, *DEFAULTS)}
+    """Yield each identity that a run with these `settings` may have had in an earlier format.
+
+    A sweep names a run's folder by its identity: the settings that are not at their defaults.
+    """
+    algo = str(settings["algo"])
+    identity = version_3.earlier_identity(identity)
+    yield identity
+    identity = version_2.earlier_identity(identity, algo)
+    yield identity
+
+    old_defaults = _DEFAULTS | _DEFAULTS_BY_ALGORITHM.get(algo, {})
+    unaffected = {
+        key: value
+        for key, value in identity.items()
+        if key not in _LATER_SETTINGS and key not in _DEFAULTS
+    }
     # A value that is now a default may have been typed, or have been left to the default then too.
-    for values in (settings, then | identity):
-        changed = [key for key, it in DEFAULTS.items() if values.get(key) not in (None, it)]
-        yield rest | {key: values[key] for key in changed}
+    for values in (settings, old_defaults | identity):
+        changed = [key for key, usual in _DEFAULTS.items() if values.get(key) not in (None, usual)]
+        yield unaffected | {key: values[key] for key in changed}
 
 
 def checkpoints_late(format_version: int) -> bool:
-    """Whether a run of this format had no checkpoint until the first was due."""
+    """Tell whether a run of this format had no checkpoint until the first was due."""
     return format_version == 1
 
 
 def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
+    """Turn the arrays and details of a policy or a checkpoint into those of format 2."""
     if kind == "policy":
         normaliser = tree["normaliser"] | {"clip": _CLIP}
         return tree | {"normaliser": normaliser}, details | {"iterations": 0}
-    learning, features = details["learning"], tree["server"]["moments"].shape[-1]
+    algo = details["learning"]["algo"]
+    features = tree["server"]["moments"].shape[-1]
     agents = {
-        agent: _agent(saved, features, learning["algo"])
-        for agent, saved in tree.get("engine", {}).items()
+        agent: _agent(saved, features, algo) for agent, saved in tree.get("engine", {}).items()
     }
-    server = _server(tree["server"], features, learning["algo"])
-    return {"server": server, "agents": agents}, details | {"learning": LATER_SETTINGS | learning}
+    server = _server(tree["server"], features, algo)
+    learning = _LATER_SETTINGS | details["learning"]
+    return {"server": server, "agents": agents}, details | {"learning": learning}
 
 
 def _server(saved: Saved, features: int, algo: str) -> Saved:
-    """Its tables reduce to totals."""
-    counts, (means, spreads) = saved["counts"], saved["moments"].transpose(1, 0, 2)
+    """Reduce the server's tables, which had a row for each agent, to totals."""
+    counts = saved["counts"]
+    means, spreads = saved["moments"].transpose(1, 0, 2)
     shares = counts / max(counts.sum(), 1)
     mean = shares @ means
     moments = {
@@ -94,9 +120,10 @@ def _server(saved: Saved, features: int, algo: str) -> Saved:
     }
     state: Saved = {"moments": moments, "restart_due": np.array(False)}
     if algo == "fednpg-admm":
-        ledger, last = saved["state"], saved["catch_up"]["last"]
+        ledger = saved["state"]
         state["algorithm"] = {"total": ledger["samples"] @ ledger["duals"], "samples": _ZERO}
-        state["restart_due"] = np.any(last < 0)  # a lost agent's dual was cleared in the ledger
+        # A lost agent's dual was cleared in the ledger.
+        state["restart_due"] = np.any(saved["catch_up"]["last"] < 0)
     shared = _shared(saved, features, algo)
     return {"shared": shared, "state": state, "catch_up": saved["catch_up"]}
 
@@ -122,18 +149,28 @@ def _adam(saved: Saved) -> Saved:
 
 
 def _shared(saved: Saved, features: int, algo: str) -> Saved:
-    """A snapshot was θ, the normaliser's mean and scale, and the algorithm's arrays, as bytes."""
+    """Split a snapshot's bytes: θ, the normaliser's mean and scale, and the algorithm's arrays."""
     snapshot = saved["shared"]
-    model = 4 * (features + features * (features + 1) // 2) if algo == "fednpg-lean" else 0
-    directed = algo in ("fednpg-admm", "fednpg-lean")
-    vector = (len(snapshot) - 16 * features - model) // (1 + directed)
-    ends = np.cumsum([0, vector, 8 * features, 8 * features, directed * vector, model])
-    parameters, mean, scale, direction, states = (snapshot[a:b].copy() for a, b in pairwise(ends))
-    carried = {"direction": direction, "state_model": states}
+    single = np.dtype("<f4")
+    double = np.dtype("<f8")
+
+    moment_bytes = double.itemsize * features
+    model_bytes = 0
+    if algo == "fednpg-lean":  # its model of the states is a mean and a triangle of a covariance
+        model_bytes = single.itemsize * (features + features * (features + 1) // 2)
+    vector_bytes = len(snapshot) - 2 * moment_bytes - model_bytes
+    direction_bytes = 0
+    if algo in ("fednpg-admm", "fednpg-lean"):  # they carry a direction as long as θ
+        vector_bytes //= 2
+        direction_bytes = vector_bytes
+
+    ends = np.cumsum([vector_bytes, moment_bytes, moment_bytes, direction_bytes])
+    parameters, mean, scale, direction, state_model = map(np.copy, np.split(snapshot, ends))
+    carried = {"direction": direction, "state_model": state_model}
     return {
         "iteration": saved["iteration"],
-        "parameters": parameters.view("<f4"),
-        "normaliser": {"mean": mean.view("<f8"), "scale": scale.view("<f8"), "clip": _CLIP},
-        "carried": {name: part.view("<f4") for name, part in carried.items() if len(part)},
+        "parameters": parameters.view(single),
+        "normaliser": {"mean": mean.view(double), "scale": scale.view(double), "clip": _CLIP},
+        "carried": {name: part.view(single) for name, part in carried.items() if len(part)},
         "restarts": np.array(0),
     }

@@ -9,13 +9,13 @@ from fednpg.arrays import Array, Saved
 _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "ray_gpus"}
 # No config of those formats has all these. One that does has merely lost its `format_version`.
 _OF_FORMAT_4 = {"history", "hold_solved", "action_penalty"}
-_NAMES = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
+_RENAMED = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
 _UNCLIPPED = {"clipped_gradient": False}
 _THEN_DEFAULTS = {"bits": 32, "thinning": 1, "critic_epochs": 10, "polyak": 0} | _UNCLIPPED
 _THEN_DAMPING = {"fednpg-admm": 0.005, "fednpg-lean": 0.002}
-_CONVOLUTIONS = {"cnn_padding": False, "cnn_coarse": 48}
-_SURVEY = 3  # under ε, the iterations that set the normaliser, and took no step
-_MOST_CORRELATED = 16
+_CNN_GEOMETRY = {"cnn_padding": False, "cnn_coarse": 48}
+_SURVEY_ITERATIONS = 3  # under ε, the iterations that set the normaliser, and took no step
+_MOST_CORRELATED = 16  # features; with more, the model of the states has only variances
 
 
 def has_every_setting(values: Saved) -> bool:
@@ -30,36 +30,40 @@ def migrated_config(values: Saved) -> Saved:
     values = _UNCLIPPED | values
     if not values.get("true_curvature", True):  # a run with the paper's step size keeps it
         values = {"polyak": 0} | values
-    return _settings(values)
+    return _with_geometry(values)
 
 
 def earlier_identity(identity: dict[str, object], algo: str) -> dict[str, object]:
-    """A sweep's name for a run left out the values that were then defaults."""
-    then = _THEN_DEFAULTS | {"damping": _THEN_DAMPING.get(algo, 0.03)}
-    return {key: it for key, it in identity.items() if (key, it) not in then.items()}
+    """Leave out of a sweep's name for a run the values that were defaults in format 2."""
+    defaults = _THEN_DEFAULTS | {"damping": _THEN_DAMPING.get(algo, 0.03)}
+    return {key: value for key, value in identity.items() if (key, value) not in defaults.items()}
 
 
 def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
+    """Turn a file's arrays and details into those of format 3."""
     if kind == "policy":
-        return tree, details | {"architecture": _settings(details["architecture"])}
+        return tree, details | {"architecture": _with_geometry(details["architecture"])}
     if kind == "agents' state":
         return _agents(tree), details
-    # A checkpoint. Only one of version 1 has the agents in the same file.
-    learning = _UNCLIPPED | _settings(details["learning"])
-    tree = {"server": _server(tree["server"], learning), "agents": _agents(tree.get("agents", {}))}
-    return tree, details | {"learning": learning}
+    # What is left is a checkpoint. Only one of version 1 has the agents in the same file.
+    learning = _UNCLIPPED | _with_geometry(details["learning"])
+    server = _server(tree["server"], learning)
+    agents = _agents(tree.get("agents", {}))
+    return {"server": server, "agents": agents}, details | {"learning": learning}
 
 
-def _settings(values: Saved) -> Saved:
-    """Convolutions were of another form. With a network of the user's, an own critic has some."""
-    return values if values.get("network", "mlp") == "mlp" else _CONVOLUTIONS | values
+def _with_geometry(values: Saved) -> Saved:
+    """Add the convolutions' geometry. With the user's network, an own critic may still need it."""
+    if values.get("network", "mlp") == "mlp":
+        return values
+    return _CNN_GEOMETRY | values
 
 
 def _server(saved: Saved, learning: Saved) -> Saved:
     if "history" in saved["state"]:
         saved["state"]["reputation"] = _reputation(saved["state"].pop("history"))
     saved["state"]["guesses"] = np.zeros(0, np.uint8)
-    _extended(saved["shared"])
+    _extend_critic(saved["shared"])
     if learning.get("epsilon"):
         saved["shared"] = _private(saved["shared"], learning["normalise"])
     return saved
@@ -67,45 +71,56 @@ def _server(saved: Saved, learning: Saved) -> Saved:
 
 def _agents(saved: Saved) -> Saved:
     for agent in saved.values():
-        agent |= {it: _renamed(agent[it]) for it in ("collector", "critic") if it in agent}
-        state, shared = agent["state"], agent["replica"]["shared"]
+        for part in ("collector", "critic"):
+            if part in agent:
+                agent[part] = _renamed(agent[part])
+
+        state = agent["state"]
         state["figures"] = np.zeros((1, 2))
         state["increments"]["omitted"] = np.zeros_like(state["increments"]["first"])
         state["calibration"] |= dict.fromkeys(
             ("rewarded", "log_spread", "best", "mortal"), np.array(0.0)
         )
-        if "measures" in shared.get("carried", {}):  # under ε
-            shared = _private(shared, False)
-        agent["replica"] = {"shared": _extended(shared), "heard": packed([b""])}
+
+        shared = agent["replica"]["shared"]
+        if "measures" in shared.get("carried", {}):  # only a run under ε has them
+            shared = _private(shared, normalise=False)
+        _extend_critic(shared)
+        agent["replica"] = {"shared": shared, "heard": packed([b""])}
     return saved
 
 
-def _extended(shared: Saved) -> Saved:
-    """The shared critic remembered two steps."""
-    if critic := shared.get("critic"):
+def _extend_critic(shared: Saved) -> None:
+    """Make room for two more of the shared critic's past steps, of which it remembered two."""
+    critic = shared.get("critic")
+    if critic:
         critic["steps"] = np.pad(critic["steps"], [(0, 2), (0, 0)])
-    return shared
 
 
 def _renamed(tree: Saved) -> Saved:
     return {
-        _NAMES.get(name, name): _renamed(it) if isinstance(it, dict) else it
-        for name, it in tree.items()
+        _RENAMED.get(name, name): _renamed(value) if isinstance(value, dict) else value
+        for name, value in tree.items()
     }
 
 
 def _private(shared: Saved, normalise: bool) -> Saved:
-    """Its running guesses may have diverged, so they are sought anew.
+    """Migrate the shared state of a run under ε.
 
-    So are the features' units, unless a step has been taken and the policy relies on them.
+    Its running estimates may have diverged, so they are sought anew. So are the features' units,
+    unless a step has been taken and the policy relies on them.
     """
-    carried, features = shared["carried"], len(shared["normaliser"]["mean"])
-    steps = max(0, int(shared["iteration"]) - 1 - _SURVEY * normalise)
+    carried = shared["carried"]
+    features = len(shared["normaliser"]["mean"])
+    surveyed = _SURVEY_ITERATIONS if normalise else 0
+    steps = max(0, int(shared["iteration"]) - 1 - surveyed)
+    seeks_units = normalise and not steps
     moments = features * (features + 1) // 2 if features <= _MOST_CORRELATED else features
+    # The search is for the three measures, and then for each feature.
     search = {
         "centre": np.zeros(3 + features),
         "spread": np.ones(3 + features),
-        "reach": 9.0 * np.r_[np.ones(3), np.full(features, normalise and not steps)],
+        "reach": 9.0 * np.r_[np.ones(3), np.full(features, seeks_units)],
         "pool": _pool(2, 3 + features),
         "moves": np.array(0.0),
     }
@@ -128,11 +143,12 @@ def _pool(*shape: int) -> Saved:
 
 
 def packed(value: list[bytes]) -> Array:
+    """Return a list of messages as a checkpoint holds it: MessagePack, in an array of bytes."""
     return np.frombuffer(msgpack.packb(value), np.uint8)
 
 
 def _reputation(history: Saved) -> Saved:
-    """Whoever was distrusted stays so, for the nearest of today's reasons."""
+    """Keep whoever was distrusted so, for the nearest of today's reasons."""
     against, unrelated, far, copied, trials, moments = history["distrusted"].astype(bool)
     distrusted = np.array([against, copied, unrelated | far, trials, moments])
     return {

@@ -5,7 +5,7 @@ import numpy as np
 from fednpg.arrays import Saved
 from fednpg.storage.version_2 import packed
 
-# Each setting that has gone, and what a user is told of it.
+# These settings have gone. A user who gives one is told this of it.
 RETIRED = {
     "polyak": "polyak has gone; for polyak = 0, set hold_solved to false",
     "clipped_gradient": "clipped_gradient has gone; action_penalty is in its place",
@@ -13,7 +13,7 @@ RETIRED = {
     "cnn_padding": "cnn_padding has gone; a stored network keeps its geometry by itself",
     "cnn_coarse": "cnn_coarse has gone; a stored network keeps its geometry by itself",
 }
-# Each of the last two, and the field of `cnn_geometry` that holds its value now.
+# The values of these retired settings are now these fields of `cnn_geometry`.
 _GEOMETRY = {"cnn_padding": "padded", "cnn_coarse": "coarse"}
 # A run that had turned a rule off, as the paper's preset does, goes without its successors.
 _SUCCESSORS: dict[tuple[str, object], Saved] = {
@@ -50,25 +50,34 @@ def earlier_identity(identity: Saved) -> Saved:
 
 
 def migrated(kind: str, tree: Saved, details: Saved) -> tuple[Saved, Saved]:
+    """Turn a file's arrays and details into those of format 4."""
     if kind == "policy":
         return tree, details | {"architecture": without_retired(details["architecture"])}
     if kind == "personal part":
         return _code(tree), details
     if kind == "agents' state":
         return _agents(tree), details
-    # The server's log is of messages in an old form, so each agent is sent the state whole.
-    last = tree["server"]["catch_up"]["last"]
-    tree["server"]["catch_up"] = {"last": np.full_like(last, -1), "log": packed([])}
-    _with_flag(tree["server"]["shared"])
-    # A feature that was mostly zero had a wider scale, from which the normaliser must not jump.
-    seen = tree["server"]["state"]["moments"]
-    active = seen.pop("active")
-    seen["variance"] = np.divide(seen["variance"], active, np.zeros(len(active)), where=active > 0)
-    balance = tree["server"]["state"].get("algorithm")
-    if isinstance(balance, dict):
-        balance |= dict.fromkeys(("suspect", "replaced"), np.array(False))
+    # What is left is a checkpoint.
+    _server(tree["server"])
     _agents(tree.get("agents", {}))
     return tree, details | {"learning": without_retired(details["learning"])}
+
+
+def _server(saved: Saved) -> None:
+    # The server's log is of messages in an old form, so each agent is sent the state whole.
+    last = saved["catch_up"]["last"]
+    saved["catch_up"] = {"last": np.full_like(last, -1), "log": packed([])}
+    _with_flag(saved["shared"])
+
+    # A feature that was mostly zero had a wider scale, from which the normaliser must not jump.
+    moments = saved["state"]["moments"]
+    active = moments.pop("active")
+    zeros = np.zeros(len(active))
+    moments["variance"] = np.divide(moments["variance"], active, out=zeros, where=active > 0)
+
+    algorithm = saved["state"].get("algorithm")
+    if isinstance(algorithm, dict):
+        algorithm |= dict.fromkeys(("suspect", "replaced"), np.array(False))
 
 
 def _agents(saved: Saved) -> Saved:
@@ -86,13 +95,13 @@ def _agents(saved: Saved) -> Saved:
 
 
 def _with_flag(shared: Saved) -> None:
-    """ADMM's direction was never replaced. Another algorithm does not read the entry."""
+    """Record that ADMM's direction was never replaced. No other algorithm reads the entry."""
     if isinstance(shared.get("carried"), dict):
         shared["carried"]["replaced"] = np.array(0.0)
 
 
 def _calibration(old: Saved) -> Saved:
-    """An agent compares its unit of reward anew. Its offset was in that unit, and is kept."""
+    """Have an agent compare its unit of reward anew. Keep its offset, which was in that unit."""
     zero = np.array(0.0)
     return {
         "unit": {"log_size": old["log_unit"], "comparisons": zero},
@@ -106,7 +115,7 @@ def _calibration(old: Saved) -> Saved:
 
 
 def _code(part: Saved) -> Saved:
-    """A residual on all the weights stays whole, though only a code's weights move from now on."""
+    """Keep a residual on all the weights whole, though only a code's weights move from now on."""
     weights = {"policy": part["residual"], "critic": np.zeros(0, np.float32)}
     zero = np.array(0.0)
     return weights | {"trend": np.zeros_like(part["residual"]), "agreement": zero, "batches": zero}
