@@ -13,19 +13,19 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def compiled(function: Function) -> Function:
-    """Cached on disk, unless the install and the user's home are both read-only."""
+    """Compile with Numba, and cache on disk unless the install and the home are both read-only."""
     kernel = njit(error_model="numpy")(function)
     with suppress(RuntimeError):
         kernel.enable_caching()
     return cast(Function, kernel)
 
 
-F = np.float32
+F = np.float32  # a bare literal would make Numba compute in float64
 
 
 @njit(inline="always", error_model="numpy")
 def _tanh(x: np.float32) -> np.float32:
-    """tanh to 1e-6, in arithmetic that vectorises: a Padé form at x/4, then two doublings."""
+    """Return tanh to 1e-6, in arithmetic that vectorises: a Padé form at x/4, doubled twice."""
     x = min(max(x, F(-9)), F(9)) * F(0.25)
     s = x * x
     t = x * (F(135135) + s * (F(17325) + s * (F(378) + s)))
@@ -36,7 +36,10 @@ def _tanh(x: np.float32) -> np.float32:
 
 @njit(inline="always", error_model="numpy")
 def _affine(values: Array, layer: Array, sums: Array) -> None:
-    """Four inputs at a time, so that a sum is read and written less often."""
+    """Fill `sums` with a layer's outputs, before its activation.
+
+    It takes four inputs at a time, so that a sum is read and written less often.
+    """
     inputs, outputs = len(values), len(sums)
     rows = layer.reshape(inputs + 1, outputs)
     for j in range(outputs):
@@ -71,19 +74,23 @@ def act(
     choices: Array,
     actions: Array,
 ) -> bool:
-    """Fill these rows of `choices` and `actions`. False if an observation is not finite.
+    """Fill the rows from `first` to `stop` of `choices` and `actions`, from those observations.
 
-    `normaliser` has the rows mean and scale, and `action_map` centre, scale, low and high.
+    Return whether every observation was finite. `normaliser` has the rows mean and scale, and
+    `action_map` the rows centre, scale, low and high.
     """
-    buffers, finite = np.empty((2, widths.max()), F), True
+    buffers = np.empty((2, widths.max()), F)  # each layer reads one row, and writes the other
+    finite = True
     draws = choices.shape[1] - len(groups)
     for step in range(first, stop):
+        # 1. Normalise the observation.
         values = buffers[0, : widths[0]]
         for i in range(widths[0]):
             finite &= np.isfinite(observations[step, i])
             scaled = (observations[step, i] - normaliser[0, i]) / normaliser[1, i]
             values[i] = min(max(scaled, -clip), clip)
 
+        # 2. Apply the layers.
         start = 0
         for depth in range(1, len(widths)):
             inputs, outputs = widths[depth - 1], widths[depth]
@@ -91,15 +98,17 @@ def act(
             start += layer.size
             sums = buffers[depth % 2, :outputs]
             _affine(values, layer, sums)
-            last = depth == len(widths) - 1
-            if squash if last else not relu:
-                for j in range(draws if last else outputs):
+            is_last = depth == len(widths) - 1
+            takes_tanh = squash if is_last else not relu
+            if takes_tanh:
+                for j in range(draws if is_last else outputs):  # logits are never squashed
                     sums[j] = _tanh(sums[j])
-            elif not last:
+            elif not is_last:
                 for j in range(outputs):
                     sums[j] = max(sums[j], F(0))
             values = sums
 
+        # 3. Add the noise, pick the best option of each group, and map the choices to actions.
         for j in range(len(values)):
             values[j] += noise[step, j]
         start = draws
@@ -120,7 +129,7 @@ def act(
 
 @compiled
 def activate(sums: Array, bias: Array, relu: bool) -> None:
-    """In place."""
+    """Add the bias to each row of `sums`, and apply the activation, in place."""
     for row in range(len(sums)):
         values = sums[row]
         if relu:
@@ -133,8 +142,9 @@ def activate(sums: Array, bias: Array, relu: bool) -> None:
 
 @compiled
 def backpropagate(slopes: Array, activations: Array, relu: bool) -> None:
-    """In place, from a derivative after an activation to the one before it."""
-    flat, values = slopes.reshape(-1), activations.reshape(-1)
+    """Turn a derivative after an activation into the one before it, in place."""
+    flat = slopes.reshape(-1)
+    values = activations.reshape(-1)
     if relu:
         for i in range(len(flat)):
             flat[i] = flat[i] if values[i] > 0 else F(0)

@@ -19,8 +19,11 @@ from fednpg.config import MAX_KRONECKER_WIDTH
 from fednpg.errors import InputError
 from fednpg.models.mlp import MLP
 
+_TIE_BREAK = 1e-4  # as a share of the mean eigenvalue
+
 
 def check_width(user: str, mlp: MLP) -> None:
+    """Raise `InputError` if a layer is too wide for a basis. `user` names who needs one."""
     if max(mlp.widths) > MAX_KRONECKER_WIDTH:
         raise InputError(
             f"{user} takes layers up to {MAX_KRONECKER_WIDTH:,} wide, not {mlp.widths}"
@@ -28,19 +31,28 @@ def check_width(user: str, mlp: MLP) -> None:
 
 
 class Spectrum(NamedTuple):
+    """The eigenvalues of a second moment, and its eigenvectors as columns."""
+
     values: Array
     vectors: Array
 
     @classmethod
     def of(cls, moment: Array) -> "Spectrum":
+        """Decompose a symmetric matrix, so that a tiny change in it changes the result little."""
+        # A ramp on the diagonal parts equal eigenvalues, and each vector is turned to face it.
         ramp = np.sqrt(np.arange(2, len(moment) + 2) / len(moment))
-        values, vectors = np.linalg.eigh(moment + np.diag(1e-4 * moment.diagonal().mean() * ramp))
-        return cls(values, vectors * np.where(ramp @ vectors < 0, -1.0, 1.0))
+        tie_break = np.diag(_TIE_BREAK * moment.diagonal().mean() * ramp)
+        values, vectors = np.linalg.eigh(moment + tie_break)
+        signs = np.where(ramp @ vectors < 0, -1.0, 1.0)
+        return cls(values=values, vectors=vectors * signs)
 
 
 @dataclass(frozen=True)
 class Basis:
-    """Whatever follows the layers in a vector keeps its own coordinates."""
+    """The Kronecker basis of an MLP's weights.
+
+    Whatever follows the layers in a vector, such as log σ, keeps its own coordinates.
+    """
 
     mlp: MLP
     factors: Sequence[tuple[Spectrum, Spectrum]]  # of A and of G, per layer
@@ -48,25 +60,26 @@ class Basis:
 
     @classmethod
     def of(cls, mlp: MLP, factors: Sequence[tuple[Spectrum, Spectrum]], rest: Array) -> "Basis":
-        """`rest` is the curvature of what follows the layers."""
+        """Build the basis from each layer's factors. `rest` is the curvature of what follows."""
         blocks = [np.outer(inner.values, outer.values).ravel() for inner, outer in factors]
-        return cls(mlp, factors, np.concatenate([*blocks, rest]))
+        return cls(mlp=mlp, factors=factors, curvature=np.concatenate([*blocks, rest]))
 
     def steepest(self, count: int) -> Array:
-        """The coordinates with the highest curvature."""
+        """Return the `count` coordinates with the highest curvature. Ties go to the first."""
         threshold = np.partition(self.curvature, -count)[-count]
-        above, level = (
-            np.flatnonzero(test(self.curvature, threshold)) for test in (np.greater, np.equal)
-        )
-        return np.asarray(np.r_[above, level][:count])
+        above = np.flatnonzero(self.curvature > threshold)
+        tied = np.flatnonzero(self.curvature == threshold)
+        return np.concatenate([above, tied])[:count]
 
     def coordinates(self, vector: Array) -> Array:
+        """Return the coordinates of a vector of parameters in this basis."""
         result = vector.astype(float)
         for block, (inner, outer) in zip(self.mlp.matrices(result), self.factors, strict=True):
             block[:] = inner.vectors.T @ block @ outer.vectors
         return result
 
     def vector(self, coordinates: Array) -> Array:
+        """Return the vector of parameters that has these coordinates."""
         result = coordinates.astype(float)
         for block, (inner, outer) in zip(self.mlp.matrices(result), self.factors, strict=True):
             block[:] = inner.vectors @ block @ outer.vectors.T
