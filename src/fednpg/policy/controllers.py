@@ -18,6 +18,8 @@ from fednpg.policy.spaces import Sample, Spaces, leaves, part_at
 
 
 class Controller:
+    """The user's controller behind one method, `act`. It keeps the state between steps."""
+
     def __init__(self, given: Any, spaces: Spaces) -> None:
         if isinstance(given, type):
             given = given()
@@ -27,10 +29,10 @@ class Controller:
         self._arguments = set[str]()
         with suppress(ValueError):  # a compiled extension's function has no signature
             self._arguments = set(inspect.signature(self._function).parameters)
-        self._state: object = None  # that it gave beside its last action
+        self._state: object = None  # what the controller gave beside its last action
 
     def act(self, observation: Sample, masks: Sample, starting: bool) -> Sample:
-        """Its action, for an observation that is an episode's first if `starting`.
+        """Return the action for an observation, which is an episode's first if `starting`.
 
         The controller gets a copy of the observation, which it is free to change.
         """
@@ -52,21 +54,22 @@ class Controller:
         return action
 
     def _is_action(self, given: Sample) -> bool:
-        """Whether it has as many numbers in each part as an action has."""
-        wanted = leaves(self._spaces.action)
-        try:
-            parts = [(np.asarray(part_at(path, given)), leaf) for path, leaf in wanted]
-        except (LookupError, TypeError, ValueError):
-            return False
-        return all(
-            part.dtype.kind in "biuf" and part.size == math.prod(leaf.shape) for part, leaf in parts
-        )
+        """Tell whether this has as many numbers in each part as an action has."""
+        for path, leaf in leaves(self._spaces.action):
+            try:
+                part = np.asarray(part_at(path, given))
+            except (LookupError, TypeError, ValueError):
+                return False
+            if part.dtype.kind not in "biuf" or part.size != math.prod(leaf.shape):
+                return False
+        return True
 
 
 def _reset_of(given: object) -> Callable[[], object] | None:
-    """A method `reset` of the controller, or of the object whose method it is."""
-    function = getattr(given, "func", given)  # of a partial
+    """Find a method `reset` of the controller, or of the object whose method it is."""
+    function = getattr(given, "func", given)  # a partial has its function there
     for owner in (given, function, getattr(function, "__self__", None)):
-        if callable(reset := getattr(owner, "reset", None)):
+        reset = getattr(owner, "reset", None)
+        if callable(reset):
             return reset  # type: ignore[no-any-return]
     return None

@@ -24,19 +24,25 @@ from fednpg.policy.spaces import MAX_FEATURES, Spaces
 
 @dataclass(frozen=True)
 class History:
-    """With no length, a row is the flattened observation, and the state is None."""
+    """The layout of a history of `length` steps, and the functions that advance it.
+
+    With no length, a row is the flattened observation, and the state is None.
+    """
 
     length: int = 0
     features: int = 0  # of one observation
-    groups: tuple[int, ...] = ()
+    groups: tuple[int, ...] = ()  # the sizes of the categorical groups
     low: tuple[float, ...] = ()  # the bounds of the Gaussian draws
     high: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, spaces: Spaces, length: int) -> "History":
+        """Lay out a history for these spaces. Raise `InputError` if its rows are too wide."""
         actions = spaces.action_map
         low, high = map(tuple, actions.draw_bounds.tolist())
-        history = cls(length, spaces.features, actions.groups, low, high)
+        history = cls(
+            length=length, features=spaces.features, groups=actions.groups, low=low, high=high
+        )
         if history.width > MAX_FEATURES:
             raise InputError(
                 f"--history {length} gives the policy {history.width:,} numbers; the limit is "
@@ -46,40 +52,56 @@ class History:
 
     @cached_property
     def size(self) -> int:
-        """Of the state."""
+        """How many numbers the state has."""
         return self.length * (self.features + len(self.low) + sum(self.groups))
 
     @property
     def width(self) -> int:
-        """Of a row."""
+        """How many numbers a row has."""
         return self.features + self.size
+
+    @property
+    def kept(self) -> tuple[int, int]:
+        """Where the steps that the next state keeps start and stop in a row: all but the oldest."""
+        return self.features, self.width - self.size // self.length
 
     @cached_property
     def options(self) -> tuple[Array, Array]:
         """For each entry of the one-hot actions: its column among the choices, and its value."""
-        pairs = [(at, it) for at, n in enumerate(self.groups, len(self.low)) for it in range(n)]
-        columns, values = np.array(pairs, int).reshape(-1, 2).T
-        return columns, values
+        columns: list[int] = []
+        values: list[int] = []
+        for column, count in enumerate(self.groups, len(self.low)):
+            columns += [column] * count
+            values += range(count)
+        return np.array(columns, int), np.array(values, int)
 
     def rows(
         self, flat: Array, state: Array | None = None, start: ArrayLike = False, xp: ModuleType = np
     ) -> Array:
-        """From flattened observations. With no state, or where `start` holds, an episode begins."""
+        """Return the rows for flattened observations, given the state from the step before.
+
+        With no state, or where `start` holds, an episode begins.
+        """
         if not self.length:
             return flat
         if state is None:
-            state, start = xp.zeros((*flat.shape[:-1], self.size), flat.dtype), True
-        past = xp.concatenate([flat - state[..., : self.features], state[..., self.features :]], -1)
-        rows: Array = xp.concatenate([flat, xp.where(xp.asarray(start)[..., None], 0, past)], -1)
+            state = xp.zeros((*flat.shape[:-1], self.size), flat.dtype)
+            start = True
+        difference = flat - state[..., : self.features]
+        past = xp.concatenate([difference, state[..., self.features :]], -1)
+        past = xp.where(xp.asarray(start)[..., None], 0, past)
+        rows: Array = xp.concatenate([flat, past], -1)
         return rows
 
     def state(self, rows: Array, choices: Array, xp: ModuleType = np) -> Array | None:
-        """What is left for the next step, once these choices are made on these rows."""
+        """Return the state for the next step, once these choices are made on these rows."""
         if not self.length:
             return None
-        (columns, values), draws = self.options, choices[..., : len(self.low)]
+        observation = rows[..., : self.features]
+        draws = choices[..., : len(self.low)]
         clipped = xp.minimum(xp.maximum(draws, np.array(self.low)), np.array(self.high))
-        older = rows[..., self.features : self.width - self.size // self.length]
-        parts = rows[..., : self.features], clipped, choices[..., columns] == values, older
-        state: Array = xp.concatenate(parts, -1)
+        columns, values = self.options
+        one_hot = choices[..., columns] == values
+        older = rows[..., slice(*self.kept)]
+        state: Array = xp.concatenate([observation, clipped, one_hot, older], -1)
         return state

@@ -1,5 +1,6 @@
 """A policy's network: any model, and the action distribution that its outputs stand for."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -23,11 +24,11 @@ from fednpg.policy.spaces import Spaces
 if TYPE_CHECKING:
     from fednpg.policy.own_network import OwnNetwork
 
-_BLOCK = 64  # rows
+_BLOCK_ROWS = 64
 
 
 class Parameters(NamedTuple):
-    """θ."""
+    """The policy's parameters θ, as a tree."""
 
     weights: object  # the model's
     log_std: Array  # of the Gaussian draws
@@ -35,48 +36,66 @@ class Parameters(NamedTuple):
 
 @dataclass(frozen=True)
 class PolicyNetwork(Model[Parameters]):
-    """Its outputs are a Gaussian's mean, and then each group's logits. Its `size` is d."""
+    """A model whose outputs are a Gaussian's mean, and then each categorical group's logits.
+
+    Its `size` is the paper's d. A *choice* is a draw from the Gaussian, or a pick in a group.
+    """
 
     model: Model[Any]
     width: int  # of the outputs
-    groups: tuple[int, ...] = ()
-    squash: bool = False
+    groups: tuple[int, ...] = ()  # the sizes of the categorical groups
+    squash: bool = False  # whether the Gaussian's mean has a tanh on it
     features: Features = field(default_factory=Features)
     history: History = field(default_factory=History)
 
     @classmethod
     def build(cls, spaces: Spaces, learning: Learning) -> "PolicyNetwork":
-        actions, name = spaces.action_map, learning.network or "mlp"
+        """Build the network that the settings ask for, to fit these spaces."""
+        name = learning.network or "mlp"
+        actions = spaces.action_map
         features = Features.of(spaces.observation, pictures=name != "mlp")
-        if (history := History.of(spaces, learning.history)).length:
+        history = History.of(spaces, learning.history)
+        if history.length:
             if features.pixels or name == "cnn":
                 raise InputError(
                     "--history takes no pictures; stack them with Gymnasium's "
                     "FrameStackObservation, or treat pixels as numbers with --network mlp"
                 )
             features = Features.of(Box(-np.inf, np.inf, (history.width,)), pictures=False)
+
         model: Model[Any]
         if name == "mlp":
             model = MLP((history.width, *learning.hidden, actions.outputs), learning.activation)
         elif name == "cnn":
-            head = learning.hidden, actions.outputs, learning.activation
-            geometry = learning.cnn_geometry
-            model = CNN(features, *head, padded=geometry.padded, coarse=geometry.coarse)
+            model = CNN(
+                features=features,
+                hidden=learning.hidden,
+                outputs=actions.outputs,
+                activation=learning.activation,
+                padded=learning.cnn_geometry.padded,
+                coarse=learning.cnn_geometry.coarse,
+            )
         else:
             from fednpg.policy.own_network import OwnNetwork  # it loads JAX
 
             assert isinstance(name, Named)  # whoever trusts the name has imported it
-            model = OwnNetwork(name, features, actions.outputs)
-        squash = learning.squash and actions.outputs > sum(actions.groups)
-        return cls(model, actions.outputs, actions.groups, squash, features, history)
+            model = OwnNetwork(name=name, features=features, outputs=actions.outputs)
+        return cls(
+            model=model,
+            width=actions.outputs,
+            groups=actions.groups,
+            squash=learning.squash and actions.draws > 0,
+            features=features,
+            history=history,
+        )
 
     def __hash__(self) -> int:
-        """JAX asks at every call."""
+        """Hash cheaply, since JAX asks at every call."""
         return self.size
 
     @property
     def architecture(self) -> dict[str, object]:
-        """The settings that it is built from."""
+        """The settings from which `build` makes this network again."""
         model = self.model
         own: dict[str, object]
         if isinstance(model, MLP):
@@ -89,7 +108,7 @@ class PolicyNetwork(Model[Parameters]):
         return own | {"squash": self.squash, "history": self.history.length}
 
     def mlp(self, user: str) -> MLP:
-        """The model, for a user that needs its layers."""
+        """Return the model as an MLP, or raise `InputError`. `user` names who needs its layers."""
         if not isinstance(self.model, MLP):
             raise InputError(
                 f"{user} needs Kronecker factors, which the network "
@@ -99,7 +118,7 @@ class PolicyNetwork(Model[Parameters]):
         return self.model
 
     def first_rows(self, flat: Array) -> Array:
-        """A batch's rows, for flattened observations that each begin an episode."""
+        """Return a batch's rows for flattened observations that each begin an episode."""
         return self.features.packed(self.history.rows(flat))
 
     @property
@@ -113,7 +132,7 @@ class PolicyNetwork(Model[Parameters]):
 
     @property
     def template(self) -> Parameters:
-        return Parameters(self.model.template, np.zeros(self.draws, "f"))
+        return Parameters(weights=self.model.template, log_std=np.zeros(self.draws, np.float32))
 
     def init(self, random: np.random.Generator) -> Parameters:
         return self.template._replace(weights=self.model.init(random))
@@ -122,7 +141,9 @@ class PolicyNetwork(Model[Parameters]):
         linear = self.model.apply(weights.weights, inputs, xp)
         if not self.squash:
             return linear
-        return xp.hstack([xp.tanh(linear[:, : self.draws]), linear[:, self.draws :]])  # type: ignore[no-any-return]
+        mean = xp.tanh(linear[:, : self.draws])
+        outputs: Array = xp.hstack([mean, linear[:, self.draws :]])
+        return outputs
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -130,18 +151,24 @@ class PolicyNetwork(Model[Parameters]):
         edges = np.cumsum((self.draws, *self.groups)).tolist()
         return [slice(start, stop) for start, stop in pairwise(edges)]
 
-    # These take θ as a flat vector.
+    # The methods below take θ as a flat vector, and compute in NumPy.
 
     def outputs(self, parameters: Array, inputs: Array) -> Array:
+        """Return the network's outputs for rows of normalised inputs, in NumPy."""
         return self.apply(self.unflatten(parameters), inputs)
 
     def outputs_in_blocks(self, parameters: Array, inputs: Array) -> Array:
-        """As `outputs`, for any number of rows. The user's network compiles for each shape."""
-        blocks = np.resize(np.arange(len(inputs)), (-(-len(inputs) // _BLOCK), _BLOCK))
+        """Return `outputs`, from blocks of one shape, since the user's network compiles for each.
+
+        The last block is filled up with the first rows again.
+        """
+        count = len(inputs)
+        blocks = np.resize(np.arange(count), (math.ceil(count / _BLOCK_ROWS), _BLOCK_ROWS))
         weights = self.unflatten(parameters)
-        return np.concatenate([self.apply(weights, inputs[rows]) for rows in blocks])[: len(inputs)]
+        return np.concatenate([self.apply(weights, inputs[rows]) for rows in blocks])[:count]
 
     def log_std(self, parameters: Array) -> Array:
+        """Return the view of θ that holds the Gaussian's log standard deviations."""
         return parameters[self.model.size :]
 
     def kl(self, parameters: Array, moved: Array, inputs: Array) -> float:
@@ -179,18 +206,21 @@ class PolicyNetwork(Model[Parameters]):
         return np.asarray(total)
 
     def noise(self, parameters: Array, count: int, random: np.random.Generator) -> Array:
-        """What to add to `count` rows of outputs so that their modes are draws from the policy."""
+        """Draw what to add to `count` rows of outputs, so that their modes follow the policy."""
         spread = np.exp(self.log_std(parameters))
         normal = random.standard_normal((count, self.draws), np.float32) * spread
         if not self.groups:
             return np.asarray(normal)
-        return np.hstack([normal, random.gumbel(size=(count, sum(self.groups)))], dtype=np.float32)
+        # The largest of the logits plus Gumbel noise is a draw from their softmax.
+        gumbel = random.gumbel(size=(count, sum(self.groups)))
+        return np.hstack([normal, gumbel], dtype=np.float32)
 
     def forbid(self, noise: Array, legal: Array) -> None:
         """Change noise in place, so that no illegal option can be a mode."""
         noise[..., self.draws :][~legal] = -np.inf
 
     def mode(self, outputs: Array) -> Array:
+        """Return each row's likeliest choices: the Gaussian's mean, and each group's best pick."""
         if not self.groups:
             return outputs
         picks = [outputs[:, span].argmax(axis=1) for span in self.spans]

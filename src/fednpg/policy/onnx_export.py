@@ -1,6 +1,7 @@
 """A policy as an ONNX graph, from raw observation to bounded action."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,15 +22,21 @@ from fednpg.storage.files import check_replaceable, write_atomically
 if TYPE_CHECKING:  # it loads JAX
     from fednpg.policy.own_network import OwnNetwork
 
-OPSET, IR_VERSION = 17, 8
+OPSET = 17
+IR_VERSION = 8
 PRODUCER = "fednpg"
 LAYOUT_KEY = "fednpg.layout"  # in the model's metadata
+
+# These are the names of the graph's inputs and outputs, beside those of the action.
+OBSERVATION = "observation"
 MASKS = "action_masks"
-STATE, START, NEXT_STATE = "state", "episode_start", "next_state"
+STATE = "state"
+START = "episode_start"
+NEXT_STATE = "next_state"
 
 
 class _Graph:
-    """Nodes, added in order. An input is an earlier node's name, or a constant."""
+    """A graph to which nodes are added in order. A value is known by its node's name."""
 
     def __init__(self) -> None:
         self.onnx = require("onnx", "onnx")
@@ -37,6 +44,7 @@ class _Graph:
         self.constants: list[object] = []
 
     def add(self, operation: str, *inputs: ArrayLike, name: str = "", **attributes: object) -> str:
+        """Add an operation, whose inputs are earlier nodes' names or constants."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         name = name or f"{operation}_{len(self.nodes)}"
         self.nodes.append(self.onnx.helper.make_node(operation, names, [name], **attributes))
@@ -52,12 +60,12 @@ class _Graph:
         return self.add("Slice", value, [start], [stop], [1])
 
     def one_hot(self, value: str, columns: Array, options: Array) -> str:
-        """Whether each of these columns holds its option, as float64."""
+        """Compute whether each of these columns holds its option, as float64."""
         repeated = self.add("Gather", value, columns, axis=1)
         return self.cast(self.add("Equal", repeated, options.astype(float)), float)
 
     def splice(self, model: Any, inputs: list[str]) -> str:
-        """All the nodes of another model, which has one output."""
+        """Add all the nodes of another model, which has one output."""
         # The inliner skips a function whose versions of the operators are not the model's, and
         # jax2onnx gives a function's own domain two different versions.
         for function in model.functions:
@@ -72,6 +80,7 @@ class _Graph:
         return str(inner.output[0].name)
 
     def port(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> object:
+        """Declare an input or an output, whose first axis is the batch."""
         return self.onnx.helper.make_tensor_value_info(name, self._type(dtype), ["batch", *shape])
 
     def _type(self, dtype: DTypeLike) -> object:
@@ -84,27 +93,31 @@ class _Graph:
 
 
 def export_onnx(policy: Policy, path: Path, masked: bool) -> None:
-    """The input is a batch in the space's shape and dtype; a Dict or Tuple comes flattened."""
-    graph, network, spaces = _Graph(), policy.network, policy.spaces
+    """Write a policy's deterministic actions as an ONNX model.
+
+    The input is a batch in the space's shape and dtype, but a Dict or Tuple comes flattened. With
+    `masked` the model also takes action masks, and with a history it takes and gives a state.
+    """
+    graph = _Graph()
+    network = policy.network
+    history = network.history
     if masked and not network.groups:
-        raise InputError(f"action masks need discrete actions, not {spaces.action}")
+        raise InputError(f"action masks need discrete actions, not {policy.spaces.action}")
     check_replaceable(path, "an ONNX file", _is_ours)
-    (port, flat), history = _features(graph, policy), network.history
-    inputs = [port, *[graph.port(MASKS, bool, (sum(network.groups),))] * masked]
+
+    observation, flat = _features(graph, policy)
     rows = _rows(graph, history, flat) if history.length else flat
     choices = _choices(graph, policy, _outputs(graph, policy, rows), masked)
-    actions = spaces.action_map
-    value = graph.add("Add", graph.add("Mul", choices, actions.scale), actions.centre)
-    value, outputs = graph.clip(value, actions.low, actions.high), []
-    for at, part, span in spaces.action_parts:
-        numbers = graph.columns(value, span.start, span.stop)
-        if part.dtype.kind != "f":
-            numbers = graph.add("Round", numbers)
-        graph.cast(graph.add("Reshape", numbers, [-1, *part.shape]), part.dtype, name=_name(at))
-        outputs.append(graph.port(_name(at), part.dtype, part.shape))
+
+    inputs = [observation]
+    outputs = _actions(graph, policy, choices)
+    if masked:
+        inputs.append(graph.port(MASKS, bool, (sum(network.groups),)))
     if history.length:
-        inputs += graph.port(STATE, float, (history.size,)), graph.port(START, bool, ())
-        outputs.append(graph.port(_state(graph, history, rows, choices), float, (history.size,)))
+        inputs.append(graph.port(STATE, float, (history.size,)))
+        inputs.append(graph.port(START, bool, ()))
+        next_state = _state(graph, history, rows, choices)
+        outputs.append(graph.port(next_state, float, (history.size,)))
 
     helper = graph.onnx.helper
     model = helper.make_model(
@@ -119,15 +132,32 @@ def export_onnx(policy: Policy, path: Path, masked: bool) -> None:
     write_atomically(path, model.SerializeToString())
 
 
+def _actions(graph: _Graph, policy: Policy, choices: str) -> list[object]:
+    """Add the action map, and return an output for each part of the action."""
+    actions = policy.spaces.action_map
+    unclipped = graph.add("Add", graph.add("Mul", choices, actions.scale), actions.centre)
+    clipped = graph.clip(unclipped, actions.low, actions.high)
+    outputs = []
+    for path, leaf, span in policy.spaces.action_parts:
+        numbers = graph.columns(clipped, span.start, span.stop)
+        if leaf.dtype.kind != "f":
+            numbers = graph.add("Round", numbers)
+        shaped = graph.add("Reshape", numbers, [-1, *leaf.shape])
+        name = graph.cast(shaped, leaf.dtype, name=_output_name(path))
+        outputs.append(graph.port(name, leaf.dtype, leaf.shape))
+    return outputs
+
+
 def _try_out(model: Any, policy: Policy) -> None:
-    """Refuse a graph that does not run. Only one with a converted network can be such."""
+    """Refuse a graph that does not run. Only one with a converted network can fail so."""
     if isinstance(policy.network.model, MLP | CNN):
         return
-    onnx, runtime = require("onnx", "onnx"), require("onnxruntime", "jax2onnx")
+    onnx = require("onnx", "onnx")
+    runtime = require("onnxruntime", "jax2onnx")
     inputs = {}
     for port in model.graph.input:
         tensor = port.type.tensor_type
-        shape = [axis.dim_value or 2 for axis in tensor.shape.dim]
+        shape = [axis.dim_value or 2 for axis in tensor.shape.dim]  # the batch has no length
         inputs[port.name] = np.ones(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     try:
         runtime.InferenceSession(model.SerializeToString()).run(None, inputs)
@@ -136,31 +166,39 @@ def _try_out(model: Any, policy: Policy) -> None:
         raise InputError(f"the exported graph does not run, so it was not kept: {cause}") from error
 
 
-def _name(path: tuple[object, ...]) -> str:
-    return ".".join(["action", *(str(it).replace(".", "..") for it in path)])
+def _output_name(path: tuple[object, ...]) -> str:
+    """Name a part of the action. A dot within a key is doubled, since one dot parts two keys."""
+    keys = [str(key).replace(".", "..") for key in path]
+    return ".".join(["action", *keys])
 
 
 def _layout(policy: Policy, masked: bool) -> dict[str, object]:
-    """Which numbers of the inputs, and which output, stand for each part of the spaces."""
-    spaces, parts = policy.spaces, Features.of(policy.spaces.observation, pictures=False).parts
-    seen = [
-        {"path": at, "columns": part.span, "shape": leaf.shape, "dtype": leaf.dtype.name}
-        | {"one_hot": isinstance(leaf, Discrete | MultiDiscrete)}
-        for (at, leaf), part in zip(leaves(spaces.observation), parts, strict=True)
+    """Describe which numbers of the inputs, and which output, stand for each part of the spaces."""
+    space = policy.spaces.observation
+    parts = Features.of(space, pictures=False).parts
+    observed = [
+        {
+            "path": path,
+            "columns": part.span,
+            "shape": leaf.shape,
+            "dtype": leaf.dtype.name,
+            "one_hot": isinstance(leaf, Discrete | MultiDiscrete),
+        }
+        for (path, leaf), part in zip(leaves(space), parts, strict=True)
     ]
-    flattened = isinstance(spaces.observation, Dict | Tuple)
-    inputs: dict[str, object] = {"observation": {"flattened": flattened, "parts": seen}}
+    flattened = isinstance(space, Dict | Tuple)
+    inputs: dict[str, object] = {OBSERVATION: {"flattened": flattened, "parts": observed}}
     if masked:
         inputs[MASKS] = {"groups": policy.network.groups}
     outputs = {
-        _name(at): {"path": at, "shape": part.shape, "dtype": part.dtype.name}
-        for at, part, _ in spaces.action_parts
+        _output_name(path): {"path": path, "shape": leaf.shape, "dtype": leaf.dtype.name}
+        for path, leaf, _ in policy.spaces.action_parts
     }
     return {"inputs": inputs, "outputs": outputs, "wrappers": policy.wrappers}
 
 
 def _rows(graph: _Graph, history: History, flat: str) -> str:
-    """As `History.rows`."""
+    """Add the nodes that compute `History.rows`."""
     change = graph.add("Sub", flat, graph.columns(STATE, 0, history.features))
     past = graph.add("Concat", change, graph.columns(STATE, history.features, history.size), axis=1)
     past = graph.add("Where", graph.add("Unsqueeze", START, [1]), 0.0, _finite(graph, past))
@@ -168,40 +206,41 @@ def _rows(graph: _Graph, history: History, flat: str) -> str:
 
 
 def _state(graph: _Graph, history: History, rows: str, choices: str) -> str:
-    """As `History.state`."""
-    (columns, values), parts = history.options, [graph.columns(rows, 0, history.features)]
-    if draws := len(history.low):
-        parts.append(graph.clip(graph.columns(choices, 0, draws), history.low, history.high))
+    """Add the nodes that compute `History.state`."""
+    parts = [graph.columns(rows, 0, history.features)]
+    if history.low:
+        draws = graph.columns(choices, 0, len(history.low))
+        parts.append(graph.clip(draws, history.low, history.high))
     if history.groups:
-        parts.append(graph.one_hot(choices, columns, values))
-    older = graph.columns(rows, history.features, history.width - history.size // history.length)
-    return graph.add("Concat", *parts, older, axis=1, name=NEXT_STATE)
+        parts.append(graph.one_hot(choices, *history.options))
+    parts.append(graph.columns(rows, *history.kept))
+    return graph.add("Concat", *parts, axis=1, name=NEXT_STATE)
 
 
 def _finite(graph: _Graph, value: str) -> str:
-    """With zero for NaN and infinity, or one bad reading would stay in the history for good."""
-    return graph.add("Where", graph.add("Less", graph.add("Abs", value), np.inf), value, 0.0)
+    """Put zero for NaN and infinity, or one bad reading would stay in the history for good."""
+    is_finite = graph.add("Less", graph.add("Abs", value), np.inf)
+    return graph.add("Where", is_finite, value, 0.0)
 
 
 def _outputs(graph: _Graph, policy: Policy, rows: str) -> str:
-    """The model's."""
-    model, parts = policy.network.model, policy.network.features.parts
+    """Add the normaliser and the model, and return the model's outputs."""
+    model = policy.network.model
+    parts = policy.network.features.parts
     weights = model.unflatten(policy.parameters)
-    columns = [_normalised(graph, policy, it, graph.columns(rows, *it.span)) for it in parts]
+    values = [_normalised(graph, policy, part, graph.columns(rows, *part.span)) for part in parts]
     if not isinstance(model, MLP | CNN):
-        pairs = zip(columns, parts, strict=True)
+        pairs = zip(values, parts, strict=True)
         shaped = [graph.add("Reshape", value, [-1, *part.shape]) for value, part in pairs]
         return graph.splice(cast("OwnNetwork", model).converted(weights, OPSET), shaped)
-    layers = iter(weights)
-    for at, part in enumerate(parts):
-        if isinstance(model, CNN) and part.frame:
-            value = graph.add("Reshape", columns[at], [-1, *part.frame])
-            value = graph.add("Transpose", value, perm=[0, 1, 4, 2, 3])
-            value = graph.add("Reshape", value, [-1, part.channels, *part.frame[1:3]])
-            for convolution in model.towers[at]:
-                value = _convolved(graph, convolution, next(layers), value)
-            columns[at] = graph.add("Flatten", graph.add("Transpose", value, perm=[0, 2, 3, 1]))
-    value = graph.add("Concat", *columns, axis=1)
+
+    layers = iter(weights)  # the towers take theirs, and leave the dense ones
+    if isinstance(model, CNN):
+        values = [
+            _convolved(graph, part, tower, layers, value)
+            for part, tower, value in zip(parts, model.towers, values, strict=True)
+        ]
+    value = graph.add("Concat", *values, axis=1)
     for depth, layer in enumerate(layers):
         if depth:
             value = graph.add(model.activation.capitalize(), value)
@@ -210,28 +249,50 @@ def _outputs(graph: _Graph, policy: Policy, rows: str) -> str:
 
 
 def _normalised(graph: _Graph, policy: Policy, part: Part, value: str) -> str:
-    (mean, scale, clip), parts = policy.normaliser, policy.network.features.parts
-    entries = sorted(parts, key=lambda it: it.top > 0)  # in the normaliser's order
-    start = sum(it.channels if it.top else it.size for it in entries[: entries.index(part)])
-    if part.top and part.frame:
-        own = start + np.arange(part.channels).reshape(part.frame[0], 1, 1, -1)
-        at, top, clip = np.broadcast_to(own, part.frame).ravel(), part.top, np.array(CLIP)
+    """Add the nodes that normalise one part's columns, and return them as float32."""
+    normaliser = policy.normaliser
+    # The normaliser has the entries of all other parts before those of the pictures.
+    in_order = sorted(policy.network.features.parts, key=lambda other: other.top > 0)
+    start = sum(earlier.entries for earlier in in_order[: in_order.index(part)])
+    entries = start + np.arange(part.entries)
+    if part.top and part.frame:  # each pixel takes its channel's entry
+        by_channel = entries.reshape(part.frame.before, 1, 1, part.frame.after)
+        entries = np.broadcast_to(by_channel, part.frame).ravel()
+        top = part.top
+        clip = np.array(CLIP)
     else:
-        at, top = start + np.arange(part.size), 1.0
-    scaled = graph.add("Div", graph.add("Sub", value, top * mean[at]), top * scale[at])
+        top = 1.0
+        clip = normaliser.clip
+    centred = graph.add("Sub", value, top * normaliser.mean[entries])
+    scaled = graph.add("Div", centred, top * normaliser.scale[entries])
     return graph.cast(graph.clip(scaled, -clip, clip), np.float32)
 
 
-def _convolved(graph: _Graph, convolution: Convolution, layer: Layer, value: str) -> str:
-    strides, pads = [convolution.stride] * 2, [0, 0, *convolution.padding]
-    kernel = convolution.kernel(layer)
-    sums = graph.add("Conv", value, kernel, layer.bias, strides=strides, pads=pads)
-    return graph.add("Relu", sums)
+def _convolved(
+    graph: _Graph, part: Part, tower: list[Convolution], layers: Iterator[Layer], value: str
+) -> str:
+    """Add a part's convolutions, if it has any, and return their result as flat rows."""
+    frame = part.frame
+    if frame is None:
+        return value
+    # ONNX has the channels before the height and width, and our head takes them after.
+    value = graph.add("Reshape", value, [-1, *frame])
+    value = graph.add("Transpose", value, perm=[0, 1, 4, 2, 3])
+    value = graph.add("Reshape", value, [-1, part.channels, frame.height, frame.width])
+    for convolution in tower:
+        layer = next(layers)
+        strides = [convolution.stride, convolution.stride]
+        pads = [0, 0, *convolution.padding]
+        kernel = convolution.kernel(layer)
+        sums = graph.add("Conv", value, kernel, layer.bias, strides=strides, pads=pads)
+        value = graph.add("Relu", sums)
+    return graph.add("Flatten", graph.add("Transpose", value, perm=[0, 2, 3, 1]))
 
 
 def _choices(graph: _Graph, policy: Policy, outputs: str, masked: bool) -> str:
-    """The likeliest, as float64."""
-    network, columns = policy.network, []
+    """Add the nodes that give the likeliest choices, as float64."""
+    network = policy.network
+    columns = []
     if network.draws:
         mean = graph.columns(outputs, 0, network.draws)
         columns.append(graph.add("Tanh", mean) if network.squash else mean)
@@ -241,28 +302,26 @@ def _choices(graph: _Graph, policy: Policy, outputs: str, masked: bool) -> str:
             legal = graph.columns(MASKS, span.start - network.draws, span.stop - network.draws)
             logits = graph.add("Where", legal, logits, np.float32(-np.inf))
         columns.append(graph.add("ArgMax", logits, axis=1))
-    return graph.add("Concat", *(graph.cast(it, float) for it in columns), axis=1)
+    return graph.add("Concat", *(graph.cast(column, float) for column in columns), axis=1)
 
 
 def _is_ours(path: Path) -> bool:
-    """A model starts with its IR version and its producer."""
+    """Recognise our own export: a model starts with its IR version and its producer."""
     model = require("onnx", "onnx").ModelProto(ir_version=IR_VERSION, producer_name=PRODUCER)
     with path.open("rb") as file:
         return bool(file.read(model.ByteSize()) == model.SerializeToString())
 
 
 def _features(graph: _Graph, policy: Policy) -> tuple[object, str]:
-    """The graph's input, and its rows of float64 features."""
+    """Return the graph's input for observations, and their rows of float64 features."""
     space: Leaf = policy.spaces.observation
     if isinstance(space, Dict | Tuple):
-        port = graph.port("observation", float, (policy.spaces.features,))
-        return port, "observation"
-    port = graph.port("observation", space.dtype, space.shape)
-    rows = graph.add("Flatten", graph.cast("observation", float), axis=1)
+        return graph.port(OBSERVATION, float, (policy.spaces.features,)), OBSERVATION
+    port = graph.port(OBSERVATION, space.dtype, space.shape)
+    rows = graph.add("Flatten", graph.cast(OBSERVATION, float), axis=1)
     if isinstance(space, Discrete | MultiDiscrete):
         counts, start = categories(space)
-        values = np.concatenate(
-            [first + np.arange(n) for n, first in zip(counts, start, strict=True)]
-        )
-        rows = graph.one_hot(rows, np.repeat(np.arange(len(counts)), counts), values)
+        columns = np.repeat(np.arange(len(counts)), counts)
+        values = [first + np.arange(count) for count, first in zip(counts, start, strict=True)]
+        rows = graph.one_hot(rows, columns, np.concatenate(values))
     return port, rows

@@ -20,11 +20,13 @@ from fednpg.policy.features import Features
 from fednpg.policy.spaces import assembled
 
 _METHODS = {"init": "init(self, key, observations)", "apply": "apply(self, weights, observations)"}
-_ROWS = 3
+_ROWS = 3  # of the made-up observations on which the network is tried
 
 
 @dataclass(frozen=True, eq=False)
 class OwnNetwork(Model[object]):
+    """The user's class as a model. An error in its code becomes one line that says what to do."""
+
     name: Named
     features: Features
     outputs: int
@@ -46,12 +48,12 @@ class OwnNetwork(Model[object]):
         return self._hash
 
     def __getstate__(self) -> dict[str, object]:
-        """Without what it has worked out."""
+        """Leave the cached properties out of a pickle."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @cached_property
     def template(self) -> object:
-        """No weight is made for it, so that too large a network is refused quickly."""
+        """The weights' shapes. No weight is made, so too large a network is refused quickly."""
         with self._explained("init"):
             shapes = jax.eval_shape(self._instance.init, jax.random.PRNGKey(0), self._example(1))
         for path, leaf in zip(trees.paths(shapes), trees.leaves(shapes), strict=True):
@@ -60,19 +62,20 @@ class OwnNetwork(Model[object]):
                     f"{self.name}.init gives {leaf.dtype} at {'/'.join(path)!r}; every leaf is "
                     "trained, so give only floats, and keep the rest in the class"
                 )
-        return jax.tree.map(lambda it: np.broadcast_to(np.float32(0), it.shape), shapes)
+        return jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), shapes)
 
     @property
     def breadth(self) -> int:
-        """As far as it shows in the weights."""
-        inputs = sum(it.size for it in self.features.parts)
-        return inputs + sum(it.shape[-1] for it in trees.leaves(self.template) if it.ndim > 1)
+        """How many numbers the network holds for one row, as far as its weights show."""
+        inputs = sum(part.size for part in self.features.parts)
+        layers = [leaf for leaf in trees.leaves(self.template) if leaf.ndim > 1]
+        return inputs + sum(layer.shape[-1] for layer in layers)
 
     def init(self, random: np.random.Generator) -> object:
         key = jax.random.PRNGKey(random.integers(2**31))
         with self._explained("init"):
             weights = jax.jit(self._instance.init)(key, self._example(1))
-        return jax.tree.map(lambda it: np.array(it, np.float32), weights)
+        return jax.tree.map(lambda leaf: np.array(leaf, np.float32), weights)
 
     def apply(self, weights: object, inputs: Array, xp: ModuleType = np) -> Array:
         if xp is np:
@@ -82,44 +85,50 @@ class OwnNetwork(Model[object]):
         return outputs
 
     def check(self, weights: object) -> None:
-        """That `apply` gives a row for each observation, and that training can derive it."""
+        """Check that `apply` gives a row for each observation, and that training can derive it."""
         example = self._example(_ROWS)
         with self._explained("apply"):
             found = jax.eval_shape(self._instance.apply, weights, example)
-        if (shape := getattr(found, "shape", type(found).__name__)) != (_ROWS, self.outputs):
+        shape = getattr(found, "shape", type(found).__name__)
+        if shape != (_ROWS, self.outputs):
             raise InputError(
                 f"{self.name}.apply gives {shape} for {_ROWS} observations, and must give an "
                 f"array of shape {(_ROWS, self.outputs)}; a constructor's argument `outputs` "
                 "gets that width"
             )
 
-        def tried(weights: object) -> tuple[Array, Array]:
-            whole, _ = jax.jvp(lambda it: self._instance.apply(it, example), (weights,), (weights,))
-            return whole, self._instance.apply(weights, jax.tree.map(lambda it: it[:1], example))
+        def in_a_batch_and_alone(weights: object) -> tuple[Array, Array]:
+            apply = self._instance.apply
+            in_batch, _ = jax.jvp(lambda moved: apply(moved, example), (weights,), (weights,))
+            first = jax.tree.map(lambda part: part[:1], example)
+            return in_batch, apply(weights, first)
 
-        # A last layer of zeros would hide what the others do.
         with self._explained("apply"):
-            whole, first = jax.jit(tried)(jax.tree.map(lambda it: it + 1e-3, weights))
-        if not np.isfinite(whole).all():
+            # A last layer of zeros would hide what the others do.
+            nudged = jax.tree.map(lambda leaf: leaf + 1e-3, weights)
+            in_batch, alone = jax.jit(in_a_batch_and_alone)(nudged)
+        if not np.isfinite(in_batch).all():
             raise InputError(f"{self.name} gives NaN or infinity with its first weights")
-        if np.shape(first) != (1, self.outputs) or not np.allclose(first, whole[:1], 1e-2, 1e-4):
+        is_one_row = np.shape(alone) == (1, self.outputs)
+        if not (is_one_row and np.allclose(alone, in_batch[:1], rtol=1e-2, atol=1e-4)):
             raise InputError(
                 f"{self.name}.apply gives other outputs for an observation alone than in a batch; "
                 "treat each row by itself, with no batch normalisation or squeeze"
             )
 
     def converted(self, weights: object, opset: int) -> object:
-        """As an ONNX model, with an input for each part of the observation."""
-        converter, runtime = (require(it, "jax2onnx") for it in ("jax2onnx", "onnxruntime"))
+        """Convert the network to an ONNX model, with an input for each part of the observation."""
+        converter = require("jax2onnx", "jax2onnx")
+        runtime = require("onnxruntime", "jax2onnx")
 
         def outputs(*parts: Array) -> object:
             return self._instance.apply(weights, assembled(self.features.space, iter(parts)))
 
-        # It replaces JAX's functions with its own as it traces, so its result is tried.
-        random = np.random.default_rng(0)
-        example = [random.standard_normal((_ROWS, *it.shape), "f") for it in self.features.parts]
-        names, wanted = [f"part_{at}" for at in range(len(example))], np.asarray(outputs(*example))
-        shapes = [("batch", *it.shape) for it in self.features.parts]
+        # The converter replaces JAX's functions with its own as it traces, so its result is tried.
+        example = self._random_parts(_ROWS)
+        wanted = np.asarray(outputs(*example))
+        names = [f"part_{index}" for index in range(len(example))]
+        shapes = [("batch", *part.shape) for part in self.features.parts]
         try:
             model = converter.to_onnx(outputs, shapes, opset=opset, input_names=names)
             session = runtime.InferenceSession(model.SerializeToString())
@@ -127,16 +136,16 @@ class OwnNetwork(Model[object]):
         except Exception as error:
             cause = describe(error, briefly=True)
             raise InputError(f"jax2onnx cannot convert {self.name}: {cause}") from error
-        if found.shape != wanted.shape or not np.allclose(found, wanted, 1e-3, 1e-4):
+        if found.shape != wanted.shape or not np.allclose(found, wanted, rtol=1e-3, atol=1e-4):
             raise InputError(f"jax2onnx converts {self.name} to a graph with other outputs")
         return model
 
     @cached_property
     def _instance(self) -> Any:
         kind = self.name.kind
-        wanted = "outputs" in inspect.signature(kind).parameters
+        takes_outputs = "outputs" in inspect.signature(kind).parameters
         with self._explained("__init__"):
-            return kind(outputs=self.outputs) if wanted else kind()
+            return kind(outputs=self.outputs) if takes_outputs else kind()
 
     @property
     def _identity(self) -> tuple[object, ...]:
@@ -146,24 +155,29 @@ class OwnNetwork(Model[object]):
     def _hash(self) -> int:
         return hash(self._identity)
 
-    def _example(self, rows: int) -> object:
+    def _random_parts(self, rows: int) -> list[Array]:
         random = np.random.default_rng(0)
-        parts = (random.standard_normal((rows, *it.shape), "f") for it in self.features.parts)
-        return assembled(self.features.space, map(jax.numpy.asarray, parts))
+        shapes = [(rows, *part.shape) for part in self.features.parts]
+        return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+    def _example(self, rows: int) -> object:
+        """Make up a batch of observations, nested as the space is."""
+        return assembled(self.features.space, map(jax.numpy.asarray, self._random_parts(rows)))
 
     @contextmanager
     def _explained(self, method: str) -> Iterator[None]:
+        """Turn an error in this method of the user's class into an `InputError`."""
         try:
             yield
         except InputError:
             raise
         except Exception as error:
-            wanted = _METHODS.get(method, "a constructor that takes `outputs`, or nothing")
+            if method in _METHODS:
+                wanted = f"{_METHODS[method]}, in jax.numpy"
+            else:
+                wanted = "a constructor that takes `outputs`, or nothing"
             cause = describe(error, briefly=True)
-            raise InputError(
-                f"{self.name}.{method} failed with {cause}; write {wanted}"
-                + ", in jax.numpy" * (method in _METHODS)
-            ) from error
+            raise InputError(f"{self.name}.{method} failed with {cause}; write {wanted}") from error
 
 
 @partial(jax.jit, static_argnums=0)

@@ -19,13 +19,15 @@ from fednpg.storage.files import as_path, check_replaceable
 from fednpg.storage.tensors import kind_of, load_tree, save_tree
 
 POLICY_FILE = "policy.safetensors"
-_BARE_CALLS = 5
+_BARE_CALLS = 5  # so many calls in a row with no state and no episode_start are a mistake
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
+    """A network with its weights, normaliser and spaces: all that it takes to act."""
+
     spaces: Spaces
     network: PolicyNetwork
     parameters: Array
@@ -46,7 +48,7 @@ class Policy:
         deterministic: bool = True,
         action_masks: object = None,
     ) -> tuple[Sample, Array | None]:
-        """The action for one observation, or the actions for a batch, as in Stable-Baselines3.
+        """Return the action for one observation, or those for a batch, as in Stable-Baselines3.
 
         A policy with a history also gives a state, which the next call needs. With no `state`, or
         where `episode_start` is true, an episode begins. Other policies ignore both.
@@ -61,14 +63,24 @@ class Policy:
                 "action; give predict() action_masks=, all true if every action is legal"
             )
         try:
-            features, batch = self.spaces.flatten(observation), self.spaces.is_batch(observation)
+            flat = self.spaces.flatten(observation)
+            is_batch = self.spaces.is_batch(observation)
         except (ValueError, TypeError, LookupError) as error:
             raise self.spaces.misfit("predict() got", observation, error) from None
-        if not np.isfinite(features).all():
+        if not np.isfinite(flat).all():
             raise InputError("the observation holds NaN or infinity")
-        network, count = self.network, len(features)
+
+        history = self.network.history
         action_masks = self.spaces.masks_for(observation, action_masks)
-        rows = self._rows(features, state, episode_start) if network.history.length else features
+        rows = self._rows(flat, state, episode_start) if history.length else flat
+        choices = self._choose(rows, deterministic, action_masks)
+        numbers = self.spaces.action_map(choices)
+        action = self.spaces.as_action(numbers if is_batch else numbers[0])
+        return action, history.state(rows, choices)
+
+    def _choose(self, rows: Array, deterministic: bool, action_masks: object) -> Array:
+        network = self.network
+        count = len(rows)
         inputs = network.features.normalised(network.features.packed(rows), self.normaliser)
         if deterministic:
             noise = np.zeros((count, network.width), np.float32)
@@ -76,38 +88,42 @@ class Policy:
             noise = network.noise(self.parameters, count, self.random)
         if action_masks is not None:
             network.forbid(noise, self.spaces.legal(action_masks, count))
-        choices = network.mode(network.outputs(self.parameters, inputs) + noise)
-        numbers, after = self.spaces.action_map(choices), network.history.state(rows, choices)
-        return self.spaces.as_action(numbers if batch else numbers[0]), after
+        return network.mode(network.outputs(self.parameters, inputs) + noise)
 
     def _rows(self, flat: Array, state: object, episode_start: object) -> Array:
-        """With the history that `predict` was given."""
-        history, count = self.network.history, len(flat)
+        """Join flattened observations to the history that `predict` was given."""
+        history = self.network.history
+        count = len(flat)
         start = np.asarray(False if episode_start is None else episode_start).ravel()
         if start.size not in (1, count) or start.dtype.kind not in "biuf":
             raise InputError(f"episode_start must be {count} truth values, or one for all")
+
         # With no state an episode begins, unless the caller says that it goes on. A single call
         # that says neither may be an episode's first, so only a run of them shows the mistake.
-        bare = vars(self).get("_bare", 0) + 1 if state is None and episode_start is None else 0
-        vars(self)["_bare"] = bare
-        if bare >= _BARE_CALLS or (state is None and episode_start is not None and not start.all()):
+        is_bare = state is None and episode_start is None
+        attributes = vars(self)  # the class is frozen
+        attributes["_bare"] = attributes.get("_bare", 0) + 1 if is_bare else 0
+        said_to_go_on = episode_start is not None and not start.all()
+        if attributes["_bare"] >= _BARE_CALLS or (state is None and said_to_go_on):
             raise InputError(
                 "the policy has a history, but predict() got no state within an episode; write "
                 "action, state = policy.predict(observation, state, episode_start), and to begin "
                 "an episode give episode_start=True"
             )
-        past, shape = None if state is None else np.asarray(state), (count, history.size)
+
+        past = None if state is None else np.asarray(state)
+        shape = (count, history.size)
         if past is not None and not (past.shape == shape and np.isfinite(past).all()):
             raise InputError(f"state must be None, or the array of shape {shape} from predict()")
         return history.rows(flat, past, start != 0)
 
     def save(self, path: str | Path) -> None:
-        """It replaces an earlier policy, and no other file."""
+        """Write the policy to a file. It may replace an earlier policy, but no other file."""
         check_replaceable(as_path(path), "a policy", lambda file: kind_of(file) == "policy")
         self.write(as_path(path))
 
     def write(self, path: Path) -> None:
-        """As `save`, for a file that the caller owns."""
+        """Write the policy to a path that the caller owns, whatever is there."""
         arrays = {
             "parameters": self.parameters,
             "normaliser": self.normaliser._asdict(),
@@ -139,38 +155,41 @@ class StoredPolicy:
 
     @classmethod
     def read(cls, path: str | Path) -> "StoredPolicy":
+        """Read a policy file, or the latest policy of a run folder."""
         path = as_path(path)
         file = path / POLICY_FILE if path.is_dir() else path
         arrays, details = load_tree(file, "policy")
         try:
             wrappers = details.get("wrappers")
             return cls(
-                file,
-                Spaces.from_description(details["spaces"]),
-                Learning(**details["architecture"]),
-                details.get("weights"),
-                arrays["parameters"],
-                Normaliser(**arrays["normaliser"]),
-                float(arrays["samples"]),
-                int(details["iterations"]),
-                None if wrappers is None else tuple(map(str, wrappers)),
+                file=file,
+                spaces=Spaces.from_description(details["spaces"]),
+                architecture=Learning(**details["architecture"]),
+                outline=details.get("weights"),
+                parameters=arrays["parameters"],
+                normaliser=Normaliser(**arrays["normaliser"]),
+                samples=float(arrays["samples"]),
+                iterations=int(details["iterations"]),
+                wrappers=None if wrappers is None else tuple(map(str, wrappers)),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(file) from error
 
     @property
     def needs_class(self) -> bool:
+        """Whether the network is the user's, so that the policy cannot act without its class."""
         return self.architecture.network not in (None, *NETWORKS)
 
     @property
     def digest(self) -> str:
-        """The same for the same weights, whichever file and release they came from."""
+        """A short hash of the weights, whichever file and release they came from."""
         arrays = (self.parameters, *self.normaliser)
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:8]
 
     def policy(self, own: str | type | None) -> Policy:
-        """`own` is the user's network, which counts only if the file needs one."""
-        architecture, stored = self.architecture, str(self.architecture.network)
+        """Build the policy. `own` is the user's network, which counts only if it needs one."""
+        architecture = self.architecture
+        stored = str(architecture.network)
         if self.needs_class:
             if own is None or own in NETWORKS:
                 raise InputError(
@@ -188,11 +207,26 @@ class StoredPolicy:
             log.warning(
                 "%s was trained with %.200r, not %s", self.file, stored, architecture.network
             )
-        shapes = [it.shape for it in (self.parameters, *self.normaliser)]
-        if shapes != [(network.size,), *[(network.features.width,)] * 2, ()]:
+        if not self._fits(network):
             raise _damaged(self.file)
-        parts = self.parameters, self.normaliser, self.samples, self.iterations, self.wrappers
-        return Policy(self.spaces, network, *parts)
+        return Policy(
+            spaces=self.spaces,
+            network=network,
+            parameters=self.parameters,
+            normaliser=self.normaliser,
+            samples=self.samples,
+            iterations=self.iterations,
+            wrappers=self.wrappers,
+        )
+
+    def _fits(self, network: PolicyNetwork) -> bool:
+        """Tell whether the arrays have the shapes that this network needs."""
+        normaliser = self.normaliser
+        return (
+            self.parameters.shape == (network.size,)
+            and normaliser.mean.shape == normaliser.scale.shape == (network.features.width,)
+            and normaliser.clip.shape == ()
+        )
 
 
 def load(path: str | Path, network: str | type | None = None, agent: int | None = None) -> Policy:
@@ -203,13 +237,7 @@ def load(path: str | Path, network: str | type | None = None, agent: int | None 
         agent: In a run with `personal`, the one whose own policy it is. Unset: the common policy.
     """
     if agent is not None and not personal_file(path, agent).exists():
-        count = len(list(personal_file(path, 0).parent.glob(personal_file(path, "*").name)))
-        raise InputError(
-            f"{path} has the policies of agents 0 to {count - 1}, and none of agent {agent!r}"
-            if count
-            else f"{path} has no policy of agent {agent!r}: only a run with --personal keeps "
-            "those, in private/. Leave the agent out for the common policy, or for a site's folder"
-        )
+        raise _no_such_agent(path, agent)
     stored = StoredPolicy.read(path if agent is None else personal_file(path, agent))
     kind = stored.architecture.network or "mlp"
     if not stored.needs_class and network not in (None, kind):
@@ -218,26 +246,43 @@ def load(path: str | Path, network: str | type | None = None, agent: int | None 
 
 
 def personal_file(path: str | Path, agent: int | str) -> Path:
-    """Where a run keeps an agent's own counterpart of its policy, or of one of its files."""
+    """Return where a run keeps an agent's own counterpart of a policy file or a run's policy."""
     path = as_path(path)
     common = path / POLICY_FILE if path.is_dir() else path
     return common.parent / "private" / f"{common.stem}-{agent}{common.suffix}"
 
 
 def owner_of(path: str | Path) -> tuple[str | Path, int | None]:
-    """The inverse of `personal_file`. Any other path is no agent's."""
+    """Return the common file and the agent for a path that `personal_file` gave.
+
+    Any other path is no agent's, and comes back as it is, with None.
+    """
     file = as_path(path).absolute()
     stem, _, agent = file.stem.rpartition("-")
-    common = file.parent.with_name(stem + file.suffix) if file.parent.name == "private" else None
-    return (
-        (common, int(agent)) if common and agent.isdecimal() and common.exists() else (path, None)
+    if file.parent.name == "private":
+        common = file.parent.with_name(stem + file.suffix)
+        if agent.isdecimal() and common.exists():
+            return common, int(agent)
+    return path, None
+
+
+def _no_such_agent(path: str | Path, agent: int) -> InputError:
+    pattern = personal_file(path, "*")
+    count = len(list(pattern.parent.glob(pattern.name)))
+    if count:
+        return InputError(
+            f"{path} has the policies of agents 0 to {count - 1}, and none of agent {agent!r}"
+        )
+    return InputError(
+        f"{path} has no policy of agent {agent!r}: only a run with --personal keeps "
+        "those, in private/. Leave the agent out for the common policy, or for a site's folder"
     )
 
 
 def _outline(network: PolicyNetwork) -> str:
-    """It tells apart networks whose weights differ in their names or shapes."""
+    """Return a hash that tells apart networks whose weights differ in their names or shapes."""
     template = network.model.template
-    shapes = [it.shape for it in trees.leaves(template)]
+    shapes = [leaf.shape for leaf in trees.leaves(template)]
     return hashlib.sha256(repr([trees.paths(template), shapes]).encode()).hexdigest()[:16]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from operator import getitem
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +17,9 @@ from fednpg.errors import InputError
 MAX_FEATURES = 100_000
 MAX_OUTPUTS = 10_000
 MASK = "action_mask"  # the key of an action mask in an observation, as PettingZoo and RLlib have it
+_NO_BOUND = 1e18  # a bound from this size on, such as the largest float32, stands for none
+_HUGE = 1e38  # stands for infinity, and still fits in a float32
+_FREE_BIT = 2  # in Gymnasium's mask of a MultiBinary, where 0 and 1 fix the bit
 
 Space: TypeAlias = gym.Space[Any]
 Leaf: TypeAlias = Any  # a Box or a discrete space, whose attributes Gymnasium types as optional
@@ -39,38 +42,53 @@ class ActionMap:
     high: Array
 
     @property
+    def draws(self) -> int:
+        """How many of the choices are Gaussian draws."""
+        return len(self.centre) - len(self.groups)
+
+    @property
     def outputs(self) -> int:
-        return len(self.centre) - len(self.groups) + sum(self.groups)
+        """How many outputs a network needs: a mean for each draw, and a logit for each option."""
+        return self.draws + sum(self.groups)
 
     @cached_property
     def draw_bounds(self) -> Array:
         """The lowest and the highest of each Gaussian draw that is not clipped."""
-        bounds = np.clip([self.low, self.high], -1e38, 1e38) - self.centre
+        bounds = np.clip([self.low, self.high], -_HUGE, _HUGE) - self.centre
         bounds /= np.where(self.scale > 0, self.scale, 1)
-        return np.asarray(bounds[:, : len(self.centre) - len(self.groups)])
+        return np.asarray(bounds[:, : self.draws])
 
     @property
     def unbounded(self) -> Array:
-        """For each of those bounds, whether there is none."""
-        return np.asarray(abs(self.draw_bounds) > 1e17)
+        """For each of `draw_bounds`, whether the space has no bound there."""
+        return np.asarray(abs(self.draw_bounds) > _NO_BOUND / 10)
 
     def __call__(self, choices: Array) -> Array:
+        """Map choices to the numbers of actions, within their bounds."""
         return np.asarray(np.clip(self.centre + self.scale * choices, self.low, self.high))
+
+
+class ActionPart(NamedTuple):
+    """One leaf of the action space."""
+
+    path: Path
+    leaf: Leaf
+    span: slice  # where it lies among the choices
 
 
 @dataclass(frozen=True, eq=False)
 class Spaces:
+    """A task's observation and action spaces, and the conversions of their samples."""
+
     observation: Space
     action: Space
     masked: bool = False  # whether the task says which actions are legal
 
     def __post_init__(self) -> None:
-        for name, size, limit in (
-            ("observation", self.features, MAX_FEATURES),
-            ("action", sum(_width(it, "action") for _, it in leaves(self.action)), MAX_OUTPUTS),
-        ):
-            if not 1 <= size <= limit:
-                raise InputError(f"the {name} has {size:,} numbers; the limits are 1 and {limit:,}")
+        features = self.features
+        outputs = sum(_width(leaf, "action") for _, leaf in leaves(self.action))
+        _check_size("observation", features, MAX_FEATURES)
+        _check_size("action", outputs, MAX_OUTPUTS)
 
     def __eq__(self, other: object) -> bool:
         # Gymnasium's own equality ignores the order of a Dict, which fixes the features' order.
@@ -81,36 +99,56 @@ class Spaces:
 
     @cached_property
     def outline(self) -> dict[str, object]:
+        """The two spaces as JSON, by which they are compared."""
         return {"observation": _describe(self.observation), "action": _describe(self.action)}
 
     def describe(self) -> dict[str, object]:
+        """Return the spaces as JSON. `from_description` is the inverse."""
         return self.outline | {"masked": self.masked}
 
     @classmethod
     def from_description(cls, description: Saved) -> "Spaces":
+        """Rebuild the spaces from what `describe` gave, or raise `InputError`."""
         try:
-            parts = _rebuild(description["observation"]), _rebuild(description["action"])
-            return cls(*parts, description.get("masked") is True)
+            return cls(
+                observation=_rebuild(description["observation"]),
+                action=_rebuild(description["action"]),
+                masked=description.get("masked") is True,
+            )
         except (LookupError, TypeError, ValueError, AssertionError, ArithmeticError) as error:
             raise InputError(f"the description of the spaces is not valid: {error}") from error
 
     @cached_property
     def features(self) -> int:
-        return sum(_width(it, "observation") for _, it in leaves(self.observation))
+        """How many numbers a flattened observation has. A discrete part is one-hot."""
+        return sum(_width(leaf, "observation") for _, leaf in leaves(self.observation))
 
     @cached_property
     def action_map(self) -> ActionMap:
-        parts = sorted(self.action_parts, key=lambda it: it[2].start)
-        groups, *rows = zip(*(_mapping(part) for _, part, _ in parts), strict=True)
-        return ActionMap(sum(groups, ()), *map(np.concatenate, rows))
+        """The map from a policy's choices to the numbers of an action."""
+        parts = sorted(self.action_parts, key=lambda part: part.span.start)
+        maps = [_action_map(part.leaf) for part in parts]
+        return ActionMap(
+            groups=tuple(group for one in maps for group in one.groups),
+            centre=np.concatenate([one.centre for one in maps]),
+            scale=np.concatenate([one.scale for one in maps]),
+            low=np.concatenate([one.low for one in maps]),
+            high=np.concatenate([one.high for one in maps]),
+        )
 
     @cached_property
-    def action_parts(self) -> list[tuple[Path, Leaf, slice]]:
-        """Each part of the action, in the space's order, and where it lies among the choices."""
-        parts, spans, start = leaves(self.action), {}, 0
-        for path, part in sorted(parts, key=lambda it: not isinstance(it[1], Box)):
-            spans[path] = slice(start, start := start + math.prod(part.shape))
-        return [(path, part, spans[path]) for path, part in parts]
+    def action_parts(self) -> list[ActionPart]:
+        """The parts of the action, in the space's order. Among the choices, each Box goes first."""
+        parts = leaves(self.action)
+        continuous = [(path, leaf) for path, leaf in parts if isinstance(leaf, Box)]
+        discrete = [(path, leaf) for path, leaf in parts if not isinstance(leaf, Box)]
+        spans = {}
+        start = 0
+        for path, leaf in continuous + discrete:
+            stop = start + math.prod(leaf.shape)
+            spans[path] = slice(start, stop)
+            start = stop
+        return [ActionPart(path=path, leaf=leaf, span=spans[path]) for path, leaf in parts]
 
     @cached_property
     def observes_masks(self) -> bool:
@@ -119,18 +157,18 @@ class Spaces:
         return MASK in keys and bool(self.action_map.groups)
 
     def masks_for(self, observation: Sample, given: Sample = None) -> Sample:
-        """The masks that were given, or else those in the observation, or else None."""
+        """Return the masks that were given, or else those in the observation, or else None."""
         return observation[MASK] if given is None and self.observes_masks else given
 
     def legal(self, masks: Sample, rows: int = 1) -> Array:
-        """As `options`, of masks that leave each group a choice."""
+        """Return `options` for the masks, and refuse any that leave a group no choice."""
         legal = self.options(masks, rows)
         if not np.logical_or.reduceat(legal, self._group_starts, axis=1).all():
             raise InputError("an action mask allows no action; end the episode, or allow one")
         return legal
 
     def options(self, masks: Sample, rows: int = 1) -> Array:
-        """Action masks as rows, with an entry for each option of each categorical group in turn."""
+        """Turn action masks into rows, with an entry for each option of each group in turn."""
         groups = self.action_map.groups
         if not groups:
             raise InputError(f"action masks need discrete actions, not {self.action}")
@@ -152,7 +190,7 @@ class Spaces:
         return legal
 
     def _flat_masks(self, masks: Sample, rows: int, options: int) -> Array:
-        """All the rows' entries in turn. A mask is flat, or as `space.sample(mask=)` takes it."""
+        """Join all the rows' masks. Each is flat, or as `space.sample(mask=)` takes it."""
         if isinstance(masks, np.ndarray) and masks.shape in ((rows * options,), (rows, options)):
             return masks.ravel()
         if isinstance(masks, Mapping) and rows > 1:
@@ -174,18 +212,19 @@ class Spaces:
 
     @cached_property
     def flatten(self) -> Callable[[Sample], Array]:
-        """From one observation or a batch to rows of float64 features."""
+        """The function that turns one observation, or a batch, into rows of float64 features."""
         return _flattener(self.observation, ())
 
     def is_batch(self, observations: Sample) -> bool:
-        """Of observations that `flatten` takes."""
+        """Tell a batch from a single observation. It must be one that `flatten` takes."""
         path, leaf = leaves(self.observation)[0]
         first = np.asarray(part_at(path, observations))
         return first.size > math.prod(leaf.shape) or first.shape == (1, *leaf.shape)
 
-    def misfit(self, call: str, observation: object, error: Exception) -> InputError:
-        """The error for an observation that is not of this space."""
-        if isinstance(observation, tuple) and [type(it) for it in observation][1:] == [dict]:
+    def misfit(self, call: str, observation: Sample, error: Exception) -> InputError:
+        """Return the error for an observation that is not of this space. `call` says who got it."""
+        is_pair = isinstance(observation, tuple) and len(observation) == 2
+        if is_pair and type(observation[1]) is dict:
             return InputError(
                 f"{call} a pair (observation, info), as reset() gives it, and expects the "
                 "observation alone"
@@ -194,22 +233,23 @@ class Spaces:
         return InputError(f"{call} a {kind} that is not in {self.observation!s:.200}: {error}")
 
     def as_action(self, numbers: Array) -> Sample:
-        """Numbers from the action map in the space's own shape and dtype. Rows make a batch."""
-        if not (first := self.action_parts[0])[0]:  # it is not nested
-            return _as_part(first[1], numbers)
-        parts = (_as_part(leaf, numbers[..., span]) for _, leaf, span in self.action_parts)
-        return assembled(self.action, parts)
+        """Give numbers from the action map the space's own shape and dtype. Rows make a batch."""
+        first = self.action_parts[0]
+        if not first.path:  # the space is not nested
+            return _as_part(first.leaf, numbers)
+        values = (_as_part(part.leaf, numbers[..., part.span]) for part in self.action_parts)
+        return assembled(self.action, values)
 
 
 def leaves(space: Space, path: Path = ()) -> list[tuple[Path, Leaf]]:
-    """The parts that are neither a Dict nor a Tuple, in the space's order."""
+    """Return the path and space of each part that is neither a Dict nor a Tuple, in order."""
     if not isinstance(space, Dict | Tuple):
         return [(path, space)]
     return [leaf for key, part in _parts(space) for leaf in leaves(part, (*path, key))]
 
 
 def assembled(space: Space, values: Iterator[object]) -> Sample:
-    """A value for each of its `leaves`, nested as the space is."""
+    """Nest values as the space is nested. They come in the order of its `leaves`."""
     if not isinstance(space, Dict | Tuple):
         return next(values)
     parts = {key: assembled(part, values) for key, part in _parts(space)}
@@ -217,41 +257,50 @@ def assembled(space: Space, values: Iterator[object]) -> Sample:
 
 
 def part_at(path: Path, sample: Sample) -> Sample:
+    """Return the part of an observation or an action that a path leads to."""
     return reduce(getitem, path, sample)
 
 
 def raveled(masks: object) -> Array:
-    """An action mask may come in pieces of different lengths, one for each group."""
+    """Flatten an action mask, which may come in pieces of different lengths, one for each group."""
     if isinstance(masks, np.ndarray) and masks.dtype == object:
         masks = masks.tolist()
     if isinstance(masks, list | tuple) and masks and np.iterable(masks[0]):
-        return np.concatenate([raveled(it) for it in masks])
+        return np.concatenate([raveled(piece) for piece in masks])
     return np.asarray(masks).ravel()
 
 
 def _by_option(space: Leaf, mask: Sample) -> Array:
-    """One mask, with an entry for each option of the space's discrete parts in turn."""
+    """Flatten one mask, to an entry for each option of the space's discrete parts in turn."""
     if isinstance(space, Dict | Tuple):
-        parts = _parts(space)
-        if mask is None:
-            mask = dict.fromkeys(key for key, _ in parts)
-        in_parts = isinstance(mask, list | tuple) and len(mask) == len(parts)
-        if in_parts and not np.isscalar(mask[0]):
-            mask = {key: own for (key, _), own in zip(parts, mask, strict=True)}
-        if not isinstance(mask, Mapping):
-            return raveled(mask)
-        masks = (_by_option(part, mask[key] if _has_options(part) else None) for key, part in parts)
-        return np.concatenate(list(masks))
+        return _nested_by_option(space, mask)
     if isinstance(space, Box):
         return np.zeros(0, bool)
     counts, _ = categories(space)
     if mask is None:
         return np.ones(counts.sum(), bool)
     given = raveled(mask)
-    one_each = isinstance(space, MultiBinary) and given.size == len(counts)
-    if one_each and given.dtype.kind in "iu" and np.isin(given, (0, 1, 2)).all():
-        return np.column_stack([given != 1, given != 0]).ravel()  # 2 leaves a bit free
+    one_for_each_bit = isinstance(space, MultiBinary) and given.size == len(counts)
+    if one_for_each_bit and given.dtype.kind in "iu" and np.isin(given, (0, 1, _FREE_BIT)).all():
+        may_be_zero = given != 1
+        may_be_one = given != 0
+        return np.column_stack([may_be_zero, may_be_one]).ravel()
     return given
+
+
+def _nested_by_option(space: "Dict | Tuple[Any]", mask: Sample) -> Array:
+    """Flatten the mask of a Dict or Tuple, which is by key, in the parts' order, or flat."""
+    parts = _parts(space)
+    keys = [key for key, _ in parts]
+    if mask is None:
+        mask = dict.fromkeys(keys)
+    one_for_each_part = isinstance(mask, list | tuple) and len(mask) == len(parts)
+    if one_for_each_part and not np.isscalar(mask[0]):
+        mask = dict(zip(keys, mask, strict=True))
+    if not isinstance(mask, Mapping):
+        return raveled(mask)
+    pieces = [_by_option(part, mask[key] if _has_options(part) else None) for key, part in parts]
+    return np.concatenate(pieces)
 
 
 def _has_options(space: Space) -> bool:
@@ -259,7 +308,7 @@ def _has_options(space: Space) -> bool:
 
 
 def _row_of(masks: Sample, row: int) -> Sample:
-    """One row of a batch that is nested as its space."""
+    """Return one row of a batch that is nested as its space."""
     if isinstance(masks, Mapping):
         return {key: _row_of(part, row) for key, part in masks.items()}
     if isinstance(masks, tuple):
@@ -268,24 +317,37 @@ def _row_of(masks: Sample, row: int) -> Sample:
 
 
 def _as_part(leaf: Leaf, numbers: Array) -> Sample:
+    """Give one action's numbers, or rows of them, the shape and dtype of a leaf of the space."""
     dtype, shape = leaf.dtype, leaf.shape
-    if not shape and numbers.ndim == 1 and dtype.kind != "f":
-        return dtype.type(round(numbers.item()))
-    values = (numbers if dtype.kind == "f" else np.rint(numbers)).astype(dtype)
-    return values if len(shape) == 1 else values.reshape(numbers.shape[:-1] + shape)[()]
+    if dtype.kind != "f":
+        if not shape and numbers.ndim == 1:  # it is one action of a Discrete space
+            return dtype.type(round(numbers.item()))
+        numbers = np.rint(numbers)
+    values = numbers.astype(dtype)
+    if len(shape) == 1:
+        return values
+    return values.reshape(numbers.shape[:-1] + shape)[()]  # [()] turns no axes into a scalar
 
 
-def _mapping(space: Leaf) -> tuple[tuple[int, ...], Array, Array, Array, Array]:
-    """The fields of one part's action map."""
+def _action_map(space: Leaf) -> ActionMap:
+    """Return the action map of one leaf of the space."""
     if isinstance(space, Box):
-        low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
-        # Bounds such as the largest float32 stand for "no bound".
-        bounded = (np.abs(low) < 1e18) & (np.abs(high) < 1e18)
-        lower, upper = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-        return (), np.clip((lower + upper) / 2, low, high), (upper - lower) / 2, low, high
+        low = space.low.astype(float).ravel()
+        high = space.high.astype(float).ravel()
+        bounded = (np.abs(low) < _NO_BOUND) & (np.abs(high) < _NO_BOUND)
+        lower = np.where(bounded, low, -1.0)
+        upper = np.where(bounded, high, 1.0)
+        centre = np.clip((lower + upper) / 2, low, high)
+        return ActionMap(groups=(), centre=centre, scale=(upper - lower) / 2, low=low, high=high)
     counts, start = categories(space)
     first = start.astype(float)
-    return tuple(counts.tolist()), first, np.ones(len(first)), first, first + counts - 1
+    return ActionMap(
+        groups=tuple(counts.tolist()),
+        centre=first,
+        scale=np.ones(len(first)),
+        low=first,
+        high=first + counts - 1,
+    )
 
 
 def _parts(space: "Dict | Tuple[Any]") -> list[tuple[str | int, Space]]:
@@ -293,12 +355,17 @@ def _parts(space: "Dict | Tuple[Any]") -> list[tuple[str | int, Space]]:
 
 
 def categories(space: Leaf) -> tuple[Array, Array]:
-    """The count and the first value of each categorical variable."""
+    """Return the count and the first value of each categorical variable of a discrete space."""
     if isinstance(space, MultiBinary):
         size = math.prod(space.shape)
         return np.full(size, 2), np.zeros(size, int)
     counts = space.n if isinstance(space, Discrete) else space.nvec
     return np.ravel(counts).astype(int), np.ravel(space.start).astype(int)
+
+
+def _check_size(role: str, size: int, limit: int) -> None:
+    if not 1 <= size <= limit:
+        raise InputError(f"the {role} has {size:,} numbers; the limits are 1 and {limit:,}")
 
 
 def _width(space: Space, role: str) -> int:
@@ -313,7 +380,7 @@ def _width(space: Space, role: str) -> int:
 
 
 def _flattener(space: Space, path: Path) -> Callable[[Sample], Array]:
-    """It runs at every step, so the space is looked at only once."""
+    """Build the function that flattens. It runs at every step, so the space is read only here."""
     if isinstance(space, Dict | Tuple):
         parts = [(key, _flattener(part, (*path, key))) for key, part in _parts(space)]
         return partial(_side_by_side, parts)
@@ -322,16 +389,18 @@ def _flattener(space: Space, path: Path) -> Callable[[Sample], Array]:
     if isinstance(space, Box | MultiBinary):
         return flat
     counts, start = categories(space)
-    return partial(_one_hot, space, flat, counts, start, counts.cumsum() - counts)
+    offsets = counts.cumsum() - counts
+    return partial(_one_hot, space, flat, counts, start, offsets)
 
 
 def _flat(path: Path, shape: tuple[int, ...], size: int, values: Sample) -> Array:
-    """Axes of length one may come or go, but numbers in another order would be misread."""
+    """Flatten one part. Axes of length one may come or go, but another order would be misread."""
     array = np.asarray(values, float)
     if shape not in (array.shape, array.shape[1:]):
-        given, wanted = (tuple(n for n in it if n != 1) for it in (array.shape, shape))
+        given = tuple(length for length in array.shape if length != 1)
+        wanted = tuple(length for length in shape if length != 1)
         if wanted not in (given, given[1:]) and given != (size,):
-            part = "".join(f"[{it!r}]" for it in path)
+            part = "".join(f"[{key!r}]" for key in path)
             raise InputError(
                 f"observation{part} has the shape {array.shape}, and must have {shape}, or be a "
                 "batch of that"
@@ -350,19 +419,20 @@ def _one_hot(
     flat: Callable[[Sample], Array],
     counts: Array,
     start: Array,
-    at: Array,
+    offsets: Array,
     values: Sample,
 ) -> Array:
-    width = at[-1] + counts[-1]
+    """Encode a discrete part. `offsets` is the column at which each variable's options begin."""
+    width = offsets[-1] + counts[-1]
     if len(counts) == 1 and isinstance(values, int | np.integer) and 0 <= values - start[0] < width:
-        one_hot = np.zeros((1, width))  # one step of a Discrete space, ten times as fast
+        one_hot = np.zeros((1, width))  # this is ten times as fast, for one step of a Discrete
         one_hot[0, values - start[0]] = 1.0
         return one_hot
     indices = flat(values) - start
     if not ((indices >= 0) & (indices < counts)).all():
         raise InputError(f"the observation {values} is not in {space}")
     one_hot = np.zeros((len(indices), width))
-    one_hot[np.arange(len(indices))[:, None], indices.astype(int) + at] = 1.0
+    one_hot[np.arange(len(indices))[:, None], indices.astype(int) + offsets] = 1.0
     return one_hot
 
 
@@ -390,7 +460,8 @@ def _rebuild(fields: Saved) -> Space:
         case "MultiBinary":
             return MultiBinary(fields["shape"])
         case "Box":
-            low, high = (np.array(fields[bound], fields["dtype"]) for bound in ("low", "high"))
+            low = np.array(fields["low"], fields["dtype"])
+            high = np.array(fields["high"], fields["dtype"])
             return Box(low, high, dtype=fields["dtype"])
         case "Discrete":
             # Older releases of Gymnasium take no dtype.
