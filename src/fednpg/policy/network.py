@@ -17,6 +17,7 @@ from fednpg.importing import Named
 from fednpg.models.base import Model
 from fednpg.models.mlp import MLP
 from fednpg.policy.cnn import CNN
+from fednpg.policy.distributions import Categorical, from_outputs
 from fednpg.policy.features import Features
 from fednpg.policy.history import History
 from fednpg.policy.spaces import Spaces
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fednpg.policy.own_network import OwnNetwork
 
 _BLOCK_ROWS = 64
+_ALL_LEGAL = np.zeros((0, 0), bool)
 
 
 class Parameters(NamedTuple):
@@ -172,38 +174,23 @@ class PolicyNetwork(Model[Parameters]):
         return parameters[self.model.size :]
 
     def kl(self, parameters: Array, moved: Array, inputs: Array) -> float:
-        """From the policy at θ to a moved one, in float64, as a mean over the inputs."""
-        old, new = (self.outputs(it.astype(float), inputs) for it in (parameters, moved))
-        before, after = map(self.log_std, (parameters, moved))
-        shift = (new - old)[:, : self.draws] * np.exp(-after)
-        kls = np.sum(shift**2 + np.expm1(2 * (before - after)) - 2 * (before - after), axis=1) / 2
-        for span in self.spans:
-            p, q = (
-                it[:, span] - np.logaddexp.reduce(it[:, span], 1, keepdims=True)
-                for it in (old, new)
-            )
-            kls += np.sum(np.exp(p) * (p - q), axis=1)
-        return float(kls.mean())
+        """Return the mean KL on the inputs from the policy at θ to a moved one, in float64."""
+        old = self._distribution(parameters, self.outputs(parameters.astype(float), inputs))
+        new = self._distribution(moved, self.outputs(moved.astype(float), inputs))
+        return float(old.kl(new).mean())
 
     def log_probabilities(
         self, parameters: Array, outputs: Array, choices: Array, legal: Array
     ) -> Array:
-        """Of each row's choices, up to a constant."""
-        log_std = self.log_std(parameters)
-        scores = (choices[:, : self.draws] - outputs[:, : self.draws]) * np.exp(-log_std)
-        of_draws = -0.5 * np.sum(scores**2, axis=1, dtype=float) - log_std.sum()
-        return np.asarray(of_draws + self.log_probabilities_of_picks(outputs, choices, legal))
+        """Return the log probability of each row's choices, up to a constant, in float64."""
+        return np.asarray(self._distribution(parameters, outputs, legal).log_probability(choices))
 
     def log_probabilities_of_picks(self, outputs: Array, choices: Array, legal: Array) -> Array:
-        """Of each row's discrete choices alone."""
-        logits = outputs.astype(float)
-        total = np.zeros(len(logits))
-        if legal.size:
-            self.forbid(logits, legal)
-        for span, picks in zip(self.spans, choices[:, self.draws :].T.astype(int), strict=True):
-            group = logits[:, span]
-            total += group[np.arange(len(picks)), picks] - np.logaddexp.reduce(group, axis=1)
-        return np.asarray(total)
+        """Return the log probability of each row's discrete choices alone, in float64."""
+        if not self.groups:
+            return np.zeros(len(outputs))
+        picks = Categorical.of(outputs.astype(float), self.spans, legal)
+        return np.asarray(picks.log_probability(choices[:, self.draws :]))
 
     def noise(self, parameters: Array, count: int, random: np.random.Generator) -> Array:
         """Draw what to add to `count` rows of outputs, so that their modes follow the policy."""
@@ -225,3 +212,8 @@ class PolicyNetwork(Model[Parameters]):
             return outputs
         picks = [outputs[:, span].argmax(axis=1) for span in self.spans]
         return np.column_stack([outputs[:, : self.draws], *picks])
+
+    def _distribution(self, parameters: Array, outputs: Array, legal: Array = _ALL_LEGAL) -> Any:
+        """Return the distribution that these outputs stand for, in NumPy's float64."""
+        log_std = self.log_std(parameters).astype(float)
+        return from_outputs(outputs.astype(float), log_std, self.spans, legal)
