@@ -46,22 +46,27 @@ def evaluate(
     network: str | type | None = None,
     agent: int | None = None,
 ) -> Evaluation:
-    """Run a policy for some episodes. In a run with `personal`, each agent runs its own.
+    """Run a policy for some episodes, and return their returns and lengths.
+
+    In a run with `personal`, each agent runs its own policy.
 
     Args:
         path: A run folder, a policy file or a `Policy`.
-        episodes: More are run if more agents differ.
-        deterministic, sampled: It takes the likeliest action, unless one of these says to draw.
-        env: An id or a factory, or one per agent, in place of the run's own. If it is the run's
+        episodes: How many episodes to run. More are run if more agents differ.
+        deterministic: Whether to take the likeliest action, rather than draw one.
+        sampled: Whether to draw each action. It overrides `deterministic`.
+        env: An environment, or one for each agent, instead of the stored one. If it is the run's
             own, it keeps the run's arguments.
-        env_args: Laid over the run's own, and over its `eval_env_args`.
-        env_python: The interpreter in which the environment runs. A run's own is never taken.
-        wrapper, info, timeout: In place of the run's own settings.
+        env_args: Arguments of the environment. They override the run's, and its `eval_env_args`.
+        env_python: The simulator's own Python, or virtual environment. The run's is never taken.
+        wrapper: Gymnasium wrappers, each a class or module:Class. Unset: the run's.
+        info: The entries of `info` to report at episodes' ends. Unset: the run's.
         video: An .mp4 or .gif file to record to.
-        seed: That of the first episode.
-        max_steps: The cap on an episode. Unset: its time limit, or 10,000.
-        network: As for `load`.
-        agent: In a run with `personal`, the only one to evaluate.
+        seed: The seed of the first episode.
+        max_steps: The cap on an episode's steps. Unset: its time limit, or 10,000.
+        timeout: The seconds that one step may take. Unset: the run's.
+        network: Your copy of the network, as a class or module:Class, if it is not one of ours.
+        agent: In a run with `personal`, the only agent to evaluate.
     """
     if not 1 <= episodes <= MAX_EPISODES or seed < 0 or (max_steps is not None and max_steps < 1):
         raise InputError(
@@ -112,11 +117,14 @@ def export(
     network: str | type | None = None,
     agent: int | None = None,
 ) -> Path:
-    """Write a policy as ONNX, with its normaliser and action bounds.
+    """Write a policy as ONNX, with its normaliser and action bounds, and return the file's path.
 
     Args:
-        action_masks: Whether they are an input. Unset: if it was trained in a task that has them.
-        network, agent: As for `load`.
+        path: A run folder, a policy file or a `Policy`.
+        onnx: The ONNX file to write.
+        action_masks: Whether action masks are an input. Unset: if the policy's task had them.
+        network: Your copy of the network, as a class or module:Class, if it is not one of ours.
+        agent: In a run with `personal`, the agent whose policy to export.
     """
     if (file := as_path(onnx)).suffix in (".safetensors", ".toml", ".jsonl", ".json"):
         raise InputError(f"{file} is named like a file of a run; name it *.onnx")

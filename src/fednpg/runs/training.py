@@ -37,17 +37,19 @@ def train(
     progress: bool = True,
     **settings: object,
 ) -> Run:
-    """Train one policy with a federation of agents.
+    """Train one policy with a federation of agents, and return the run when it has ended.
 
     Args:
-        env: A Gymnasium id, a factory or its module:function, or a list with one per agent.
-            Or a PettingZoo ParallelEnv's class, factory or module: each player is then an agent.
-        out: The run folder. By default, a new one under `runs/`.
-        config: A TOML file of settings.
-        preset: "paper" or "tuned".
-        callback: Called with each iteration's `Metrics`. Returning False stops the run.
+        env: A Gymnasium id, module:Name-v0, a factory or its module:function, or a list with one
+            for each agent. With a PettingZoo ParallelEnv's class, factory or module, each player
+            is an agent.
+        out: The run folder. Unset: a new one under runs/.
+        config: A TOML file of settings. Those that are given directly override it.
+        preset: Ready-made settings, "paper" or "tuned". The config overrides them.
+        callback: A function that is called with each iteration's `Metrics`. If it returns False,
+            the run stops.
         progress: Whether to show progress on stderr.
-        settings: Any setting, such as `agents=8`. These override the config, and it the preset.
+        settings: Any setting, such as `agents=8`.
     """
     request, made = requested(env, config, preset, settings)
     with RunFolder.for_new_run(out, request.settings()) as folder:
@@ -67,13 +69,21 @@ def serve(
     progress: bool = True,
     **settings: object,
 ) -> Run:
-    """Be the server of a federation of sites. What is not listed here is as for `train`.
+    """Be the server of a federation of sites, and return the run when it has ended.
 
     Args:
-        listen: HOST:PORT.
+        listen: The address to listen on, as HOST:PORT.
         certs: The server's folder of certificates.
-        task: Which task's settings the preset gives.
-        spaces: The observation and action spaces that sites must have, or an environment with them.
+        out: The run folder. Unset: a new one under runs/.
+        config: A TOML file of settings. Those that are given directly override it.
+        preset: Ready-made settings, "paper" or "tuned". The config overrides them.
+        task: The environment whose settings the preset gives.
+        spaces: An environment with the spaces that sites must have, or the pair of an observation
+            space and an action space.
+        callback: A function that is called with each iteration's `Metrics`. If it returns False,
+            the run stops.
+        progress: Whether to show progress on stderr.
+        settings: Any setting, such as `agents=8`.
     """
     request = Request.of(settings | ({"env": task} if task else {}), config, preset)
     stored_run(config, {*settings, "env", *OF_OWN_AGENTS})
@@ -121,10 +131,14 @@ def resume(
     """Carry a run on from its last checkpoint, exactly as if it had never stopped.
 
     Args:
-        path: The run folder.
-        env: The factories again, if the run was started with some.
-        listen: For a served run, an address in place of the stored one.
-        certs: For a served run, a folder of certificates in place of the stored one.
+        path: A run folder.
+        env: An environment, instead of the stored one. A run that was started with factories
+            needs them again.
+        listen: A served run's address, as HOST:PORT. Unset: the stored one.
+        certs: A served run's folder of certificates. Unset: the stored one.
+        callback: A function that is called with each iteration's `Metrics`. If it returns False,
+            the run stops.
+        progress: Whether to show progress on stderr.
         settings: `iterations`, to extend the run, or any setting that says how it is carried out,
             such as `workers`, `timeout` or `engine`. Also `network`, if that is your own, and
             `algo`, if that cannot be imported.

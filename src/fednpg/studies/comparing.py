@@ -66,18 +66,24 @@ def compare(
     jobs: int | None = None,
     **settings: object,
 ) -> Comparison:
-    """Every choice gets the same number of an agent's own batches. Call it again to carry on.
+    """Find out whether each agent does better alone or federated. Call it again to carry on.
 
-    What is not listed here is as for `train`. A score is the mean of `eval_episodes` episodes.
-    A row's `best` is None unless one choice beats every other beyond the noise.
+    Every choice gets the same number of an agent's own batches, and its score is the mean of
+    `eval_episodes` episodes. The result has a row for each agent, whose `best` is None unless one
+    choice beats every other beyond the noise.
 
     Args:
-        out: Where the runs, the table and the figure go.
-        seeds: How many, counting up from `seed`.
+        env: A Gymnasium id, module:Name-v0, a factory or its module:function, or a list with one
+            for each agent.
+        out: Where the runs and the report go.
+        seeds: How many seeds to run, counting up from `seed`.
         tuning: The share of the iterations, at the end, for which a tuned agent is alone.
-        baseline: One more column each: a controller as `demos` takes one, its
-            module:function, or "nothing" for actions of zero.
-        jobs: Runs at a time. Unset: one per core.
+        baseline: Controllers to score as one more column each: a controller as `demos` takes one,
+            its module:function, or "nothing" for actions of zero.
+        config: A TOML file of settings. Those that are given directly override it.
+        preset: Ready-made settings, "paper" or "tuned". The config overrides them.
+        jobs: How many runs go on at a time. Unset: one per core.
+        settings: Any setting of `train`, such as `agents=8`.
     """
     request, made = requested(env, config, preset, settings)
     whole, folder = request.settings(), as_path(out)

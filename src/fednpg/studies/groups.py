@@ -136,10 +136,15 @@ class Group:
 
 
 def curves(folder: str | Path, *more: str | Path, smoothing: int = 0) -> list[dict[str, object]]:
-    """A row for each iteration of each run at or below the folders, for `pandas.DataFrame`.
+    """Return a row for each iteration of each run in the folders, for `pandas.DataFrame`.
 
     A row has the run's path, task, label, algorithm, agents and seed, each setting that differs
-    between the runs, and the metrics. A missing value is None. `smoothing` is as for `report`.
+    between the runs, and the metrics. A missing value is None.
+
+    Args:
+        folder: A run, or a folder of runs.
+        more: Further runs, or folders of runs.
+        smoothing: The most iterations on each side over which the training return is averaged.
     """
     members = [(group, run) for group in grouped(find_runs([folder, *more])) for run in group.runs]
     names = dict.fromkeys(name for _, run in members for name in run.history.columns)

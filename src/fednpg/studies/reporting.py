@@ -58,11 +58,11 @@ def report(
     target: float | None = None,
     smoothing: int = REACH,
 ) -> Path:
-    """Compare runs in one page, whose path it gives. Figures and tables lie beside it as files.
+    """Compare runs in one page, and return its path. Figures and tables lie beside it as files.
 
     Args:
         folders: Runs, or folders of runs.
-        out: Where the report goes.
+        out: The folder where the report goes.
         target: The return whose cost is tabulated. Unset: 90% of the way to the best.
         smoothing: The most iterations on each side over which a training curve is averaged.
     """

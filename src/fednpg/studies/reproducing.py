@@ -46,9 +46,9 @@ def reproduce(
 
     Args:
         out: Where the runs and the report go.
-        tier: "quick", "standard" or "full".
-        jobs: Runs at a time. Unset: one per core.
-        estimate: Give the cost, and run nothing.
+        tier: How much to run: "quick", "standard" or "full".
+        jobs: How many runs go on at a time. Unset: one per core.
+        estimate: Only estimate the cost, and run nothing.
     """
     experiments, jobs, folder = plan(tier), jobs or cores(), as_path(out)
     asked = [(name, run) for name, runs in experiments.items() for run in runs]

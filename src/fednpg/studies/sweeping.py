@@ -138,13 +138,15 @@ def sweep(
     env: Envs | None = None,
     jobs: int | None = None,
 ) -> Tally:
-    """Run a grid of settings and seeds. Call it again to carry on. A failure stops no other run.
+    """Run a grid of settings and seeds, and return which runs finished and which failed.
+
+    Call it again to carry on. A failure stops no other run.
 
     Args:
         study: A TOML file of settings and a `[grid]`, or the same as a dict.
         out: Where the run folders go.
-        env: An id or a factory, or one per agent, in place of any in the study.
-        jobs: Runs at a time. Unset: one per core.
+        env: An environment, or one for each agent, instead of any that the study names.
+        jobs: How many runs go on at a time. Unset: one per core.
     """
     return run_sweep(read_sweep(study, env), as_path(out), jobs, env=env)
 
