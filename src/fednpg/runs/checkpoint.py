@@ -20,9 +20,15 @@ from fednpg.policy.spaces import Spaces
 from fednpg.runs.folder import RunFolder
 from fednpg.storage.tensors import load_tree, save_tree
 
+POLICY_SECONDS = 0.5  # between two writes of the policy while a run goes on
+# A checkpoint is due after this long, however few iterations there were: a plant's can take days.
+CHECKPOINT_SECONDS = 60.0
+
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to go on after an iteration."""
+
     learning: Learning
     spaces: Spaces
     server: Saved
@@ -30,11 +36,12 @@ class Checkpoint:
 
     @property
     def done(self) -> int:
-        """The iterations that it comes after."""
+        """The number of iterations that were complete when it was made."""
         return int(self.server["shared"]["iteration"]) - 1
 
     def write(self, folder: RunFolder) -> None:
-        """The agents' file has a new name each time, so that a crash leaves a pair that matches."""
+        """Write the agents' state and then the server's, in place of the earlier checkpoint."""
+        # The agents' file has a new name each time, so that a crash leaves a pair that matches.
         current = folder.private / _agents_file(self.done)
         if self.agents:
             folder.make_private()
@@ -47,18 +54,22 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Checkpoint":
-        """A folder that was shared without its private part gives no agents."""
+        """Read a run's checkpoint. A folder shared without its private part gives no agents."""
         tree, details = load_tree(folder.checkpoint, "checkpoint")
         try:
-            learning = validated(Learning, details["learning"])
-            spaces = Spaces.from_description(details["spaces"])
-            found = cls(learning, spaces, tree["server"], tree.get("agents", {}))
-            apart = folder.private / _agents_file(found.done)
+            checkpoint = cls(
+                learning=validated(Learning, details["learning"]),
+                spaces=Spaces.from_description(details["spaces"]),
+                server=tree["server"],
+                agents=tree.get("agents", {}),
+            )
+            agents_path = folder.private / _agents_file(checkpoint.done)
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"{folder.checkpoint} is damaged: {error}") from error
-        if not apart.exists():
-            return found
-        return cls(learning, spaces, found.server, load_tree(apart, "agents' state")[0])
+        if not agents_path.exists():
+            return checkpoint
+        agents, _ = load_tree(agents_path, "agents' state")
+        return replace(checkpoint, agents=agents)
 
 
 def _agents_file(done: int | str) -> str:
@@ -66,72 +77,83 @@ def _agents_file(done: int | str) -> str:
 
 
 def personal_policies(common: Policy, agents: Saved) -> dict[int, Policy]:
-    """Of those agents whose saved state has a personal part."""
-    parts = {int(agent): it["state"].get("code") for agent, it in agents.items() if it}
-    return {
-        agent: replace(common, parameters=common.parameters + part["policy"])
-        for agent, part in parts.items()
-        if part
-    }
+    """Return the policy of each agent whose saved state has a personal part."""
+    policies = {}
+    for agent, saved in agents.items():
+        part = saved["state"].get("code") if saved else None
+        if part:
+            policies[int(agent)] = replace(common, parameters=common.parameters + part["policy"])
+    return policies
 
 
 def write_personal(policies: Mapping[int, Policy], common: Path) -> None:
-    """Beside the agents' state, which a run writes before its first iteration."""
+    """Write the agents' personal policies that go with the common policy's file.
+
+    They go in the folder of the agents' state, which a run makes before its first iteration.
+    """
     for agent, policy in policies.items():
         policy.write(personal_file(common, agent))
 
 
-POLICY_SECONDS = 0.5  # between two writes of the policy while a run goes on
-CHECKPOINT_SECONDS = 60.0  # however few iterations there were, since a plant's can take days
-
-
 class CheckpointWriter:
-    """It saves the last iteration that was completed, whatever has happened since."""
+    """Saves the last iteration that was completed, whatever has happened since."""
 
     def __init__(
         self, folder: RunFolder, learning: Learning, engine: Engine, server: Server
     ) -> None:
-        self._folder, self._learning, self._engine, self._server = folder, learning, engine, server
+        self._folder = folder
+        self._learning = learning
+        self._engine = engine
+        self._server = server
         self._latest = server.policy(), server.save()
-        self._thread, self._written = ThreadPoolExecutor(1), 0.0
-        self._checkpointed = time.monotonic()
-        self._writing: list[Future[None]] = []
-        self._on_disk = 0  # after a crash, the policy there can be ahead of the checkpoint
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._policy_written_at = 0.0
+        self._checkpointed_at = time.monotonic()
+        # After a crash, the policy on disk can be ahead of the checkpoint.
+        self._iterations_on_disk = 0
         with suppress(InputError):
-            self._on_disk = StoredPolicy.read(folder.policy).iterations
+            self._iterations_on_disk = StoredPolicy.read(folder.policy).iterations
 
     @property
     def policy(self) -> Policy:
-        return self._latest[0]
+        """The policy after the last complete iteration."""
+        policy, _ = self._latest
+        return policy
 
     @property
     def overdue(self) -> bool:
-        return time.monotonic() - self._checkpointed >= CHECKPOINT_SECONDS
+        """Whether so much time has passed that a checkpoint is due."""
+        return time.monotonic() - self._checkpointed_at >= CHECKPOINT_SECONDS
 
     def note_iteration(self) -> None:
-        """An iteration is complete, and logged."""
+        """Take the server's state after an iteration that is complete and logged."""
+        # One assignment sets both, so that an interrupt cannot leave them an iteration apart.
         self._latest = self._server.policy(), self._server.save()
-        if time.monotonic() - self._written >= POLICY_SECONDS:
-            for earlier in self._writing:
-                earlier.result()  # its error, such as a full disk, ends the run
+        if time.monotonic() - self._policy_written_at >= POLICY_SECONDS:
+            if self._writing is not None:
+                self._writing.result()  # Its error, such as a full disk, ends the run.
             # Training need not wait for the disk.
-            self._writing = [self._thread.submit(self._write, self.policy)]
-            self._written = time.monotonic()
+            self._writing = self._thread.submit(self._write, self.policy)
+            self._policy_written_at = time.monotonic()
 
     def keep_policy(self, final: bool = False) -> None:
-        wait(self._writing)
+        """Write the policy now. Only a `final` one replaces a later policy that a crash left."""
+        if self._writing is not None:
+            wait([self._writing])
         self._write(self.policy, final)
 
     def checkpoint(self) -> None:
+        """Write a checkpoint, and the agents' personal policies."""
         policy, server = self._latest
-        self._folder.sync_metrics()  # a checkpoint must never be ahead of its metrics
+        self._folder.sync_metrics()  # A checkpoint must never be ahead of its metrics.
         agents = self._engine.save(policy.iterations + 1)
         Checkpoint(self._learning, policy.spaces, server, agents).write(self._folder)
-        self._checkpointed = time.monotonic()
+        self._checkpointed_at = time.monotonic()
         write_personal(personal_policies(policy, agents), self._folder.policy)
 
     def rescue(self) -> None:
-        """After an error or an interrupt. If an agent is lost, the last checkpoint stays."""
+        """Save the run after an error or interrupt. With an agent lost, the checkpoint stays."""
         with suppress(OSError):
             self.keep_policy()
         with suppress(OSError, FedNPGError):
@@ -139,5 +161,5 @@ class CheckpointWriter:
             self.checkpoint()
 
     def _write(self, policy: Policy, final: bool = False) -> None:
-        if final or policy.iterations >= self._on_disk:
+        if final or policy.iterations >= self._iterations_on_disk:
             policy.write(self._folder.policy)

@@ -1,10 +1,9 @@
-"""Judging a policy by whole episodes, in a worker process of its own, and filming them."""
+"""Judging a policy by whole episodes, in a worker process of its own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -14,15 +13,18 @@ from fednpg.config import SUCCESS, Settings
 from fednpg.engines.local import LocalEngine
 from fednpg.envs.episodes import Baseline, Episode, Frame, Trial, mean_info
 from fednpg.envs.making import Source
-from fednpg.errors import FedNPGError, InputError, require
+from fednpg.errors import FedNPGError, InputError
 from fednpg.policy.saved import Policy
-from fednpg.storage.files import check_replaceable, replacing
 
 FIRST_SEED = 10_000
+
+Film = Callable[[Frame], None]  # It adds a frame to a video.
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The results of a policy's episodes."""
+
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     capped: int  # the episodes that had not ended at the cap on steps
@@ -34,14 +36,15 @@ class Evaluation:
     def of(
         cls, episodes: Sequence[Episode], by_agent: Sequence[Sequence[Episode]], environments: int
     ) -> Self:
-        """`by_agent` has the episodes that stand for each agent."""
+        """Sum up the episodes. `by_agent` has those that stand for each agent."""
+        agent_info = [mean_info([episode.info for episode in own]) for own in by_agent]
         return cls(
             returns=tuple(episode.total for episode in episodes),
             lengths=tuple(episode.length for episode in episodes),
             capped=sum(episode.capped for episode in episodes),
             agent_returns=tuple(map(_mean_return, by_agent)),
             environments=environments,
-            info=mean_info([mean_info([episode.info for episode in own]) for own in by_agent]),
+            info=mean_info(agent_info),
         )
 
     @property
@@ -50,6 +53,7 @@ class Evaluation:
         return float(np.nanmean(self.agent_returns))
 
     def summary(self) -> dict[str, float]:
+        """Return the statistics of the episodes' returns and lengths, by name."""
         return {
             "episodes": len(self.returns),
             "return_mean": self.return_mean,
@@ -65,19 +69,24 @@ class Evaluation:
 
 
 class Evaluator:
-    """Its environments can neither disturb those that train, nor hang or end this process."""
+    """Plays episodes in a worker of its own, which closes at the end of a `with` block.
+
+    Its environments can neither disturb those that train, nor hang or end this process.
+    Of the settings it uses `eval_env_args`, the environments' seed, and the timeout.
+    """
 
     def __init__(self, sources: Sequence[Source], settings: Settings) -> None:
-        """Of the settings it takes `eval_env_args`, the environments' seed, and the timeout."""
-        alone = settings.model_copy(update={"agents": len(sources), "workers": 1})
+        one_worker = settings.model_copy(update={"agents": len(sources), "workers": 1})
         held_out = {
-            id(it): replace(it, arguments=merged(it.arguments, settings.eval_env_args))
-            for it in sources
+            id(source): replace(source, arguments=merged(source.arguments, settings.eval_env_args))
+            for source in sources
         }
-        self._pool = LocalEngine(alone, [held_out[id(it)] for it in sources])
-        first: dict[bytes, int] = {}
-        # For each agent, the first that has the same environment.
-        self._like = [first.setdefault(it, agent) for agent, it in self._pool.sources.items()]
+        self._pool = LocalEngine(one_worker, [held_out[id(source)] for source in sources])
+        # Each agent is represented by the first that has the same environment.
+        first_with: dict[bytes, int] = {}
+        self._representatives = [
+            first_with.setdefault(pickled, agent) for agent, pickled in self._pool.sources.items()
+        ]
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +96,7 @@ class Evaluator:
 
     @cached_property
     def players(self) -> int:
-        """Of a PettingZoo world, or else 0."""
+        """The number of players in a PettingZoo world, or 0 for any other environment."""
         with _in_evaluation():
             return self._pool.players()
 
@@ -98,39 +107,53 @@ class Evaluator:
     def run(
         self,
         trial: Trial,
-        film: Callable[[Frame], None] | None = None,
+        film: Film | None = None,
         own: Mapping[int, Policy] | None = None,
         player: int | None = None,
     ) -> Evaluation:
-        """The agents take turns. An environment that would get no turn gets one more episode.
+        """Play the trial's episodes, and return their results.
 
-        `own` has the agents' personal policies. With those, no two agents are alike. In a world
-        all play in every episode, and `player` is the only one whose results count.
+        Args:
+            trial: The policy, and a seed for each episode.
+            film: A function that is given each frame.
+            own: The agents' personal policies. With those, no two agents are alike.
+            player: In a world, the only player whose results count.
         """
+        trial = replace(trial, filmed=bool(film))
         if self.players:
-            episodes = self._play(0, replace(trial, own=own or {}, filmed=bool(film)), film)
-            counted = range(self.players) if player is None else [player]
-            parts = [[it.players[at] for it in episodes if at in it.players] for at in counted]
-            if player is not None and not (episodes := parts[0]):
-                raise InputError(f"player {player} had no part in these episodes")
-            return Evaluation.of(episodes, parts, len(parts))
-        like, own = range(len(self._like)) if own else self._like, own or {}
-        turns = [like[at % len(like)] for at in range(len(trial.seeds))]
-        extra = sorted(set(like) - set(turns))
-        seeds = [*trial.seeds, *(trial.seeds[-1] + 1 + at for at in range(len(extra)))]
-        shares: dict[int, list[int]] = {}
-        for agent, seed in zip(turns + extra, seeds, strict=True):
-            shares.setdefault(agent, []).append(seed)
-        played = {}
-        for agent, share in shares.items():
-            turn = replace(trial, policy=own.get(agent, trial.policy), seeds=share)
-            played[agent] = self._play(agent, replace(turn, filmed=bool(film)), film)
-        episodes = sorted((it for its in played.values() for it in its), key=lambda it: it.seed)
-        return Evaluation.of(episodes, [played[agent] for agent in like], len(played))
+            return self._run_in_world(replace(trial, own=own or {}), film, player)
+        return self._run_in_turns(trial, film, own or {})
 
-    def _play(
-        self, agent: int, trial: Trial, film: Callable[[Frame], None] | None
-    ) -> list[Episode]:
+    def _run_in_world(self, trial: Trial, film: Film | None, player: int | None) -> Evaluation:
+        """Have all the players play in every episode."""
+        episodes = self._play(0, trial, film)
+
+        def parts_of(player: int) -> list[Episode]:
+            return [episode.players[player] for episode in episodes if player in episode.players]
+
+        if player is None:
+            by_player = [parts_of(index) for index in range(self.players)]
+            return Evaluation.of(episodes, by_player, environments=self.players)
+        parts = parts_of(player)
+        if not parts:
+            raise InputError(f"player {player} had no part in these episodes")
+        return Evaluation.of(parts, [parts], environments=1)
+
+    def _run_in_turns(
+        self, trial: Trial, film: Film | None, own: Mapping[int, Policy]
+    ) -> Evaluation:
+        """Have the agents take turns, and play one episode each."""
+        representatives = range(len(self._representatives)) if own else self._representatives
+        played = {}
+        for agent, seeds in _share_seeds(trial.seeds, representatives).items():
+            turn = replace(trial, policy=own.get(agent, trial.policy), seeds=seeds)
+            played[agent] = self._play(agent, turn, film)
+        episodes = [episode for share in played.values() for episode in share]
+        episodes.sort(key=lambda episode: episode.seed)
+        by_agent = [played[agent] for agent in representatives]
+        return Evaluation.of(episodes, by_agent, environments=len(played))
+
+    def _play(self, agent: int, trial: Trial, film: Film | None) -> list[Episode]:
         episodes = []
         with _in_evaluation():
             for result in self._pool.play(agent, trial):
@@ -139,6 +162,16 @@ class Evaluator:
                 elif film:
                     film(result)
         return episodes
+
+
+def _share_seeds(seeds: Sequence[int], agents: Sequence[int]) -> dict[int, list[int]]:
+    """Deal the seeds to the agents in turn. One that would get none gets an extra seed."""
+    shares: dict[int, list[int]] = {}
+    for index, seed in enumerate(seeds):
+        shares.setdefault(agents[index % len(agents)], []).append(seed)
+    for offset, agent in enumerate(sorted(set(agents) - shares.keys()), 1):
+        shares[agent] = [seeds[-1] + offset]
+    return shares
 
 
 @contextmanager
@@ -150,70 +183,14 @@ def _in_evaluation() -> Iterator[None]:
 
 
 def _mean_return(episodes: Sequence[Episode]) -> float:
-    """NaN for a player that never took part."""
-    return float(np.mean([it.total for it in episodes] or np.nan))
+    """Return the episodes' mean return, or NaN for a player that never took part."""
+    if not episodes:
+        return np.nan
+    return float(np.mean([episode.total for episode in episodes]))
 
 
 def usual_trial(
     policy: Policy | Baseline, episodes: int, measured: Sequence[str] = (SUCCESS,)
 ) -> Trial:
-    """Every policy meets the same episodes."""
+    """Return a trial with the usual seeds, so that every policy meets the same episodes."""
     return Trial(policy, range(FIRST_SEED, FIRST_SEED + episodes), measured=measured)
-
-
-_MARK = b"made by fednpg"
-
-
-@dataclass(frozen=True)
-class _Format:
-    codec: str
-    pixels: str
-    # What ends a video of ours, in place of the last `dropped` bytes. Players skip it.
-    ending: bytes
-    dropped: int
-
-
-_FORMATS = {
-    ".mp4": _Format("libx264", "yuv420p", (8 + len(_MARK)).to_bytes(4) + b"free" + _MARK, 0),
-    ".gif": _Format("gif", "rgb8", b"!\xfe" + bytes([len(_MARK)]) + _MARK + b"\0;", 1),
-}
-
-
-@contextmanager
-def recording(path: Path) -> Iterator[Callable[[Frame], None]]:
-    """Gives a function that adds a frame to the video."""
-    ffmpeg = require("imageio_ffmpeg", "video")
-    if (form := _FORMATS.get(path.suffix.lower())) is None:
-        raise InputError(f"a video is an .mp4 or a .gif file, not {path}")
-    check_replaceable(path, "a video", _is_ours)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer = None
-
-    def add(frame: Frame) -> None:
-        nonlocal writer
-        if writer is None:
-            writer = ffmpeg.write_frames(
-                str(partial.absolute()),
-                frame.pixels.shape[1::-1],
-                fps=frame.rate,
-                codec=form.codec,
-                pix_fmt_out=form.pixels,
-                macro_block_size=2,
-                ffmpeg_log_level="error",
-                output_params=["-f", path.suffix.lower()[1:]],
-            )
-            stack.enter_context(closing(writer)).send(None)
-        writer.send(frame.pixels)
-
-    with replacing(path) as partial:
-        with ExitStack() as stack:
-            yield add
-        with partial.open("r+b") as file:
-            file.seek(-form.dropped, 2)
-            file.write(form.ending)
-
-
-def _is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 2 * len(_MARK)))
-        return _MARK in file.read()

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -54,25 +53,28 @@ class RunRecord(BaseModel, frozen=True):
     parameters: int
     versions: dict[str, str]
     serve: Port | None = None
-    factory: str | None = None  # its fingerprint
+    factory: str | None = None  # the fingerprint of the environments' factories
     task: str | None = None  # what a report calls a factory's environment
     source: str | None = None  # the digest of the user's algorithm and network
     site: bool = False  # whether it is a site's own record of a federation
-    seals: tuple[str, ...] = ()
+    seals: tuple[str, ...] = ()  # They show which addresses and modules this user chose.
 
     @property
     def comparable_source(self) -> str | None:
-        """A digest of an earlier format was made in another way."""
+        """The digest of the source, or None if an earlier format made it in another way."""
         return self.source if self.format_version == FORMAT_VERSION else None
 
     @classmethod
     def new(cls, parameters: int, **notes: Any) -> "RunRecord":
+        """Return a new run's record, with the versions in use. `notes` are its other fields."""
         libraries = {name: version(name) for name in _LIBRARIES}
         versions = {"python": platform.python_version()} | libraries
         return cls(format_version=FORMAT_VERSION, parameters=parameters, versions=versions, **notes)
 
 
 class RunFolder:
+    """The paths of a run's files, and the reading and writing of its record and settings."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = as_path(path)
         self.config = self.path / "config.toml"
@@ -92,20 +94,16 @@ class RunFolder:
     @classmethod
     @contextmanager
     def for_new_run(cls, out: str | Path | None, settings: Settings) -> Iterator["RunFolder"]:
-        """With no `out`, it claims a name at once, and gives it up if the run writes nothing."""
+        """Yield an unused folder: `out`, or else a new one under runs/.
+
+        A new one is claimed at once, and is given up if the run writes nothing.
+        """
         if out is not None:
             folder = cls(out)
             folder.check_unused()
             yield folder
             return
-        task = re.sub(r"[^\w-]+", "-", settings.env) if isinstance(settings.env, str) else "run"
-        for path in (
-            Path("runs", f"{task}-{class_name(settings.algo)}-{number}") for number in count(1)
-        ):
-            path.parent.mkdir(exist_ok=True)
-            with suppress(FileExistsError):
-                path.mkdir()
-                break
+        path = _claim_folder(settings)
         try:
             yield cls(path)
         finally:
@@ -113,27 +111,30 @@ class RunFolder:
                 os.removedirs(path)
 
     def check_unused(self) -> None:
+        """Raise `InputError` if a new run here would replace another run, or a user's file."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder")
         if self.record.exists() and self.config.exists():
             raise InputError(
                 f"{self.path} already holds a run; choose another folder, or use fednpg resume"
             )
-        early = [self.record, self.guarantee, self.start, self.checkpoint, self.private]
+        first_files = [self.record, self.guarantee, self.start, self.checkpoint, self.private]
         with suppress(InputError, OSError):
             self._record()
-            early = []  # they are ours, from a start that was cut short before it had trained
-        if not (self.path / RUN_ID).exists():  # which a server writes just before its list of sites
-            early.append(self.sites)
-        for file in (self.config, self.metrics, self.policy, self.best, self.curve, *early):
+            first_files = []  # They are ours, from a start that was cut short before it trained.
+        # A server writes the run's id just before its list of sites.
+        if not (self.path / RUN_ID).exists():
+            first_files.append(self.sites)
+        for file in (self.config, self.metrics, self.policy, self.best, self.curve, *first_files):
             if os.path.lexists(file):
                 raise InputError(f"a run would replace {file}; move it, or choose another folder")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process ends, so none is ever stale."""
+        """Hold the folder's lock. The system drops it when a process ends, so none is stale."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if (path := self.path / ".lock").is_symlink():
+        path = self.path / ".lock"
+        if path.is_symlink():
             path.unlink()
         try:
             held = filelock.FileLock(path).acquire(blocking=False)
@@ -143,25 +144,29 @@ class RunFolder:
             yield
 
     def make_private(self) -> None:
+        """Make the subfolder for the agents' data, which other users and git do not see."""
         make_subfolder(self.private, private=True)
-        if not (ignore := self.private / ".gitignore").exists():
+        ignore = self.private / ".gitignore"
+        if not ignore.exists():
             write_atomically(ignore, b"*\n")
 
     def copy_to(self, path: Path) -> None:
-        """Unless that exists."""
+        """Copy the whole run to `path`, unless that exists."""
         if not path.exists():
             with new_folder(path) as draft:
                 shutil.copytree(self.path, draft, symlinks=True, dirs_exist_ok=True)
 
     def write_record(self, record: RunRecord) -> None:
+        """Write run.json."""
         text = record.model_dump_json(indent=2, exclude_defaults=True)
         write_atomically(self.record, text.encode() + b"\n")
 
     def write_settings(self, settings: Settings) -> None:
-        """A new run writes them last: a folder that has them can be resumed."""
+        """Write config.toml. A new run does so last, since a folder that has it can be resumed."""
         write_atomically(self.config, settings.to_toml().encode(), settings.has_arguments)
 
     def read_record(self) -> RunRecord:
+        """Read run.json, or raise `InputError` if the folder holds no run."""
         if self.sites.exists() and not (self.config.exists() or self.metrics.exists()):
             raise InputError(f"{self.path} holds no run yet: repeat fednpg serve, with that --out")
         if not (self.record.is_file() and self.config.is_file()):
@@ -169,24 +174,28 @@ class RunFolder:
         return self._record()
 
     def read_settings(self, **changes: object) -> Settings:
+        """Read the run's settings in today's format, and apply the changes to them."""
         self.read_record()
         stored = migrated_config(read_toml(self.config))
         try:
             settings = validated(Settings, stored)
-            if settings.algo in ALGORITHMS:  # the user's own is imported only for training
+            if settings.algo in ALGORITHMS:  # The user's own is imported only for training.
                 settings = with_options(Settings, stored)
         except InputError as error:
             raise InputError(f"{self.config}: {error}") from None
         return validated(Settings, settings.values() | changes) if changes else settings
 
     def rewrite_metrics(self, history: Sequence[Metrics]) -> None:
+        """Replace metrics.jsonl with these iterations."""
         write_atomically(self.metrics, "".join(metrics.line() for metrics in history).encode())
 
     def append_metrics(self, metrics: Metrics) -> None:
+        """Add one iteration to metrics.jsonl."""
         with naming(self.metrics), appending(self.metrics) as file:
             file.write(metrics.line().encode())
 
     def sync_metrics(self) -> None:
+        """Wait until the logged metrics are on the disk."""
         if self.metrics.exists():
             with naming(self.metrics), self.metrics.open("rb") as file:
                 os.fsync(file.fileno())
@@ -201,7 +210,22 @@ class RunFolder:
 
 
 class _Versioned(BaseModel):
+    """The one field that the record of any format has."""
+
     format_version: int | None = None
+
+
+def _claim_folder(settings: Settings) -> Path:
+    """Make the first folder runs/TASK-ALGORITHM-NUMBER that does not exist yet."""
+    task = re.sub(r"[^\w-]+", "-", settings.env) if isinstance(settings.env, str) else "run"
+    number = 1
+    while True:
+        path = Path("runs", f"{task}-{class_name(settings.algo)}-{number}")
+        path.parent.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            path.mkdir()
+            return path
+        number += 1
 
 
 def write_guarantee(path: Path, learning: Learning) -> None:

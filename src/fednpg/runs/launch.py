@@ -36,7 +36,9 @@ from fednpg.storage import checkpoints_late
 from fednpg.storage.tensors import FORMAT_VERSION
 
 Agents = Sequence[Source] | Port  # the owner's own environments, or other owners' sites
-_OF_THE_RADIUS = {"delta", "delta_halflife", "true_curvature", "line_search"}
+# These settings act only on an algorithm that gives a curvature.
+_RADIUS_SETTINGS = {"delta", "delta_halflife", "true_curvature", "line_search"}
+_STEP_BYTES = 50.0  # the least that one step of a batch holds, apart from its features
 
 log = logging.getLogger(__name__)
 
@@ -49,20 +51,18 @@ def begin(
     progress: bool = True,
     stated: Spaces | None = None,
 ) -> Run:
-    """`stated` is the spaces that a server's owner expects."""
-    settings, port = request.settings(), agents if isinstance(agents, Port) else None
+    """Start a new run in the folder, and train until it ends.
+
+    `stated` is the spaces that a server's owner expects.
+    """
+    settings = request.settings()
+    port = agents if isinstance(agents, Port) else None
     start = None if settings.init_policy is None else load(settings.init_policy, settings.network)
     expected = start.spaces if start else stated
     with ExitStack() as stack:
         engine, evaluator = _bring_up(stack, folder, settings, agents)
         checks = engine.open(expected)
-        if checks[0].players and "agents" not in request.typed:
-            request.chosen["agents"] = checks[0].players
-        settings = request.settings([check.task for check in checks])
-        if start is not None:
-            frozen = privacy_of(settings).settings_for_given_policy()
-            settings = validated(Settings, settings.values() | start.network.architecture | frozen)
-        asked = settings
+        asked = _settings_for_tasks(request, checks, start)
         settings, spec = _specified(asked, checks, expected, engine.remote, request.typed)
         if progress:
             _announce_choices(asked, settings, spec.spaces)
@@ -75,41 +75,43 @@ def begin(
 
         stack.enter_context(folder.locked())
         folder.check_unused()
-        folder.sites.unlink(missing_ok=True)  # of a start that was cut short
-        if cloning:  # before the folder holds a run, so that no resume finds it half done
+        folder.sites.unlink(missing_ok=True)  # A start that was cut short may have left it.
+        # Cloning comes before the folder holds a run, so that no resume finds it half done.
+        if cloning:
             with threadpool_limits(1):
                 start = server.clone(settings.log_std if "log_std" in request.typed else None)
-        seals = trust.seals_of_code(settings) + trust.seals_of_places(settings, port)
-        notes = {} if settings.env or isinstance(agents, Port) else _of_factories(agents, checks)
-        notes["source"] = source_digest(settings)
-        folder.write_record(RunRecord.new(spec.network.size, serve=port, seals=seals, **notes))
+        folder.write_record(_new_record(settings, spec, agents, checks))
         write_guarantee(folder.guarantee, settings)
         if start is not None:
             start.write(folder.start)
         writer = CheckpointWriter(folder, spec.learning, engine, server)
         writer.checkpoint()
         folder.write_settings(settings)
-        loop = Loop(folder, settings, engine, server, writer, evaluator, [])
+        loop = Loop(folder, settings, engine, server, writer, evaluator, history=[])
         return _drawn(loop.run(callback, progress))
 
 
 def carry_on(
     folder: RunFolder, settings: Settings, agents: Agents, callback: Callback | None, progress: bool
 ) -> Run:
+    """Resume the folder's run from its checkpoint, and train until it ends."""
     port = agents if isinstance(agents, Port) else None
     with folder.locked(), ExitStack() as stack:
         saved, history = _read_past(folder, settings)
-        if port and saved and (stopped_by := reason_to_stop(settings, history)):
-            # No site would come for a run that has ended.
-            policy = load(folder.policy, settings.network)
-            if policy.iterations in (saved.done, 0):
-                folder.rewrite_metrics(history)
-                return _drawn(Run(folder.path, settings, policy, tuple(history), stopped_by))
-        afresh = settings.init_policy is not None and not saved
-        start = load(folder.start, settings.network) if afresh else None
+        if port and saved:  # No site would come for a run that has ended.
+            ended = _ended_run(folder, settings, saved, history)
+            if ended:
+                return _drawn(ended)
+
+        start = None
+        expected = saved.spaces if saved else None
+        if settings.init_policy is not None and not saved:
+            start = load(folder.start, settings.network)
+            expected = start.spaces
         if isinstance(settings.network, Named) and folder.policy.exists():
-            StoredPolicy.read(folder.policy).policy(settings.network)  # it must have these weights
-        expected = saved.spaces if saved else start.spaces if start else None
+            # This refuses a network that does not have the stored weights.
+            StoredPolicy.read(folder.policy).policy(settings.network)
+
         engine, evaluator = _bring_up(stack, folder, settings, agents)
         settings, spec = _specified(settings, engine.open(expected), expected, engine.remote)
         server = Server(settings, spec, engine, start)
@@ -117,17 +119,14 @@ def carry_on(
             server.restore(saved.server)
         engine.start(spec, saved.agents if saved else {})
         if saved and not (saved.agents or port):
-            lost = ", without their personal parts" * settings.personal
+            lost = ", without their personal parts" if settings.personal else ""
             log.warning("%s is missing, so the agents start afresh%s", folder.private, lost)
         _check_evaluator(evaluator, server.policy())
 
         writer = CheckpointWriter(folder, spec.learning, engine, server)
         folder.write_settings(settings)
-        writer.checkpoint()  # in today's format, before the record says so
-        record = folder.read_record()
-        seals = sorted({*record.seals, *trust.seals_of_places(settings, port)})
-        news = {"format_version": FORMAT_VERSION, "serve": port, "seals": tuple(seals)}
-        folder.write_record(record.model_copy(update=news | _of_source(record, settings)))
+        writer.checkpoint()  # It must be in today's format before the record says so.
+        folder.write_record(_resumed_record(folder.read_record(), settings, port))
         loop = Loop(folder, settings, engine, server, writer, evaluator, history)
         return _drawn(loop.run(callback, progress))
 
@@ -135,6 +134,7 @@ def carry_on(
 def _bring_up(
     stack: ExitStack, folder: RunFolder, settings: Settings, agents: Agents
 ) -> tuple[Engine, Evaluator | None]:
+    """Start the engine, and an evaluator if the run needs one. The stack closes both."""
     privacy_of(settings).check_installed()
     if settings.tensorboard:
         require("tensorboardX", "tensorboard")
@@ -143,7 +143,8 @@ def _bring_up(
         if settings.eval_every:
             raise InputError("a server has no environment to evaluate in; leave eval_every out")
         sites = require("fednpg.engines.grpc.engine", "sites")
-        certs, resumed = Path(agents.certs), folder.config.exists()
+        certs = Path(agents.certs)
+        resumed = folder.config.exists()
         engine = sites.SitesEngine(settings, agents.listen, certs, folder.sites, resumed)
         return stack.enter_context(engine), None
     if settings.engine == "ray":
@@ -152,7 +153,21 @@ def _bring_up(
         check_memory(settings)
         engine = LocalEngine(settings, agents)
     stack.enter_context(engine)
-    return engine, stack.enter_context(Evaluator(agents, settings)) if settings.eval_every else None
+    evaluator = stack.enter_context(Evaluator(agents, settings)) if settings.eval_every else None
+    return engine, evaluator
+
+
+def _settings_for_tasks(
+    request: Request, checks: Sequence[EnvCheck], start: Policy | None
+) -> Settings:
+    """Return the request's settings, now that the agents' tasks and the first policy are known."""
+    if checks[0].players and "agents" not in request.typed:
+        request.chosen["agents"] = checks[0].players
+    settings = request.settings([check.task for check in checks])
+    if start is None:
+        return settings
+    frozen = privacy_of(settings).settings_for_given_policy()
+    return validated(Settings, settings.values() | start.network.architecture | frozen)
 
 
 def _specified(
@@ -162,7 +177,9 @@ def _specified(
     served: bool,
     typed: frozenset[str] = frozenset(),
 ) -> tuple[Settings, Spec]:
-    if (players := checks[0].players) not in (0, settings.agents):
+    """Check the agents' environments, choose the unset settings, and return the run's spec too."""
+    players = checks[0].players
+    if players not in (0, settings.agents):
         raise InputError(
             f"the world has {players} players, one an agent, but agents is {settings.agents}"
         )
@@ -170,52 +187,83 @@ def _specified(
     if expected is not None and spaces != expected:
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
     discounts = [check.discount for check in checks]
-    settings = with_defaults(
-        settings, (median if settings.robust else max)(discounts), spaces, served
-    )
+    discount = median(discounts) if settings.robust else max(discounts)
+    settings = with_defaults(settings, discount, spaces, served)
     spec = Spec(settings.learning, spaces)
     if settings.engine == "local" and not served:
         check_memory(settings, spec.network)
     if isinstance(settings.algo, Named):
-        from fednpg.federation.dry_run import try_out  # it loads JAX
+        from fednpg.federation.dry_run import try_out  # It loads JAX.
 
-        if not try_out(spec):
-            for name in sorted(typed & _OF_THE_RADIUS):
+        gives_curvature = try_out(spec)
+        if not gives_curvature:
+            for name in sorted(typed & _RADIUS_SETTINGS):
                 log.warning(
                     "%s has no effect with %s, which gives no curvature", name, settings.algo
                 )
     return settings, spec
 
 
-def _of_source(record: RunRecord, settings: Settings) -> dict[str, str]:
-    """A run that goes on with other code is a run of neither."""
+def _new_record(
+    settings: Settings, spec: Spec, agents: Agents, checks: Sequence[EnvCheck]
+) -> RunRecord:
+    port = agents if isinstance(agents, Port) else None
+    factory = task = None
+    if not settings.env and not isinstance(agents, Port):
+        factory = fingerprint(agents)
+        task = _task_of_factories(agents, checks)
+    return RunRecord.new(
+        spec.network.size,
+        serve=port,
+        factory=factory,
+        task=task,
+        source=source_digest(settings),
+        seals=trust.seals_of_code(settings) + trust.seals_of_places(settings, port),
+    )
+
+
+def _task_of_factories(sources: Sequence[Source], checks: Sequence[EnvCheck]) -> str | None:
+    """Return the id that all the environments share, or else the name that their factories do."""
+    tasks = {check.task for check in checks}
+    if None in tasks:
+        names = (getattr(source.recipe, "__name__", "") for source in sources)
+        tasks = {name.partition("<")[0] or None for name in names}  # "<lambda>" is no name.
+    return tasks.pop() if len(tasks) == 1 else None
+
+
+def _resumed_record(record: RunRecord, settings: Settings, port: Port | None) -> RunRecord:
+    seals = {*record.seals, *trust.seals_of_places(settings, port)}
+    changes = {
+        "format_version": FORMAT_VERSION,
+        "serve": port,
+        "seals": tuple(sorted(seals)),
+        "source": _resumed_source(record, settings),
+    }
+    return record.model_copy(update=changes)
+
+
+def _resumed_source(record: RunRecord, settings: Settings) -> str | None:
+    """Return the run's digest of source. One that goes on with other code is a run of neither."""
     now = source_digest(settings)
     if now is None or (record.source or "").endswith(now):
-        return {}
+        return record.source
     if record.comparable_source is None:
-        return {"source": now}
+        return now
     log.warning("the source of the algorithm or network has changed since this run last went on")
-    return {"source": f"{record.source}+{now}"}
-
-
-def _of_factories(sources: Sequence[Source], checks: Sequence[EnvCheck]) -> dict[str, str | None]:
-    tasks = {it.task for it in checks}
-    if None in tasks:
-        tasks = {getattr(it.recipe, "__name__", "<").partition("<")[0] or None for it in sources}
-    return {"factory": fingerprint(sources), "task": tasks.pop() if len(tasks) == 1 else None}
+    return f"{record.source}+{now}"
 
 
 def _announce_choices(asked: Settings, settings: Settings, spaces: Spaces) -> None:
     """Show each setting that was left unset, with the value that the run has chosen for it."""
     idle = unused(settings, actions=spaces.action_map)
-    chosen = [
-        f"{name} = {value:g}" if isinstance(value, float) else f"{name} = {value}"
-        for name, value in settings
-        if getattr(asked, name) is None
-        and value is not None
-        and value is not False
-        and name not in idle
-    ]
+    chosen = []
+    for name, value in settings:
+        was_unset = getattr(asked, name) is None
+        is_on = value is not None and value is not False
+        if was_unset and is_on and name not in idle:
+            chosen.append(
+                f"{name} = {value:g}" if isinstance(value, float) else f"{name} = {value}"
+            )
     if chosen:
         print("chosen for this task:", ", ".join(chosen), file=sys.stderr)
 
@@ -223,23 +271,28 @@ def _announce_choices(asked: Settings, settings: Settings, spaces: Spaces) -> No
 def _warn_of_unused(
     request: Request, settings: Settings, checks: Sequence[EnvCheck], served: bool
 ) -> None:
-    if shortfall := request.why_no_task_settings([check.task for check in checks]):
-        log.warning("%s%s", shortfall, "; name it with --task" * served)
+    """Warn if the preset has nothing for the task, and of each given setting that does nothing."""
+    why = request.why_no_task_settings([check.task for check in checks])
+    if why:
+        log.warning("%s%s", why, "; name it with --task" if served else "")
     idle = unused(settings, served, checks[0].spaces.action_map)
-    idle |= {"workers": "in a world, which runs in one process"} if checks[0].players else {}
+    if checks[0].players:
+        idle["workers"] = "in a world, which runs in one process"
     for name in sorted(request.typed & idle.keys()):
         log.warning("%s has no effect %s", name, idle[name])
 
 
 def _check_evaluator(evaluator: Evaluator | None, policy: Policy) -> None:
+    if evaluator is None:
+        return
     try:
-        if evaluator is not None:
-            evaluator.check(policy)
+        evaluator.check(policy)
     except FedNPGError as error:
         raise type(error)(f"eval_every needs a second copy of the environment: {error}") from None
 
 
 def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None, list[Metrics]]:
+    """Return the checkpoint, and the metrics up to it, if the run can go on with these settings."""
     history = read_metrics(folder.metrics)
     if not folder.checkpoint.exists():
         if _has_yet_to_checkpoint(folder, history):
@@ -249,16 +302,7 @@ def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None
             f"on in a new run, use fednpg train --init-policy {folder.path}"
         )
     saved = Checkpoint.read(folder)
-    changeable = {"own_pace", "secure"}.difference(privacy_of(settings).fixed_settings)
-    for name, value in saved.learning:
-        now = getattr(settings, name, value)
-        if name in CLASSES and value and now:
-            now, value = class_name(now), class_name(value)
-        if value is not None and name not in changeable and now != value:
-            raise InputError(
-                f"{'the resume' if name in RESUMABLE else folder.config} changes {name}, "
-                f"but the checkpoint was made with {value}"
-            )
+    _check_unchanged(folder, settings, saved)
     if settings.iterations < saved.done:
         raise InputError(
             f"the run has done {saved.done} iterations already, more than {settings.iterations}"
@@ -273,12 +317,39 @@ def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None
     return saved, history[: saved.done]
 
 
+def _check_unchanged(folder: RunFolder, settings: Settings, saved: Checkpoint) -> None:
+    """Refuse settings of learning that differ from those that the checkpoint was made with."""
+    changeable = {"own_pace", "secure"}.difference(privacy_of(settings).fixed_settings)
+    for name, before in saved.learning:
+        now = getattr(settings, name, before)
+        if name in CLASSES and before and now:
+            now = class_name(now)
+            before = class_name(before)
+        if before is not None and name not in changeable and now != before:
+            culprit = "the resume" if name in RESUMABLE else folder.config
+            raise InputError(f"{culprit} changes {name}, but the checkpoint was made with {before}")
+
+
 def _has_yet_to_checkpoint(folder: RunFolder, history: Sequence[Metrics]) -> bool:
-    """An old run that stopped before its first checkpoint starts over."""
+    """Tell whether a run of an old format stopped before its first checkpoint. It starts over."""
     stored = folder.read_settings()
     due = len(history) >= stored.checkpoint_every or reason_to_stop(stored, history)
     late = checkpoints_late(folder.read_record().format_version)
     return late and not due and not folder.curve.exists()
+
+
+def _ended_run(
+    folder: RunFolder, settings: Settings, saved: Checkpoint, history: Sequence[Metrics]
+) -> Run | None:
+    """Return the stored run if it has ended, and its policy file is that of its checkpoint."""
+    stopped_by = reason_to_stop(settings, history)
+    if not stopped_by:
+        return None
+    policy = load(folder.policy, settings.network)
+    if policy.iterations not in (saved.done, 0):
+        return None
+    folder.rewrite_metrics(history)
+    return Run(folder.path, settings, policy, metrics=tuple(history), stopped_by=stopped_by)
 
 
 def _drawn(run: Run) -> Run:
@@ -287,16 +358,23 @@ def _drawn(run: Run) -> Run:
 
 
 def check_memory(settings: Settings, network: PolicyNetwork | None = None) -> None:
-    """By a low estimate. With no network, it is for the smallest task that there can be."""
-    sizes = [settings.episodes or settings.steps_of(it) for it in range(settings.agents)]
-    row, work = 50.0, 0  # the bytes that a step holds, and that a worker needs for one
+    """Raise `InputError` if even a low estimate of the batches exceeds this machine's memory.
+
+    With no network, the estimate is for the smallest task that there can be.
+    """
+    batch_sizes = [
+        settings.episodes or settings.steps_of(agent) for agent in range(settings.agents)
+    ]
+    stored_bytes = _STEP_BYTES  # what a step holds
+    working_bytes = 0  # what a worker needs while it computes on a step
     if network is not None:
-        row += network.features.pixels + 4 * (network.features.width + 2 * network.width)
-        work = 8 * network.breadth
+        stored_bytes += network.features.pixels + 4 * (network.features.width + 2 * network.width)
+        working_bytes = 8 * network.breadth
     if settings.critic == "shared":
-        row += 8 * sum(settings.critic_hidden) / (settings.thinning or 1)
+        stored_bytes += 8 * sum(settings.critic_hidden) / (settings.thinning or 1)
     workers = min(settings.workers or cores(), settings.agents)
-    if (needed := sum(sizes) * row + workers * max(sizes) * work) > memory():
+    needed = sum(batch_sizes) * stored_bytes + workers * max(batch_sizes) * working_bytes
+    if needed > memory():
         raise InputError(
             f"the batches would take {needed / 1e9:,.1f} GB or more, and this machine has "
             f"{memory() / 1e9:,.1f} GB; lower --steps or --agents"

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -21,20 +20,16 @@ from fednpg.federation.server import Outcome, Server
 from fednpg.learning.moments import WILD_NOTICE
 from fednpg.policy.saved import Policy
 from fednpg.runs.checkpoint import CheckpointWriter, personal_policies, write_personal
-from fednpg.runs.evaluation import Evaluator, usual_trial
+from fednpg.runs.evaluation import Evaluation, Evaluator, usual_trial
 from fednpg.runs.folder import RunFolder
-from fednpg.runs.metrics import (
-    RECENT_EPISODES,
-    Metrics,
-    assured_return,
-    recent_return,
-)
+from fednpg.runs.metrics import RECENT_EPISODES, Metrics, assured_return, recent_return
 from fednpg.runs.watchers import watchers
 
 Callback = Callable[[Metrics], bool | np.bool_ | None]
 
 MAX_FAILURES = 5  # attempts at one iteration in which too few agents reply
 PATIENCE = 8  # iterations in a row that the noise of --epsilon may take, before the run says so
+TIE = 1e-6  # Evaluations tie if they differ by less than this share of the largest return.
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +49,7 @@ class Run:
 
 
 def reason_to_stop(settings: Settings, history: Sequence[Metrics]) -> str:
-    """The setting that ends a run with this history, or an empty string."""
+    """Return the name of the setting that ends a run with this history, or an empty string."""
     if settings.target_return is not None:
         if privacy_of(settings).noisy_returns:
             recent = assured_return(history, RETURN_NOISE)
@@ -69,6 +64,8 @@ def reason_to_stop(settings: Settings, history: Sequence[Metrics]) -> str:
 
 @dataclass
 class Loop:
+    """The iterations of a run whose server and agents are up. It adds each one to `history`."""
+
     folder: RunFolder
     settings: Settings
     engine: Engine
@@ -76,16 +73,18 @@ class Loop:
     writer: CheckpointWriter
     evaluator: Evaluator | None
     history: list[Metrics]
-    _said_cut: bool = False
-    _said_noisy: bool = False
-    _said_wild: frozenset[int] = frozenset()
+    _warned_of_cap: bool = False
+    _warned_of_noise: bool = False
+    _warned_of_outliers: frozenset[int] = frozenset()  # the agents that a warning has named
 
     def run(self, callback: Callback | None, progress: bool) -> Run:
-        self.folder.curve.unlink(missing_ok=True)  # a sweep takes a run with a curve as ended
+        """Train until there is a reason to stop. The run is saved even if an error ends it."""
+        self.folder.curve.unlink(missing_ok=True)  # A sweep takes a run with a curve as ended.
         self.folder.rewrite_metrics(self.history)
         self.writer.keep_policy()
         try:
-            if self.history and self.history[-1].eval_return is None:  # it may have failed
+            # The last iteration's evaluation may be what failed before a resume.
+            if self.history and self.history[-1].eval_return is None:
                 self.history[-1] = self._evaluated(self.history[-1])
                 self.folder.rewrite_metrics(self.history)
             # One thread, as in the workers: the shared state must come out the same everywhere.
@@ -99,34 +98,33 @@ class Loop:
             raise
         self._warn_of_noise(self.history, at_least=1)
         for key in self.settings.info:
-            if not any(key in it.info for it in self.history):
+            if not any(key in metrics.info for metrics in self.history):
                 log.warning("no episode ended with %r in its info", key)
-        policy = self.writer.policy
-        return Run(self.folder.path, self.settings, policy, tuple(self.history), stopped_by)
+        return Run(
+            path=self.folder.path,
+            settings=self.settings,
+            policy=self.writer.policy,
+            metrics=tuple(self.history),
+            stopped_by=stopped_by,
+        )
 
     def _until_stopped(self, callback: Callback | None, progress: bool) -> str:
+        """Iterate, and return what stopped the run."""
         with watchers(self.folder, self.settings, self.history, progress) as show:
-            clock = time.perf_counter()
+            began = time.perf_counter()
             while not (stopped_by := reason_to_stop(self.settings, self.history)):
                 outcome = self._iterate()
-                before, clock = clock, time.perf_counter()
+                ended = time.perf_counter()
                 previous = self.history[-1] if self.history else None
-                metrics = Metrics.after(previous, outcome, clock - before)
-                wild = WILD_NOTICE + ", at one of these" * bool(self.settings.secure)
-                announce(dict.fromkeys(set(outcome.wild) - self._said_wild, wild))
-                announce(
-                    changes(dict(previous.distrusted if previous else ()), outcome.distrusted),
-                    self.engine.names,
-                )
-                self._said_wild |= set(outcome.wild)
+                metrics = Metrics.after(previous, outcome, ended - began)
+                self._announce_suspects(outcome, previous)
                 try:
                     paused = time.perf_counter()
                     metrics = self._evaluated(metrics)
-                    clock += time.perf_counter() - paused
+                    # The next iteration's time leaves out this evaluation.
+                    began = ended + (time.perf_counter() - paused)
                 finally:
-                    self.history.append(metrics)
-                    self.folder.append_metrics(metrics)
-                    self.writer.note_iteration()
+                    self._record(metrics)
                 self._warn_of_noise(self.history[-PATIENCE:], at_least=PATIENCE)
                 show(metrics)
                 if callback and _is_false(callback(metrics)):
@@ -135,12 +133,30 @@ class Loop:
                     self.writer.checkpoint()
         return stopped_by
 
+    def _record(self, metrics: Metrics) -> None:
+        self.history.append(metrics)
+        self.folder.append_metrics(metrics)
+        self.writer.note_iteration()
+
+    def _announce_suspects(self, outcome: Outcome, previous: Metrics | None) -> None:
+        """Name the agents that first observed an outlier, and those that lost or regained trust."""
+        notice = WILD_NOTICE
+        if self.settings.secure:
+            notice += ", at one of these"
+        with_outliers = set(outcome.wild)
+        announce(dict.fromkeys(with_outliers - self._warned_of_outliers, notice))
+        self._warned_of_outliers |= with_outliers
+
+        distrusted_before = dict(previous.distrusted) if previous else {}
+        announce(changes(distrusted_before, outcome.distrusted), self.engine.names)
+
     def _warn_of_noise(self, stretch: Sequence[Metrics], at_least: int) -> None:
-        """Once, if no step was taken in these iterations, and noise cost at least so many."""
-        noisy = sum(it.skipped == TOO_NOISY for it in stretch)
-        if self._said_noisy or noisy < at_least or not all(it.skipped for it in stretch):
+        """Warn once if none of these iterations took a step, and noise was why in `at_least`."""
+        too_noisy = sum(metrics.skipped == TOO_NOISY for metrics in stretch)
+        all_skipped = all(metrics.skipped for metrics in stretch)
+        if self._warned_of_noise or too_noisy < at_least or not all_skipped:
             return
-        self._said_noisy = True
+        self._warned_of_noise = True
         log.warning(
             "the policy has stayed put for %d iterations, since the noise of --epsilon hides "
             "whatever is left to learn. %s",
@@ -149,8 +165,8 @@ class Loop:
         )
 
     def _iterate(self) -> Outcome:
-        """An attempt with too few agents does not count. The run is saved, and waits for more."""
-        failures = count(1)
+        """Run an iteration. With too few agents, save the run, wait for more, and try again."""
+        failures = 0
         while True:
             try:
                 return self.server.iterate()
@@ -161,42 +177,52 @@ class Loop:
                         f"; if that goes on, raise --timeout from {self.settings.timeout:g} s, "
                         "or lower --min-agents"
                     )
-                if error.lost and next(failures) == MAX_FAILURES:
-                    raise AgentError(f"{MAX_FAILURES} times, {text}") from None
                 if error.lost:
+                    failures += 1
+                    if failures == MAX_FAILURES:
+                        raise AgentError(f"{MAX_FAILURES} times, {text}") from None
                     log.warning("%s", text)
             self.writer.keep_policy()
             self.writer.checkpoint()
             self.engine.wait()
 
     def _evaluated(self, metrics: Metrics) -> Metrics:
+        """Add an evaluation to the metrics if one is due, and keep the policy if it is the best."""
         if self.evaluator is None or metrics.iteration % self.settings.eval_every:
             return metrics
         policy = self.server.policy()
         agents = self.engine.save(metrics.iteration + 1) if self.settings.personal else {}
         own = personal_policies(policy, agents)
-        result = self.evaluator.run(
-            usual_trial(policy, self.settings.eval_episodes, self.settings.measured), own=own
-        )
+        trial = usual_trial(policy, self.settings.eval_episodes, self.settings.measured)
+        result = self.evaluator.run(trial, own=own)
         if result.capped:
-            if not self._said_cut:
-                log.warning(
-                    "an evaluation with an episode that is cut at %d steps gets no score; "
-                    "give the environment a time limit, as with --env-arg max_episode_steps=N",
-                    MAX_EPISODE_STEPS,
-                )
-            self._said_cut = True
+            self._warn_of_cap()
             return metrics
-        score = result.return_mean
-        # A tie goes to the later policy. In a zero-sum world, all scores differ only by rounding.
-        rounding = 1e-6 * np.nanmax(np.abs(result.agent_returns))
-        rivals = [past.eval_return for past in self.history if past.eval_return is not None]
-        if all(rival <= score + rounding for rival in rivals):
+        if self._is_best(result):
             policy.write(self.folder.best)
             write_personal(own, self.folder.best)
-        return replace(metrics, eval_return=score, eval_info=result.info)
+        return replace(metrics, eval_return=result.return_mean, eval_info=result.info)
+
+    def _is_best(self, result: Evaluation) -> bool:
+        # A tie goes to the later policy. In a zero-sum world, all scores differ only by rounding.
+        rounding = TIE * np.nanmax(np.abs(result.agent_returns))
+        highest = result.return_mean + rounding
+        earlier = [past.eval_return for past in self.history if past.eval_return is not None]
+        return all(score <= highest for score in earlier)
+
+    def _warn_of_cap(self) -> None:
+        if not self._warned_of_cap:
+            log.warning(
+                "an evaluation with an episode that is cut at %d steps gets no score; "
+                "give the environment a time limit, as with --env-arg max_episode_steps=N",
+                MAX_EPISODE_STEPS,
+            )
+        self._warned_of_cap = True
 
 
 def _is_false(verdict: object) -> bool:
-    """Python's False, or an array library's. Whatever else a callback returns means nothing."""
-    return verdict is False or (str(getattr(verdict, "dtype", "")).endswith("bool") and not verdict)
+    """Tell whether a callback gave Python's False or an array library's. No other value counts."""
+    if verdict is False:
+        return True
+    is_boolean_array = str(getattr(verdict, "dtype", "")).endswith("bool")
+    return is_boolean_array and not verdict

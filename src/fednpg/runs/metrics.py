@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 RECENT_EPISODES = 20
 RECENT_ITERATIONS = 20  # over which noisy returns may be averaged
-DEVIATIONS = 3.5  # of a noisy return; many, since a run looks at it in every iteration
+# A noisy return's bound is this many deviations below it: many, as every iteration looks at it.
+DEVIATIONS = 3.5
 TABLES = ("info", "eval_info", "algorithm")  # the fields whose keys a task or algorithm chooses
 
 
@@ -41,9 +42,8 @@ class Metrics:
     agent_returns: tuple[float | None, ...] = ()  # in the order of `agents`; None under masks
     left_out: tuple[tuple[int, str], ...] = ()  # the agents that were lost or refused, and why
     repaired: tuple[int, ...] = ()  # the agents that were out of sync, and were sent θ whole
-    distrusted: tuple[
-        tuple[int, str], ...
-    ] = ()  # under --robust: the agents that count for nothing
+    # Under --robust: the agents that count for nothing, and why.
+    distrusted: tuple[tuple[int, str], ...] = ()
     eval_return: float | None = None
     # The task's own measures, in training and in evaluation. They are means as the return is.
     info: dict[str, float] = field(default_factory=dict)
@@ -54,10 +54,22 @@ class Metrics:
 
     @classmethod
     def before_any(cls) -> "Metrics":
-        return cls(0, None, 0, 0.0, (), 0, 0, 0, 0.0)
+        """Return the metrics of iteration 0, in which every total is zero."""
+        return cls(
+            iteration=0,
+            return_mean=None,
+            episodes=0,
+            kl=0.0,
+            agents=(),
+            env_steps=0,
+            bytes_up=0,
+            bytes_down=0,
+            seconds=0.0,
+        )
 
     @classmethod
     def after(cls, previous: "Metrics | None", outcome: "Outcome", seconds: float) -> "Metrics":
+        """Return the metrics of an iteration that took `seconds`, and came after `previous`."""
         totals = previous or cls.before_any()
         return cls(
             iteration=outcome.iteration,
@@ -83,9 +95,11 @@ class Metrics:
 
     @property
     def bytes_total(self) -> int:
+        """The bytes sent so far, in both directions."""
         return self.bytes_up + self.bytes_down
 
     def line(self) -> str:
+        """Return its line of metrics.jsonl."""
         return json.dumps(vars(self)) + "\n"
 
 
@@ -93,14 +107,15 @@ _READER = TypeAdapter(Metrics)
 
 
 def read_metrics(path: Path) -> list[Metrics]:
-    """Every whole line. A last line that is still being written, or was cut short, is left out."""
-    *lines, last = (path.read_bytes() if path.exists() else b"").split(b"\n")
+    """Read metrics.jsonl. A last line that is being written, or was cut short, is left out."""
+    content = path.read_bytes() if path.exists() else b""
+    lines = content.split(b"\n")
     history: list[Metrics] = []
-    for number, line in enumerate([*lines, last], 1):
+    for number, line in enumerate(lines, 1):
         try:
             history.append(_READER.validate_json(line))
         except ValidationError:
-            if line.strip() and number <= len(lines):
+            if line.strip() and number < len(lines):
                 raise InputError(f"line {number} of {path} is not a line of metrics") from None
         if history and history[-1].iteration != len(history):
             raise InputError(
@@ -111,8 +126,12 @@ def read_metrics(path: Path) -> list[Metrics]:
 
 
 def recent_return(history: Sequence[Metrics], at_least: int = 1) -> float | None:
-    """The mean over the fewest latest iterations that hold 20 episodes, or over all there are."""
-    episodes, total = 0, 0.0
+    """Return the mean return of the fewest latest iterations that hold 20 episodes, or of all.
+
+    It is None if they hold fewer than `at_least` episodes.
+    """
+    episodes = 0
+    total = 0.0
     for metrics in reversed(history):
         if metrics.mean_over != history[-1].mean_over:
             break
@@ -125,13 +144,17 @@ def recent_return(history: Sequence[Metrics], at_least: int = 1) -> float | None
 
 
 def assured_return(history: Sequence[Metrics], noise: str) -> float | None:
-    """The best lower confidence bound on a mean of the latest noisy returns.
+    """Return the best lower confidence bound on a mean of the latest noisy returns.
 
     `noise` is the algorithm's metric with each one's deviation. A line without it assures nothing.
     """
-    total, variance, bounds = 0.0, 0.0, list[float]()
+    total = 0.0
+    variance = 0.0
+    bounds: list[float] = []
     for metrics in reversed(history[-RECENT_ITERATIONS:]):
         if metrics.return_mean is not None and noise in metrics.algorithm:
-            total, variance = total + metrics.return_mean, variance + metrics.algorithm[noise] ** 2
-            bounds.append((total - DEVIATIONS * math.sqrt(variance)) / (len(bounds) + 1))
+            total += metrics.return_mean
+            variance += metrics.algorithm[noise] ** 2
+            count = len(bounds) + 1
+            bounds.append((total - DEVIATIONS * math.sqrt(variance)) / count)
     return max(bounds, default=None)

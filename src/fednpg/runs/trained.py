@@ -17,10 +17,11 @@ from fednpg.envs.naming import Recipe, own_name
 from fednpg.errors import InputError
 from fednpg.policy.onnx_export import export_onnx
 from fednpg.policy.saved import Policy, load, owner_of, personal_file
-from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator, recording
+from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator
 from fednpg.runs.fingerprint import fingerprint
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.trust import Trust
+from fednpg.runs.video import recording
 from fednpg.storage.files import as_path
 
 MAX_EPISODES = 1_000_000
@@ -73,14 +74,17 @@ def evaluate(
             f"episodes must be 1 to {MAX_EPISODES:,}, seed 0 or more, and max_steps 1 or more"
         )
     if not isinstance(path, Policy) and agent is None:
-        path, agent = owner_of(path)  # so that a personal policy meets its own agent's environment
+        path, agent = owner_of(path)  # A personal policy meets its own agent's environment.
     policy = _loaded(path, network, agent)
+
     given = {"wrapper": wrapper, "info": info, "timeout": timeout, "env_python": env_python}
-    changes = {key: it for key, it in given.items() if it is not None}
-    here = {} if env is None else {"env_python": None}
-    settings, made = _environments(path, env, here | changes)
+    changes: dict[str, object] = {name: value for name, value in given.items() if value is not None}
+    if env is not None:
+        changes.setdefault("env_python", None)  # The run's interpreter is for its own environment.
+    settings, made = _environments(path, env, changes)
     made_by_name = all(source.name for source in made.values())
     _check_wrappers(policy, settings, chosen=wrapper is not None or not made_by_name)
+
     own = {}
     if agent is not None:
         if agent not in made:
@@ -90,17 +94,23 @@ def evaluate(
         own = _personal(path, made, network)
         if settings.personal and len(made) > 1 and not own:
             log.warning("%s has no personal policies, so the common one is evaluated", path)
-    extra = dict(env_args or {}) | ({"render_mode": "rgb_array"} if video else {})
+
+    extra = dict(env_args or {})
+    if video:
+        extra["render_mode"] = "rgb_array"
     settings = settings.model_copy(update={"eval_env_args": merged(settings.eval_env_args, extra)})
-    seeds = range(seed, seed + episodes)
     trial = Trial(
-        policy, seeds, deterministic and not sampled, max_steps, measured=settings.measured
+        policy,
+        seeds=range(seed, seed + episodes),
+        deterministic=deterministic and not sampled,
+        max_steps=max_steps,
+        measured=settings.measured,
     )
     with (
         recording(as_path(video)) if video else nullcontext() as film,
         Evaluator(list(made.values()), settings) as evaluator,
     ):
-        if evaluator.players and not isinstance(path, Policy):  # all of them play
+        if evaluator.players and not isinstance(path, Policy):  # In a world, every agent plays.
             own = _personal(path, range(evaluator.players), network)
         result = evaluator.run(trial, film, own, agent)
     if result.capped:
@@ -126,12 +136,14 @@ def export(
         network: Your copy of the network, as a class or module:Class, if it is not one of ours.
         agent: In a run with `personal`, the agent whose policy to export.
     """
-    if (file := as_path(onnx)).suffix in (".safetensors", ".toml", ".jsonl", ".json"):
+    file = as_path(onnx)
+    if file.suffix in (".safetensors", ".toml", ".jsonl", ".json"):
         raise InputError(f"{file} is named like a file of a run; name it *.onnx")
     policy = _loaded(path, network, agent)
     if agent is None and not isinstance(path, Policy) and personal_file(path, 0).exists():
         log.warning("this is the common policy; --agent K exports an agent's own")
-    if policy.wrappers is None and not isinstance(path, Policy):  # a file of format 3 or earlier
+    # A file of format 3 or earlier does not name its wrappers.
+    if policy.wrappers is None and not isinstance(path, Policy):
         policy = replace(policy, wrappers=_wrappers_of_run(path))
     if policy.wrappers:
         text = "the policy was trained under the wrappers %s, which the graph does not apply"
@@ -155,8 +167,13 @@ def _check_wrappers(policy: Policy, settings: Settings, chosen: bool) -> None:
         log.warning("evaluating under the wrappers: %s", ", ".join(settings.wrapper) or "none")
 
 
+def _folder_of(path: str | Path) -> RunFolder:
+    """Return the folder itself, or the one that holds a policy file."""
+    return RunFolder(path if as_path(path).is_dir() else as_path(path).parent)
+
+
 def _wrappers_of_run(path: str | Path) -> tuple[str, ...] | None:
-    folder = RunFolder(path if as_path(path).is_dir() else as_path(path).parent)
+    folder = _folder_of(path)
     is_run = folder.config.exists() and folder.record.exists()
     return folder.read_settings().wrapper if is_run else None
 
@@ -170,57 +187,89 @@ def _loaded(path: str | Path | Policy, network: str | type | None, agent: int | 
 def _personal(
     path: str | Path, agents: Iterable[int], network: str | type | None
 ) -> dict[int, Policy]:
-    files = (personal_file(path, it) for it in agents)
-    return {at: load(file, network) for at, file in enumerate(files) if file.exists()}
+    """Load the personal policies that exist, each under its agent's place among `agents`."""
+    files = (personal_file(path, agent) for agent in agents)
+    return {place: load(file, network) for place, file in enumerate(files) if file.exists()}
 
 
 def _environments(
     path: str | Path | Policy, env: Envs | None, changes: Mapping[str, object]
 ) -> tuple[Settings, dict[int, Source]]:
-    """By agent. Any environment gets the run's wrappers, but only its own gets its arguments."""
-    stored, factory = validated(Settings, changes), None
-    if not isinstance(path, Policy):
-        folder = RunFolder(path if as_path(path).is_dir() else as_path(path).parent)
-        if folder.config.exists() and (env is None or folder.record.exists()):
-            stored, factory = folder.read_settings(**changes), folder.read_record().factory
-            typed = {*changes, *CLASSES, *(["env"] if env is not None else [])}
-            Trust(folder).check_code(stored, typed)
+    """Return the settings to evaluate under, and the source of each agent's environment.
+
+    Any environment gets the run's wrappers, but only the run's own gets its arguments.
+    """
+    stored, factory = _stored_settings(path, env, changes)
     if env is None:
         if stored.env is None:
             raise InputError(f"{path} does not name its environment; give one with --env")
         return stored, dict(enumerate(sources(stored)))
+
     count = len(env) if isinstance(env, list | tuple) else 1
     bare = stored.model_copy(update={"agents": count, "env_args": {}, "agent_env_args": ()})
     made = sources(bare, env)
-    # Each personal policy meets a single other environment.
-    repeats = stored.agents if stored.personal and count == 1 else 1
-    other = bare.model_copy(update={"eval_env_args": {}}), dict(enumerate(made * repeats))
-    if not stored.has_arguments or count not in (1, stored.agents):
-        return other
-    if stored.env is None:  # a factory's code may have changed, so any stands for the run's own
-        classes = [replace(it, recipe=_class_of(it)) for it in made]
-        again = not all(it.name for it in made) or factory in [*map(fingerprint, (made, classes))]
-        own = list(range(stored.agents)) if again else []
-    else:
-        stored_as = (stored.env,) if isinstance(stored.env, str) else stored.env
-        agents = range(stored.agents)
-        own = [it for it in agents if _is_named(made[it % count], stored_as[it % len(stored_as)])]
-    if not own or 1 < count != len(own):
-        return other
-    every = sources(stored, env)
-    return stored, {it: every[it] for it in own}
+    if stored.has_arguments and count in (1, stored.agents):
+        agents = _agents_trained_in(made, stored, factory)
+        if agents and count in (1, len(agents)):
+            with_arguments = sources(stored, env)
+            return stored, {agent: with_arguments[agent] for agent in agents}
+
+    if stored.personal and count == 1:  # Each personal policy meets the one other environment.
+        made = made * stored.agents
+    return bare.model_copy(update={"eval_env_args": {}}), dict(enumerate(made))
+
+
+def _stored_settings(
+    path: str | Path | Policy, env: Envs | None, changes: Mapping[str, object]
+) -> tuple[Settings, str | None]:
+    """Return the changed settings of the policy's run, and the fingerprint of its factories.
+
+    A policy that lies in no run gets the default settings.
+    """
+    defaults = validated(Settings, changes)
+    if isinstance(path, Policy):
+        return defaults, None
+    folder = _folder_of(path)
+    in_a_run = folder.config.exists() and (env is None or folder.record.exists())
+    if not in_a_run:
+        return defaults, None
+    stored = folder.read_settings(**changes)
+    typed = {*changes, *CLASSES}
+    if env is not None:
+        typed.add("env")
+    Trust(folder).check_code(stored, typed)
+    return stored, folder.read_record().factory
+
+
+def _agents_trained_in(made: Sequence[Source], stored: Settings, factory: str | None) -> list[int]:
+    """Return the run's agents for which `made` has the environment that they trained in."""
+    agents = range(stored.agents)
+    if stored.env is not None:
+        names = (stored.env,) if isinstance(stored.env, str) else stored.env
+        return [
+            agent
+            for agent in agents
+            if _is_named(made[agent % len(made)], names[agent % len(names)])
+        ]
+    # A factory's code may have changed since the run, so any factory stands for the run's own.
+    if not all(source.name for source in made):
+        return list(agents)
+    classes = [replace(source, recipe=_class_of(source)) for source in made]
+    return list(agents) if factory in (fingerprint(made), fingerprint(classes)) else []
 
 
 def _class_of(source: Source) -> Recipe:
-    """A class's name may stand for the id that it is registered under."""
+    """Return the class behind an id, since a class's name may stand for its registered id."""
     entry = getattr(source.recipe, "entry_point", None)
     return entry if callable(entry) else source.recipe
 
 
 def _is_named(source: Source, name: str) -> bool:
-    """Whether a stored name stands for it, with no import of what that names."""
+    """Tell whether a stored name stands for the source, with no import of what it names."""
+    env_id = name.rpartition(":")[2]
     if isinstance(source.recipe, EnvSpec):
-        return source.recipe.id == name.rpartition(":")[2]
-    spec = gym.registry.get(name.rpartition(":")[2])
-    named = (name, spec.entry_point if spec else name)
-    return any(it in named for it in (source.name, source.recipe, own_name(source.recipe)))
+        return source.recipe.id == env_id
+    spec = gym.registry.get(env_id)
+    stored_forms = (name, spec.entry_point if spec else name)
+    given_forms = (source.name, source.recipe, own_name(source.recipe))
+    return any(form in stored_forms for form in given_forms)

@@ -85,30 +85,41 @@ def serve(
         progress: Whether to show progress on stderr.
         settings: Any setting, such as `agents=8`.
     """
-    request = Request.of(settings | ({"env": task} if task else {}), config, preset)
+    named_task = {"env": task} if task else {}
+    request = Request.of(settings | named_task, config, preset)
     stored_run(config, {*settings, "env", *OF_OWN_AGENTS})
-    resolved, port = request.settings(), Port(listen, str(as_path(certs).absolute()))
-    stated = Spaces(*spaces) if isinstance(spaces, tuple) else None
-    if spaces is not None and not isinstance(spaces, tuple):
-        alone = Settings(agents=1)
-        with LocalEngine(alone, sources(alone, spaces)) as engine:
-            stated = engine.open(None)[0].spaces
+    resolved = request.settings()
+    port = Port(listen, str(as_path(certs).absolute()))
+    stated = None if spaces is None else _stated_spaces(spaces)
     with RunFolder.for_new_run(out, resolved) as folder:
         return begin(folder, request, port, callback, progress, stated)
+
+
+def _stated_spaces(spaces: EnvLike | tuple[Space[Any], Space[Any]]) -> Spaces:
+    """Return the spaces that were given, or make the environment in a worker to see its own."""
+    if isinstance(spaces, tuple):
+        return Spaces(*spaces)
+    alone = Settings(agents=1)
+    with LocalEngine(alone, sources(alone, spaces)) as engine:
+        return engine.open(None)[0].spaces
 
 
 def requested(
     env: Envs | None, config: str | Path | None, preset: str | None, settings: dict[str, object]
 ) -> tuple[Request, list[Source]]:
-    """The arguments of `train`, checked."""
-    typed, origin = {*settings, *(["env"] if env is not None else [])}, Origin.FILE
+    """Check the arguments of `train`, and return them with the source of each agent's task."""
+    typed = set(settings)
+    if env is not None:
+        typed.add("env")
     if isinstance(env, Sequence) and not isinstance(env, str):
         names = tuple(env) if all(isinstance(one, str) for one in env) else None
         settings = {"agents": len(env)} | settings | {"env": names}
     elif env is not None:
         settings = settings | {"env": env if isinstance(env, str) else None}
     request = Request.of(settings, config, preset)
-    if folder := stored_run(config, typed):
+    origin = Origin.FILE
+    folder = stored_run(config, typed)
+    if folder:
         origin = Origin.RUN
         request.chosen.update(_placement(folder, request.settings(), settings))
     if request.chosen.get("env_python") and "env_python" not in request.typed:
@@ -143,27 +154,30 @@ def resume(
             such as `workers`, `timeout` or `engine`. Also `network`, if that is your own, and
             `algo`, if that cannot be imported.
     """
-    folder, changes = RunFolder(path), {key: it for key, it in settings.items() if it is not None}
-    if fixed := sorted(changes.keys() - RESUMABLE):
+    folder = RunFolder(path)
+    changes = {name: value for name, value in settings.items() if value is not None}
+    fixed = sorted(changes.keys() - RESUMABLE)
+    if fixed:
         raise InputError(f"a resume cannot change {fixed[0]}, only {', '.join(sorted(RESUMABLE))}")
     stored = folder.read_settings(**changes)
-    if (record := folder.read_record()).site:
+    record = folder.read_record()
+    if record.site:
         raise InputError(f"{path} is a site's folder: join with it again, or use --init-policy")
-    typed = {*changes, *(["env"] if env is not None else [])}
-    Trust(folder).check_code(stored, typed | ({"env", *OF_OWN_AGENTS} if record.serve else set()))
-    name = stored.algo
-    in_a_script = "<" in name or (name.startswith("__main__:") and imported(name) is None)
-    if in_a_script and not isinstance(name, Named):
-        raise InputError(
-            f"the run's algorithm {name} cannot be imported: give it again, with "
-            "--algo module:Class or fednpg.resume(path, algo=Class)"
-        )
+
+    typed = set(changes)
+    if env is not None:
+        typed.add("env")
+    if record.serve:  # A server makes no environment, so it runs no code that these settings name.
+        typed |= {"env", *OF_OWN_AGENTS}
+    Trust(folder).check_code(stored, typed)
+    _check_importable(stored.algo)
     stored = with_options(Settings, stored.values() | with_classes(stored.values()))
-    if served := record.serve:
-        place = served.certs if certs is None else str(as_path(certs).absolute())
-        port = Port(listen or served.listen, place)
+
+    if record.serve:
+        certs_folder = record.serve.certs if certs is None else str(as_path(certs).absolute())
+        port = Port(listen or record.serve.listen, certs_folder)
         if not (listen and certs):
-            Trust(folder).check_port(served)
+            Trust(folder).check_port(record.serve)
         return carry_on(folder, stored, port, callback, progress)
     if listen or certs:
         raise InputError(f"{path} was not served, so it takes no address or certificates")
@@ -176,14 +190,25 @@ def resume(
     return carry_on(folder, placed, sources(placed, env), callback, progress)
 
 
+def _check_importable(algo: str) -> None:
+    """Refuse a class that a script or a function defined, unless the user has given it again."""
+    in_a_script = "<" in algo or (algo.startswith("__main__:") and imported(algo) is None)
+    if in_a_script and not isinstance(algo, Named):
+        raise InputError(
+            f"the run's algorithm {algo} cannot be imported: give it again, with "
+            "--algo module:Class or fednpg.resume(path, algo=Class)"
+        )
+
+
 def _placement(folder: RunFolder, stored: Settings, typed: dict[str, object]) -> dict[str, object]:
-    """What changes about where a stored run goes on. The policy is the same on every engine."""
+    """Return the changes to where a stored run goes on. The policy is the same on every engine."""
     if typed.get("ray_address"):
         return {"engine": typed.get("engine", "ray")}
     trusted = Trust(folder).chose_ray(stored)
     if stored.engine != "ray":
         return {} if trusted else {"ray_address": None}
-    if address := os.environ.get("RAY_ADDRESS"):
+    address = os.environ.get("RAY_ADDRESS")
+    if address:
         return {"ray_address": address}
     if not trusted and "engine" in typed:
         return {"ray_address": None}

@@ -31,14 +31,19 @@ _KEY_BYTES = 32
 
 
 def seal(claims: Iterable[str]) -> list[str]:
-    """With no home to keep a key in there are no seals, and the user repeats the value instead."""
+    """Return a seal for each claim.
+
+    With no home to keep a key in there are no seals, and the user repeats the value instead.
+    """
     with suppress(OSError):
-        if len(key := _key()) == _KEY_BYTES:
+        key = _key()
+        if len(key) == _KEY_BYTES:
             return [hmac.digest(key, claim.encode(), "sha256").hex() for claim in claims]
     return []
 
 
 def is_sealed(claim: str, seals: Iterable[str]) -> bool:
+    """Tell whether one of the seals is this user's seal of the claim."""
     return not set(seal([claim])).isdisjoint(seals)
 
 
@@ -56,10 +61,12 @@ def _key() -> bytes:
 
 
 def seals_of_code(settings: Settings) -> list[str]:
-    return seal(f"import {module}" for module in _modules(settings))
+    """Return a seal for each module that the settings name."""
+    return seal(_importing(module) for module in _modules(settings))
 
 
 def seals_of_places(settings: Settings, port: Port | None) -> list[str]:
+    """Return the seal of the address where a run listens, or of its Ray cluster, if it has one."""
     if port is not None:
         return seal([_serving(port)])
     return seal([_joining(settings)] if settings.engine == "ray" else [])
@@ -67,10 +74,15 @@ def seals_of_places(settings: Settings, port: Port | None) -> list[str]:
 
 @dataclass(frozen=True)
 class Trust:
+    """The checks of what one stored run names."""
+
     folder: RunFolder
 
     def check_code(self, settings: Settings, typed: Collection[str] = ()) -> None:
-        """`typed` is the settings that the user has given in place of the stored ones."""
+        """Raise `InputError` if the settings name code that a stored run may not have us run.
+
+        `typed` is the settings that the user has given in place of the stored ones.
+        """
         if settings.network not in (None, *NETWORKS) and "network" not in typed:
             raise InputError(
                 f"{self.folder.config} has the network {settings.network!r}, and no stored run "
@@ -81,11 +93,11 @@ class Trust:
                 f"{self.folder.config} has its environment in {settings.env_python!r}, and no "
                 "stored run chooses an interpreter; name yours with --env-python"
             )
-        stored = settings.model_copy(
-            update=dict.fromkeys({"env", "wrapper", "algo"} & {*typed}, "")
-        )
+        replaced = {"env", "wrapper", "algo"}.intersection(typed)
+        stored = settings.model_copy(update=dict.fromkeys(replaced, ""))
         for module in _modules(stored):
-            if why := self._fault(module, bool(settings.env_python)):
+            why = self._why_refused(module, bridged=bool(settings.env_python))
+            if why:
                 raise InputError(
                     f"{self.folder.config} names the module {module!r}, which {why}. A stored run "
                     "brings no code; if you trust this module, name it with --env, --wrapper "
@@ -93,7 +105,10 @@ class Trust:
                 )
 
     def check_port(self, port: Port) -> None:
-        """With no seal, only what no other machine can reach, under the user's own certificates."""
+        """Raise `InputError` unless this user chose the port, or it is harmless.
+
+        A harmless one is beyond the reach of other machines, and has the user's own certificates.
+        """
         harmless = _is_loopback(port.listen) and not self._holds(Path(port.certs))
         if not (harmless or self._sealed(_serving(port))):
             raise InputError(
@@ -102,40 +117,47 @@ class Trust:
             )
 
     def chose_ray(self, settings: Settings) -> bool:
+        """Tell whether this user chose the Ray cluster that the settings name."""
         return self._sealed(_joining(settings))
 
-    def _fault(self, module: str, bridged: bool) -> str | None:
-        package, *rest = module.split(".")
-        if package in sys.stdlib_module_names or "__main__" in rest:
+    def _why_refused(self, module: str, bridged: bool) -> str | None:
+        """Return why the module may not be imported, or None if it may."""
+        package, *submodules = module.split(".")
+        if package in sys.stdlib_module_names or "__main__" in submodules:
             return "is not an environment's or an algorithm's"
         for root in _roots(package, bridged):
             if self._holds(root):
                 return "is in the run's folder"
-            if any(root.joinpath(*rest[:at], RECORD_FILE).exists() for at in range(len(rest) + 1)):
-                return "is in a run's folder"
+            for depth in range(len(submodules) + 1):
+                if root.joinpath(*submodules[:depth], RECORD_FILE).exists():
+                    return "is in a run's folder"
             # An archive can hold a run and, around it, a package.
             around = self.folder.path.resolve().is_relative_to(root.resolve())
-            if around and not self._sealed(f"import {module}"):
+            if around and not self._sealed(_importing(module)):
                 return "is in a folder around the run's"
         return None
 
     def _holds(self, path: Path) -> bool:
-        """Whether it is in the folder, or is reached through a link that is."""
+        """Tell whether the path is in the folder, or is reached through a link that is."""
         home = self.folder.path.resolve()
-        return any(it.resolve().is_relative_to(home) for it in (path, *path.absolute().parents))
+        return any(step.resolve().is_relative_to(home) for step in (path, *path.absolute().parents))
 
     def _sealed(self, claim: str) -> bool:
         return is_sealed(claim, self.folder.read_record().seals)
 
 
 def stored_run(config: str | Path | None, typed: Collection[str]) -> RunFolder | None:
-    """The run whose config this is, if any, once all that it names may be imported."""
+    """Return the run whose config this is, if any, after checking all that it names.
+
+    `typed` is the settings that the user has given in place of the stored ones.
+    """
     if config is None:
         return None
     folder = RunFolder(as_path(config).parent)
     if as_path(config) != folder.config or not folder.record.exists():
         return None
-    Trust(folder).check_code(stored := validated(Settings, read_toml(config)), typed)
+    stored = validated(Settings, read_toml(config))
+    Trust(folder).check_code(stored, typed)
     if stored.demos and "demos" not in typed:
         raise InputError(
             f"{config} has demos, and no stored run makes fednpg read a file or import a "
@@ -147,18 +169,26 @@ def stored_run(config: str | Path | None, typed: Collection[str]) -> RunFolder |
 def _modules(settings: Settings) -> set[str]:
     ids = (settings.env,) if isinstance(settings.env, str) else settings.env or ()
     names = (*ids, *settings.wrapper, settings.algo)
-    return {one.rpartition(":")[0] for one in names} - {"", "__main__"}
+    return {name.rpartition(":")[0] for name in names} - {"", "__main__"}
 
 
 def _roots(package: str, bridged: bool) -> Iterator[Path]:
-    """The file or folders that importing a package could run. Finding them runs nothing."""
+    """Yield the file or folders that importing a package could run. Finding them runs nothing."""
     specs = []
-    with suppress(ValueError):  # a module that was made in memory has no spec
+    with suppress(ValueError):  # A module that was made in memory has no spec.
         specs.append(find_spec(package))
-    if bridged or not is_installed(package):  # another interpreter may lack what ours has
+    if bridged or not is_installed(package):  # Another interpreter may lack what ours has.
         specs.append(PathFinder.find_spec(package, [os.getcwd()]))
     for spec in filter(None, specs):
-        yield from map(Path, spec.submodule_search_locations or filter(None, [spec.origin]))
+        if spec.submodule_search_locations:
+            yield from map(Path, spec.submodule_search_locations)
+        elif spec.origin:
+            yield Path(spec.origin)
+
+
+# The next three functions word the claims. Stored seals hold only while that wording stays.
+def _importing(module: str) -> str:
+    return f"import {module}"
 
 
 def _serving(port: Port) -> str:

@@ -21,35 +21,46 @@ from fednpg.runs.metrics import TABLES, Metrics, recent_return
 from fednpg.storage.files import make_subfolder, replacing
 
 REACH = 5  # iterations on each side, over which a curve is smoothed
+LOG_SECONDS = 5.0  # between two lines of progress, where there is no terminal
+_WIDEN_EVERY = 10  # iterations, after which the smoothing window grows by one on each side
+_RETURN_ITERATIONS = 100  # the most over which the status line looks for episodes
+_SPEED_ITERATIONS = 20  # over which the status line measures the speed
 _BLOCKS = "▁▂▃▄▅▆▇█"
+_SCALARS = ("return_mean", "eval_return", "kl", "gain", "step_size", "bytes_up", "bytes_down")
+
+Watcher = Callable[[Metrics], None]
 
 
 def smoothed(returns: Array, widest: int = REACH) -> Array:
-    """The mean return of the iterations around each one, all with the same weight.
+    """Return the mean return of up to `widest` iterations on each side of each one.
 
     The window is centred, so the curve does not lag, and narrow at first, when returns move
     fastest. At the end it keeps its earlier half, or one lucky iteration could reach a target.
     Where no episode ended the value before is kept, or NaN at the start.
     """
-    at, known = np.arange(len(returns)), np.isfinite(returns)
-    reach = np.minimum(widest, at // 10)
-    first, last = at - reach, np.minimum(at + reach + 1, len(at))
-    sums, counts = (
-        np.append(0, np.cumsum(it, dtype=np.longdouble))
-        for it in (np.where(known, returns, 0), known)
-    )
-    sums, counts = sums[last] - sums[first], counts[last] - counts[first]
-    means = np.divide(
-        sums.astype(float), counts.astype(float), out=np.full(len(at), np.nan), where=counts > 0
-    )
-    return np.asarray(means[np.maximum.accumulate(np.where(counts > 0, at, 0))])
+    index = np.arange(len(returns))
+    half_width = np.minimum(widest, index // _WIDEN_EVERY)
+    start = index - half_width
+    stop = np.minimum(index + half_width + 1, len(returns))
+
+    def window_sums(values: Array) -> Array:
+        totals = np.append(0, np.cumsum(values, dtype=np.longdouble))
+        return np.asarray(totals[stop] - totals[start], float)
+
+    known = np.isfinite(returns)
+    sums = window_sums(np.where(known, returns, 0))
+    counts = window_sums(known)
+    means = np.divide(sums, counts, out=np.full(len(returns), np.nan), where=counts > 0)
+    latest_known = np.maximum.accumulate(np.where(counts > 0, index, 0))
+    return np.asarray(means[latest_known])
 
 
 def _returns(history: Sequence[Metrics]) -> Array:
-    return np.array([it.return_mean for it in history], float)
+    return np.array([metrics.return_mean for metrics in history], float)
 
 
 def sparkline(history: Sequence[Metrics], width: int = 50) -> str:
+    """Return the smoothed learning curve as a line of at most `width` block characters."""
     values = smoothed(_returns(history))
     values = values[np.isfinite(values)]
     if not len(values):
@@ -60,17 +71,24 @@ def sparkline(history: Sequence[Metrics], width: int = 50) -> str:
 
 
 def draw_curve(history: Sequence[Metrics], path: Path) -> None:
-    from matplotlib.figure import Figure  # slow to import, and the first iteration need not wait
+    """Draw the returns against the steps taken, as a PNG file."""
+    # Matplotlib is slow to import, and the first iteration need not wait for it.
+    from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     steps = [metrics.env_steps for metrics in history]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    each = _returns(history)
-    axes.plot(steps, each, ".", color="#56B4E9", markersize=3, label="each iteration")
-    axes.plot(steps, smoothed(each), color="#0072B2", label="smoothed")
-    if scored := {it.env_steps: it.eval_return for it in history if it.eval_return is not None}:
-        points = list(scored), list(scored.values())
+    returns = _returns(history)
+    axes.plot(steps, returns, ".", color="#56B4E9", markersize=3, label="each iteration")
+    axes.plot(steps, smoothed(returns), color="#0072B2", label="smoothed")
+    scores = {
+        metrics.env_steps: metrics.eval_return
+        for metrics in history
+        if metrics.eval_return is not None
+    }
+    if scores:
+        points = list(scores), list(scores.values())
         axes.plot(*points, "s--", color="#D55E00", markersize=4, label="evaluation")
     axes.set(xlabel="Environment steps, all agents", ylabel="Return per episode")
     axes.xaxis.set_major_formatter(EngFormatter())
@@ -80,20 +98,21 @@ def draw_curve(history: Sequence[Metrics], path: Path) -> None:
         figure.savefig(partial, format="png", dpi=120)
 
 
-Watcher = Callable[[Metrics], None]
-
-LOG_SECONDS = 5.0
-_SCALARS = ("return_mean", "eval_return", "kl", "gain", "step_size", "bytes_up", "bytes_down")
-
-
 @contextmanager
 def watchers(
     folder: RunFolder, settings: Settings, history: Sequence[Metrics], progress: bool
 ) -> Iterator[Watcher]:
-    """`history` is the live list, whose last entry is what a watcher is called with."""
+    """Yield a function that shows an iteration's metrics, on stderr and in TensorBoard.
+
+    `history` is the live list, whose last entry is what the function is called with.
+    """
     with ExitStack() as stack:
-        bar = progress and stack.enter_context(status_line(settings.iterations, len(history)))
-        board = settings.tensorboard and stack.enter_context(_tensorboard(folder, history))
+        bar = None
+        if progress:
+            bar = stack.enter_context(status_line(settings.iterations, len(history)))
+        board = None
+        if settings.tensorboard:
+            board = stack.enter_context(_tensorboard(folder, history))
 
         def show(metrics: Metrics) -> None:
             if bar:
@@ -106,7 +125,10 @@ def watchers(
 
 @contextmanager
 def status_line(total: int, done: int) -> Iterator[Callable[[int, str], None]]:
-    """A bar on a terminal. Elsewhere, plain lines: the first, the last, and one every 5 s."""
+    """Yield a function that shows a count out of `total`, and a status.
+
+    A terminal gets a bar. Elsewhere there are plain lines: the first, the last, and one every 5 s.
+    """
     if sys.stderr.isatty():
         text = TextColumn(
             "{task.completed}/{task.total} {task.description}",
@@ -131,21 +153,24 @@ def status_line(total: int, done: int) -> Iterator[Callable[[int, str], None]]:
 
 
 def _status(history: Sequence[Metrics], iterations: int) -> str:
-    now, recent = history[-1], recent_return(history[-100:])
-    steps, seconds, span = now.env_steps, now.seconds, min(len(history) - 1, 20)
-    if span:
-        steps, seconds = steps - history[-1 - span].env_steps, seconds - history[-1 - span].seconds
+    """Return the status line: the return, the KL, the speed, the traffic and the time left."""
+    now = history[-1]
+    recent = recent_return(history[-_RETURN_ITERATIONS:])
+    span = min(len(history) - 1, _SPEED_ITERATIONS)
+    earlier = history[-1 - span] if span else Metrics.before_any()
+    seconds = now.seconds - earlier.seconds
+    speed = (now.env_steps - earlier.env_steps) / max(seconds, 1e-4)
     left = timedelta(seconds=round(seconds / max(span, 1) * (iterations - now.iteration)))
     return (
         f"return {'-' if recent is None else format(recent, '.5g')}  KL {now.kl:.4f}  "
-        f"{steps / max(seconds, 1e-4):,.0f} steps/s  {decimal(now.bytes_total)}  {left} left"
+        f"{speed:,.0f} steps/s  {decimal(now.bytes_total)}  {left} left"
     )
 
 
 @contextmanager
 def _tensorboard(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Watcher]:
     for entry in make_subfolder(folder.tensorboard).iterdir():
-        if entry.is_symlink():  # it could bear the name that the writer is about to choose
+        if entry.is_symlink():  # A link could bear the name that the writer is about to choose.
             entry.unlink()
     # purge_step hides what an earlier process logged after its last checkpoint.
     writer = require("tensorboardX", "tensorboard").SummaryWriter(
@@ -157,9 +182,9 @@ def _tensorboard(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Watc
     def log(metrics: Metrics) -> None:
         scalars = {name: getattr(metrics, name) for name in _SCALARS}
         returns = zip(metrics.agents, metrics.agent_returns, strict=True)
-        scalars |= {f"agent_return/{agent}": it for agent, it in returns}
-        for kind in TABLES:
-            scalars |= {f"{kind}/{key}": it for key, it in getattr(metrics, kind).items()}
+        scalars |= {f"agent_return/{agent}": value for agent, value in returns}
+        for table in TABLES:
+            scalars |= {f"{table}/{key}": value for key, value in getattr(metrics, table).items()}
         for name, value in scalars.items():
             if value is not None:
                 writer.add_scalar(name, value, metrics.env_steps)

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 
+from fednpg.arrays import Array
 from fednpg.collectors.demos import Share, holds_logs
 from fednpg.combinations import CLASHES
 from fednpg.config import Settings
@@ -26,7 +27,7 @@ from fednpg.runs.folder import RunFolder
 from fednpg.runs.metrics import read_metrics
 from fednpg.runs.training import requested
 from fednpg.storage.files import as_path, make_subfolder
-from fednpg.studies.figures import draw_choices
+from fednpg.studies.figures import Drawing, draw_choices
 from fednpg.studies.grid import MAX_RUNS
 from fednpg.studies.page import Cell, Row, Section, check_page, write_page
 from fednpg.studies.statistics import beats, interval, probability_of_improvement
@@ -39,7 +40,7 @@ CHOICES = {
     "tuned": "Federated, then tuned alone",
 }
 NOTHING = "nothing"  # the baseline whose every action is zero, or as near as is allowed
-_TIMED = 4  # iterations, from which the time is estimated
+_TIMED_ITERATIONS = 4  # from which the time of the whole is estimated
 
 Scores = Mapping[str, Sequence[Evaluation]]  # one agent's: for each choice, one per seed
 
@@ -48,6 +49,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` returns."""
+
     rows: Sequence[Row]  # one per agent, for `pandas.DataFrame`
     page: Path
     choices: Sequence[str]  # a row has each one's mean, and its NAME_low, NAME_high and NAME_seeds
@@ -86,33 +89,67 @@ def compare(
         settings: Any setting of `train`, such as `agents=8`.
     """
     request, made = requested(env, config, preset, settings)
-    whole, folder = request.settings(), as_path(out)
+    whole = request.settings()
+    folder = as_path(out)
     _check(whole, seeds, tuning)
     check_page(folder)
-    # Agents that are alike would only repeat each other's runs.
-    kinds = [(id(it), whole.steps_of(at), whole.demos_of(at)) for at, it in enumerate(made)]
-    like = [kinds.index(kind) for kind in kinds]
-    distinct = sorted(set(like))
+    representatives = _representatives(whole, made)
+    distinct = sorted(set(representatives))
+    # The baselines go first: a fault in one, or in `eval_env_args`, would waste the training.
     controllers = _controllers(baseline)
-    # Before any training, which a fault in one of these, or in `eval_env_args`, would waste.
-    fixed = {agent: _baselines(controllers, made[agent], whole) for agent in distinct}
-    paths = _train(whole, made, distinct, seeds, tuning, folder, jobs)
+    baselines = {agent: _baselines(controllers, made[agent], whole) for agent in distinct}
+    paths = _train(_Study(whole, made, seeds, tuning, folder, jobs), distinct)
     results = {
-        agent: {**_evaluate(paths[agent], agent, made[agent], whole), **fixed[agent]}
+        agent: {**_evaluate(paths[agent], agent, made[agent], whole), **baselines[agent]}
         for agent in distinct
     }
-    every = (it for own in results.values() for runs in own.values() for it in runs)
-    info = sorted({key for it in every for key in it.info})
-    rows = [{"agent": agent, **_row(results[first], info)} for agent, first in enumerate(like)]
-    scores = {
-        CHOICES.get(name, name): np.transpose(
-            [[it.return_mean for it in results[agent][name]] for agent in distinct]
-        )
-        for name in results[0]
-    }
+
+    info = _info_keys(results.values())
+    rows = [
+        {"agent": agent, **_row(results[representative], info)}
+        for agent, representative in enumerate(representatives)
+    ]
+    section = Section(
+        name="compare",
+        title="Each agent's return",
+        text=_caption(whole, seeds),
+        figures={"compare": _figure(whole, results)},
+        rows=rows,
+    )
+    page = write_page(folder, "fednpg: was joining worth it?", [section])
+    return Comparison(rows, page, choices=tuple(results[0]), info=info)
+
+
+def _representatives(whole: Settings, made: Sequence[Source]) -> list[int]:
+    """Return, for each agent, the first that is like it. The rest would only repeat its runs."""
+    kinds = [
+        (id(source), whole.steps_of(agent), whole.demos_of(agent))
+        for agent, source in enumerate(made)
+    ]
+    return [kinds.index(kind) for kind in kinds]
+
+
+def _info_keys(results: Iterable[Scores]) -> list[str]:
+    keys: set[str] = set()
+    for scores in results:
+        for evaluations in scores.values():
+            keys.update(*(evaluation.info for evaluation in evaluations))
+    return sorted(keys)
+
+
+def _figure(whole: Settings, results: Mapping[int, Scores]) -> Drawing:
+    choices = {}
+    for name in results[0]:
+        by_agent = [
+            [evaluation.return_mean for evaluation in scores[name]] for scores in results.values()
+        ]
+        choices[CHOICES.get(name, name)] = np.transpose(by_agent)
     title = whole.env if isinstance(whole.env, str) else ""
-    figure = {"compare": draw_choices(title, [f"Agent {it}" for it in distinct], scores)}
-    text = (
+    return draw_choices(title, [f"Agent {agent}" for agent in results], choices)
+
+
+def _caption(whole: Settings, seeds: int) -> str:
+    return (
         f"Each choice has {whole.iterations:,} of the agent's own batches. A return is the mean "
         f"of {whole.eval_episodes} episodes with deterministic actions, over {seeds} seeds. "
         "A tick is one seed. From two seeds on, a bar is Student's 95% interval. A choice beats "
@@ -121,9 +158,6 @@ def compare(
         "policy ends above one trained alone. Agents that are alike share the first one's "
         "results, and are drawn once."
     )
-    section = Section("compare", "Each agent's return", text, figure, rows)
-    page = write_page(folder, "fednpg: was joining worth it?", [section])
-    return Comparison(rows, page, tuple(results[0]), info)
 
 
 def _check(whole: Settings, seeds: int, tuning: float) -> None:
@@ -138,9 +172,10 @@ def _check(whole: Settings, seeds: int, tuning: float) -> None:
 
 
 def _controllers(given: object) -> dict[str, Baseline]:
-    """By the name of each one's column."""
+    """Check the baselines that the user gave, and return each under the name of its column."""
     controllers: dict[str, Baseline] = {}
-    for one in given if isinstance(given, list | tuple) else [given]:
+    baselines = given if isinstance(given, list | tuple) else [given]
+    for one in baselines:
         function = imported(one) if isinstance(one, str) and ":" in one else one
         if one != NOTHING and not is_controller(function):
             raise InputError(f"a baseline is module:function or {NOTHING}, not {one!r:.200}")
@@ -155,6 +190,7 @@ def _controllers(given: object) -> dict[str, Baseline]:
 
 
 def _baselines(controllers: Mapping[str, Baseline], source: Source, whole: Settings) -> Scores:
+    """Evaluate each baseline in one agent's environment."""
     scores = {}
     with Evaluator([source], whole) as evaluator:
         if evaluator.players:
@@ -169,107 +205,179 @@ def _baselines(controllers: Mapping[str, Baseline], source: Source, whole: Setti
     return scores
 
 
-def _train(
-    whole: Settings,
-    made: Sequence[Source],
-    agents: Sequence[int],
-    seeds: int,
-    tuning: float,
-    out: Path,
-    jobs: int | None,
-) -> dict[int, dict[str, Sequence[Path]]]:
-    """For each of the agents and each choice, a run folder per seed."""
+@dataclass(frozen=True)
+class _Study:
+    """The runs behind a comparison. Each method that trains returns a folder for each seed."""
 
-    def sweep(name: str, runs: list[Settings], own: Sequence[Source]) -> Sequence[Path]:
-        env = [source.name or source.recipe for source in own]
-        tally = run_sweep(runs, make_subfolder(out / name), jobs, env=env)
+    whole: Settings  # of the whole federation
+    made: Sequence[Source]
+    seeds: int
+    tuning: float
+    out: Path
+    jobs: int | None
+
+    @property
+    def handover(self) -> int:
+        """The iterations that a tuned agent spends in the federation."""
+        length = self.whole.iterations
+        alone = min(length - 1, max(1, round(self.tuning * length)))
+        return length - alone
+
+    def shared_runs(self, **changes: object) -> list[Settings]:
+        """Return the settings of each seed's federation on one policy, with these changes."""
+        first = self.whole.seed
+        return [
+            self.whole.model_copy(update={"seed": seed, "personal": False, **changes})
+            for seed in range(first, first + self.seeds)
+        ]
+
+    def personal_runs(self) -> list[Settings]:
+        """Return the settings with a personal part, or none if the other settings refuse it."""
+        runs = self.shared_runs(personal=True)
+        return [run for run in runs if not any(clash.holds(run) for clash in CLASHES)]
+
+    def sweep(self, name: str, runs: Sequence[Settings], made: Sequence[Source]) -> Sequence[Path]:
+        """Carry out the runs in the subfolder `name`. Any failure ends the comparison."""
+        env = [source.name or source.recipe for source in made]
+        tally = run_sweep(runs, make_subfolder(self.out / name), self.jobs, env=env)
         for path, cause in tally.failed.items():
             raise AgentError(f"{path} failed: {cause}")
         return tally.paths
 
-    length = whole.iterations
-    handover = length - min(length - 1, max(1, round(tuning * length)))
-    shared = [
-        whole.model_copy(update={"seed": whole.seed + at, "personal": False}) for at in range(seeds)
-    ]
-    personal = [it.model_copy(update={"personal": True}) for it in shared]
-    personal = [it for it in personal if not any(clash.holds(it) for clash in CLASHES)]
-    out.mkdir(parents=True, exist_ok=True)
-    if not (first := out / f"federated-{handover}").exists():  # later, each sweep has its own clock
-        brief, began = {"iterations": min(_TIMED, handover)}, time.monotonic()
-        (path,) = sweep(first.name, [shared[0].model_copy(update=brief)], made)
-        clock = [0, *(it.seconds for it in read_metrics(RunFolder(path).metrics))]
-        start, each = time.monotonic() - began - clock[-1], np.median(np.diff(clock))
-        federations = 1 + bool(personal)
-        runs = 1 + federations + 2 * len(agents)
-        work = length * (federations + (1 + tuning) * len(agents) / whole.agents)
-        seconds = round((runs * start + work * each) * seeds / min(jobs or cores(), seeds))
-        log.info("the %d runs will take about %s", runs * seeds, timedelta(seconds=seconds))
+    def announce_time(self, name: str, distinct_agents: int) -> None:
+        """Time the start of the first run in the subfolder `name`, and log an estimate for all."""
+        first = self.shared_runs(iterations=min(_TIMED_ITERATIONS, self.handover))[0]
+        began = time.monotonic()
+        (path,) = self.sweep(name, [first], self.made)
+        clock = [0, *(metrics.seconds for metrics in read_metrics(RunFolder(path).metrics))]
+        start_up = time.monotonic() - began - clock[-1]
+        iteration_seconds = np.median(np.diff(clock))
+
+        # The counts are for one seed. Work is counted in iterations of the whole federation.
+        federations = 2 if self.personal_runs() else 1
+        runs = 1 + federations + 2 * distinct_agents
+        lone_work = (1 + self.tuning) * distinct_agents / self.whole.agents
+        work = self.whole.iterations * (federations + lone_work)
+        at_once = min(self.jobs or cores(), self.seeds)
+        seconds = round((runs * start_up + work * iteration_seconds) * self.seeds / at_once)
+        log.info("the %d runs will take about %s", runs * self.seeds, timedelta(seconds=seconds))
+
+    def finish_federations(self, starts: Sequence[Path]) -> Sequence[Path]:
+        """Copy the federations that stopped at the handover, and train the copies to the end."""
+        folder = make_subfolder(self.out / f"federated-{self.whole.iterations}")
+        for path in starts:
+            RunFolder(path).copy_to(folder / path.name)
+        return self.sweep(folder.name, self.shared_runs(), self.made)
+
+    def tuning_schedule(self, agent: int, start: Path) -> dict[str, object]:
+        """Return the length and radius with which an agent goes on alone from a federation."""
+        whole = self.whole
+        reached = radius(RunFolder(start).read_settings(), self.handover + 1) / whole.eta**2
+        total_steps = sum(map(whole.steps_of, range(whole.agents)))
+        halflife = whole.delta_halflife
+        if halflife:
+            halflife += self.handover
+        return {
+            "iterations": whole.iterations - self.handover,
+            "delta_halflife": halflife,
+            # A gradient's noise grows as its batch shrinks, and long steps would undo the policy.
+            "delta": reached * whole.steps_of(agent) / total_steps,
+        }
+
+
+def _train(study: _Study, agents: Sequence[int]) -> dict[int, dict[str, Sequence[Path]]]:
+    """Train every choice. Return, for each of the agents and each choice, a folder per seed."""
+    study.out.mkdir(parents=True, exist_ok=True)
+    early = f"federated-{study.handover}"
+    if not (study.out / early).exists():  # On a later call, each sweep shows its own time.
+        study.announce_time(early, len(agents))
     # The federation stops where the tuning starts, and a copy of it then goes on.
-    early = [it.model_copy(update={"iterations": handover}) for it in shared]
-    starts = sweep(first.name, early, made)
-    later = make_subfolder(out / f"federated-{length}")
-    for path in starts:
-        RunFolder(path).copy_to(later / path.name)
-    joined = {"federated": sweep(later.name, shared, made)}
+    starts = study.sweep(early, study.shared_runs(iterations=study.handover), study.made)
+    joined = {"federated": study.finish_federations(starts)}
+    personal = study.personal_runs()
     if personal:
-        joined["personal"] = sweep("personal", personal, made)
-    halflife = whole.delta_halflife and whole.delta_halflife + handover
-    schedule = {"iterations": length - handover, "delta_halflife": halflife}
-    total = sum(map(whole.steps_of, range(whole.agents)))
-    reached = radius(RunFolder(starts[0]).read_settings(), handover + 1) / whole.eta**2
+        joined["personal"] = study.sweep("personal", personal, study.made)
+
     paths = {}
     for agent in agents:
-        # A gradient's noise grows as its batch shrinks, and long steps would undo the policy.
-        schedule["delta"] = reached * whole.steps_of(agent) / total
-        alone = [_alone(it, agent, made[agent]) for it in shared]
+        source = study.made[agent]
+        schedule = study.tuning_schedule(agent, starts[0])
+        alone = [_alone(run, agent, source) for run in study.shared_runs()]
         tuned = [
-            it.model_copy(update=schedule | {"init_policy": str(start)})
-            for it, start in zip(alone, starts, strict=True)
+            run.model_copy(update=schedule | {"init_policy": str(start)})
+            for run, start in zip(alone, starts, strict=True)
         ]
-        both = sweep(f"agent-{agent}", alone + tuned, [made[agent]])
-        paths[agent] = {"alone": both[:seeds], **joined, "tuned": both[seeds:]}
+        both = study.sweep(f"agent-{agent}", alone + tuned, [source])
+        paths[agent] = {"alone": both[: study.seeds], **joined, "tuned": both[study.seeds :]}
     return paths
 
 
 def _alone(run: Settings, agent: int, source: Source) -> Settings:
-    own = {"env": source.name, "env_args": source.arguments, "agent_env_args": ()}
-    single = {"agents": 1, "steps": (run.steps_of(agent),), "secure": None, "min_agents": None}
+    """Return the settings with which one agent of a federation trains by itself."""
     demos = run.demos_of(agent)
     if len(run.demos) == 1 and holds_logs(demos[0]):
         demos = (Share(demos[0], agent, run.agents).name,)
-    single |= {"robust": False, "honest": None, "demos": demos}
-    return run.model_copy(update=own | single)
+    changes = {
+        "env": source.name,
+        "env_args": source.arguments,
+        "agent_env_args": (),
+        "agents": 1,
+        "steps": (run.steps_of(agent),),
+        "secure": None,
+        "min_agents": None,
+        "robust": False,
+        "honest": None,
+        "demos": demos,
+    }
+    return run.model_copy(update=changes)
 
 
 def _evaluate(
     runs: Mapping[str, Sequence[Path]], agent: int, source: Source, whole: Settings
 ) -> Scores:
+    """Evaluate the runs of each choice in one agent's environment."""
+
     def trial(choice: str, path: Path) -> Trial:
         policy = load(path, whole.network, agent if choice == "personal" else None)
         return usual_trial(policy, whole.eval_episodes, whole.measured)
 
     with Evaluator([source], whole) as evaluator:
-        return {it: [evaluator.run(trial(it, path)) for path in runs[it]] for it in runs}
+        return {
+            choice: [evaluator.run(trial(choice, path)) for path in paths]
+            for choice, paths in runs.items()
+        }
 
 
 def _row(results: Scores, info: Sequence[str]) -> Row:
-    # A baseline is not trained, so every seed would give it the same returns.
+    """Return an agent's row of the table: each choice's mean, the verdict, and then the details."""
     seeds = max(map(len, results.values()))
-    returns = {
-        name: np.resize([it.returns for it in own], (seeds, len(own[0].returns)))
-        for name, own in results.items()
-    }
-    scores = {name: it.mean(axis=1) for name, it in returns.items()}
-    beaten = {name: {it for it in returns if beats(returns[name], returns[it])} for name in returns}
-    row: dict[str, Cell] = {name: float(it.mean()) for name, it in scores.items()}
-    row["best"] = next((name for name in returns if beaten[name] == returns.keys() - {name}), None)
-    row["beaten"] = " ".join(name for name in returns if any(name in it for it in beaten.values()))
+    returns = {}
+    for name, evaluations in results.items():
+        by_seed = [evaluation.returns for evaluation in evaluations]
+        # A baseline is not trained, so every seed would give it the same returns.
+        returns[name] = np.resize(by_seed, (seeds, len(by_seed[0])))
+    scores = {name: episodes.mean(axis=1) for name, episodes in returns.items()}
+
+    row: dict[str, Cell] = {name: float(values.mean()) for name, values in scores.items()}
+    row |= _verdict(returns)
     for name, values in scores.items():
-        row[f"{name}_seeds"] = " ".join(f"{it:.5g}" for it in values)
+        row[f"{name}_seeds"] = " ".join(f"{value:.5g}" for value in values)
         row[f"{name}_low"], row[f"{name}_high"] = interval(values, fewest=2).tolist()
         for key in info:
-            found = [it.info[key] for it in results[name] if key in it.info]
+            found = [result.info[key] for result in results[name] if key in result.info]
             row[f"{name}_info_{key}"] = float(np.mean(found)) if found else math.nan
     chance = float(probability_of_improvement(scores["tuned"], scores["alone"]))
-    return row | {"tuned_beats_alone": chance if len(scores["tuned"]) > 1 else math.nan}
+    row["tuned_beats_alone"] = chance if seeds > 1 else math.nan
+    return row
+
+
+def _verdict(returns: Mapping[str, Array]) -> dict[str, Cell]:
+    """Name the choice that beats every other, if any, and each that some other beats."""
+    best = None
+    beaten: set[str] = set()
+    for name in returns:
+        losers = {rival for rival in returns if beats(returns[name], returns[rival])}
+        beaten |= losers
+        if losers == returns.keys() - {name}:
+            best = name
+    return {"best": best, "beaten": " ".join(name for name in returns if name in beaten)}

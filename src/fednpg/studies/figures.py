@@ -27,9 +27,19 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#000000", "#E69F00", "#5
 MARKERS = "os^DvPX*"
 MAX_POINTS = 500  # per line
 COLUMN_INCHES = 3.3
+_LEGEND_ROW_INCHES = 0.16
 _LETTERS = 48  # in a line of a legend
+_SHORT_LETTERS = 17  # in a label of which two fit side by side in a column
+_LAST_NARROW_LETTER = "\u2e7f"  # CJK letters come after it, and are twice as wide.
+_MARKERS_PER_LINE = 6
+# With no date in it, a figure's file is the same each time.
+_UNDATED: dict[str, dict[str, None]] = {
+    "png": {},
+    "pdf": {"CreationDate": None},
+    "svg": {"Date": None},
+}
 _STYLE: Any = {
-    "text.parse_math": False,  # a label is the user's text, in which a dollar starts no formula
+    "text.parse_math": False,  # A label is the user's text, in which a dollar starts no formula.
     "text.usetex": False,
     "font.size": 8,
     "axes.titlesize": 8,
@@ -38,7 +48,7 @@ _STYLE: Any = {
     "grid.alpha": 0.3,
     "legend.frameon": False,
     "lines.linewidth": 1.2,
-    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "pdf.fonttype": 42,  # Publishers refuse Type 3.
     "svg.fonttype": "none",
     "svg.hashsalt": "fednpg",
 }
@@ -46,43 +56,51 @@ _STYLE: Any = {
 
 @dataclass(frozen=True)
 class Panel:
+    """One plot of learning curves."""
+
     title: str
-    axis: str
-    lines: Mapping[str, Curves]
+    axis: str  # the cost on its horizontal axis, one of `AXES`
+    lines: Mapping[str, Curves]  # by label
     measure: str = "Training return per episode"
 
 
 def draw_returns(panels: Sequence[Panel], columns: int = 2, order: Sequence[str] = ()) -> Drawing:
-    """A label has the same colour and marker in every panel, and in every figure of one `order`."""
-    labels = list(dict.fromkeys([*order, *(label for panel in panels for label in panel.lines)]))
-    texts, handles = dict(zip(labels, legible(labels), strict=True)), {}
-    shown = [texts[label] for label in labels if any(label in it.lines for it in panels)]
+    """Draw the panels in a grid, with one legend.
+
+    A label has the same colour and marker in every panel, and in every figure of one `order`.
+    """
+    shown = [label for panel in panels for label in panel.lines]
+    labels = list(dict.fromkeys([*order, *shown]))
+    texts = dict(zip(labels, legible(labels), strict=True))
+    entries = [texts[label] for label in labels if label in shown]
     columns = min(len(panels), columns)
-    across = columns * (2 if all(len(it) <= 17 and it.isascii() for it in shown) else 1)
-    legend_rows = math.ceil(sum(1 + it.count("\n") for it in shown) / across)
+    all_short = all(len(entry) <= _SHORT_LETTERS and entry.isascii() for entry in entries)
+    legend_columns = 2 * columns if all_short else columns
+    legend_rows = math.ceil(sum(1 + entry.count("\n") for entry in entries) / legend_columns)
+
     with _figure(len(panels), columns, legend_rows) as figure:
+        handles = {}
         for panel, axes in zip(panels, figure.axes, strict=True):
             for label, curves in panel.lines.items():
                 handles[texts[label]] = _draw_line(axes, curves, panel.axis, labels.index(label))
-            axes.set(
-                xlabel=AXES[panel.axis], ylabel=_title(panel.measure), title=_title(panel.title)
-            )
-            if panel.axis.startswith("bytes"):
-                axes.set_xscale("log")
-                _logarithmic_ticks(axes.xaxis, "B")
-            else:
-                axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-                axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=across)
+            _label_axes(axes, panel)
+        figure.legend(
+            handles.values(), handles.keys(), loc="outside lower center", ncols=legend_columns
+        )
         return _saved(figure)
 
 
 def draw_choices(title: str, agents: Sequence[str], choices: Mapping[str, Array]) -> Drawing:
-    """For each choice, a row per seed and a column per agent."""
-    with _figure(1, 1, len(choices), height=1.0 + 0.35 * min(len(agents), 40)) as figure:
+    """Draw each agent's return under each choice: its seeds, their mean, and its interval.
+
+    `choices` has, for each label, an array with a row per seed and a column per agent.
+    """
+    height = 1.0 + 0.35 * min(len(agents), 40)
+    with _figure(legend_rows=len(choices), height=height) as figure:
         (axes,) = figure.axes
         for index, (label, values) in enumerate(choices.items()):
-            style, places = _style(index), np.arange(len(agents)) + (index + 1) / (len(choices) + 1)
+            style = _style(index)
+            places = np.arange(len(agents)) + (index + 1) / (len(choices) + 1)
             axes.hlines(places, *interval(values, fewest=2), color=style["color"])
             axes.plot(values.T, places, "|", color=style["color"], markersize=4, alpha=0.6)
             axes.plot(mean(values), places, linestyle="", label=label, **style)
@@ -95,29 +113,34 @@ def draw_choices(title: str, agents: Sequence[str], choices: Mapping[str, Array]
 
 
 def draw_scaling(title: str, x: str, y: str, lines: Mapping[str, Mapping[int, float]]) -> Drawing:
-    """Points on two logarithmic axes."""
-    with _figure(1, 1, 0) as figure:
+    """Draw each line's points on two logarithmic axes, whose labels are `x` and `y`."""
+    with _figure() as figure:
         (axes,) = figure.axes
         for index, (label, points) in enumerate(lines.items()):
             axes.loglog(list(points), list(points.values()), label=label, **_style(index))
         axes.set(title=title, xlabel=x, ylabel=y)
-        if measured := sorted({at for points in lines.values() for at in points}):
+        ticks = sorted({tick for points in lines.values() for tick in points})
+        if ticks:
             _logarithmic_ticks(axes.yaxis)
-            axes.set_xticks(measured, [f"{at:,}" for at in measured])
+            axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
             axes.set_xticks([], minor=True)
             axes.legend()
         return _saved(figure)
 
 
 def legible(labels: Sequence[str]) -> list[str]:
-    """One that is too long, or has letters that Matplotlib's fonts lack, gets its number."""
-    families = matplotlib.rcParams["font.family"]
-    fonts = [font_manager.findfont(font_manager.FontProperties(family=[it])) for it in families]
-    known = {chr(code) for it in fonts for code in font_manager.get_font(it).get_charmap()}
+    """Return each label's text in a legend, on at most two lines.
+
+    A label that is too long, or has letters that Matplotlib's fonts lack, gets its number.
+    """
+    known = _letters_in_fonts()
     texts = []
     for number, label in enumerate(labels, 1):
-        letters = "".join(it if it.isprintable() and it in known else "?" for it in label)
-        width = _LETTERS // 2 if max(letters, default="") > "\u2e7f" else _LETTERS  # CJK is wide
+        letters = "".join(
+            letter if letter.isprintable() and letter in known else "?" for letter in label
+        )
+        is_wide = any(letter > _LAST_NARROW_LETTER for letter in letters)
+        width = _LETTERS // 2 if is_wide else _LETTERS
         lines = textwrap.wrap(letters if letters == label else f"#{number} {letters}", width)
         if len(lines) > 2:
             lines = [f"#{number} {letters[: width - 5]}…", f"…{letters[1 - width :]}"]
@@ -125,47 +148,82 @@ def legible(labels: Sequence[str]) -> list[str]:
     return texts
 
 
+def _letters_in_fonts() -> set[str]:
+    letters: set[str] = set()
+    for family in matplotlib.rcParams["font.family"]:
+        file = font_manager.findfont(font_manager.FontProperties(family=[family]))
+        letters.update(map(chr, font_manager.get_font(file).get_charmap()))
+    return letters
+
+
 @contextmanager
-def _figure(count: int, columns: int, legend_rows: int, height: float = 2.3) -> Iterator[Figure]:
-    rows = math.ceil(count / columns)
+def _figure(
+    panels: int = 1, columns: int = 1, legend_rows: int = 0, height: float = 2.3
+) -> Iterator[Figure]:
+    """Yield a figure in our style, with empty axes for each panel. `height` is a panel's."""
+    rows = math.ceil(panels / columns)
     with matplotlib.rc_context(_STYLE):
-        size = (COLUMN_INCHES * columns, height * rows + 0.16 * legend_rows)
+        size = (COLUMN_INCHES * columns, height * rows + _LEGEND_ROW_INCHES * legend_rows)
         figure = Figure(figsize=size, layout="constrained")
-        for at in range(count):
-            figure.add_subplot(rows, columns, at + 1)
+        for number in range(1, panels + 1):
+            figure.add_subplot(rows, columns, number)
         yield figure
 
 
 def _draw_line(axes: Axes, curves: Curves, axis: str, index: int) -> Line2D:
-    """Solid while every seed runs, and dotted where only some do."""
+    """Draw the seeds' mean: solid while every seed runs, and dotted where only some do."""
     style = _style(index)
-    known = np.flatnonzero(np.isfinite(curves.returns).any(axis=0))
-    spread = known[np.linspace(0, len(known) - 1, min(MAX_POINTS, len(known))).astype(int)]
-    at = np.union1d(spread, known[known < curves.common][-1:])
-    costs, returns, colour = curves.costs[axis][at], curves.returns[:, at], style["color"]
-    middle, everyone = mean(returns), int(np.count_nonzero(at < curves.common))
+    colour = style["color"]
+    columns = _drawn_columns(curves)
+    costs = curves.costs[axis][columns]
+    returns = curves.returns[:, columns]
     if len(returns) >= FEWEST_SEEDS:
         axes.fill_between(costs, *interval(returns), color=colour, alpha=0.15, linewidth=0)
     elif len(returns) > 1:
         axes.plot(costs, returns.T, color=colour, alpha=0.35, linewidth=0.5)
-    axes.plot(costs[max(0, everyone - 1) :], middle[max(0, everyone - 1) :], ":", color=colour)
-    style["markevery"] = max(1, everyone // 6)
-    return axes.plot(costs[:everyone], middle[:everyone], **style)[0]
+
+    middle = mean(returns)
+    solid_points = int(np.count_nonzero(columns < curves.common))
+    dotted_from = max(0, solid_points - 1)
+    axes.plot(costs[dotted_from:], middle[dotted_from:], ":", color=colour)
+    style["markevery"] = max(1, solid_points // _MARKERS_PER_LINE)
+    (line,) = axes.plot(costs[:solid_points], middle[:solid_points], **style)
+    return line
+
+
+def _drawn_columns(curves: Curves) -> Array:
+    """Choose evenly spread iterations that have a value, and the last that every seed has done."""
+    known = np.flatnonzero(np.isfinite(curves.returns).any(axis=0))
+    spread = known[np.linspace(0, len(known) - 1, min(MAX_POINTS, len(known))).astype(int)]
+    last_common = known[known < curves.common][-1:]
+    return np.union1d(spread, last_common)
+
+
+def _label_axes(axes: Axes, panel: Panel) -> None:
+    axes.set(xlabel=AXES[panel.axis], ylabel=_title(panel.measure), title=_title(panel.title))
+    if panel.axis.startswith("bytes"):
+        axes.set_xscale("log")
+        _logarithmic_ticks(axes.xaxis, "B")
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _logarithmic_ticks(axis: Axis, unit: str = "") -> None:
     low, high = axis.get_view_interval()
     # A short axis needs ticks between the powers of ten, and on a long one more labels would touch.
-    axis.set_major_locator(
-        LogLocator(subs=(1, 2, 5)) if high < 30 * low else LogLocator(numticks=5)
-    )
+    is_short = high < 30 * low
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if is_short else LogLocator(numticks=5))
     axis.set_major_formatter(EngFormatter(unit, sep=" " if unit else ""))
     axis.set_minor_formatter(NullFormatter())
 
 
 def _style(index: int) -> dict[str, Any]:
-    colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
-    return {"color": colour, "marker": marker, "markersize": 3.5}
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "marker": MARKERS[index % len(MARKERS)],
+        "markersize": 3.5,
+    }
 
 
 def _title(text: str) -> str:
@@ -173,9 +231,10 @@ def _title(text: str) -> str:
 
 
 def _saved(figure: Figure) -> Drawing:
-    drawing, undated = {}, {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
-    for suffix, metadata in undated.items():
-        figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=200, metadata=metadata)
-        figure.set_layout_engine("none")  # laying out takes longer than drawing
+    drawing = {}
+    for suffix, metadata in _UNDATED.items():
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=suffix, dpi=200, metadata=metadata)
+        figure.set_layout_engine("none")  # Laying out again would take longer than drawing.
         drawing[suffix] = buffer.getvalue()
     return drawing

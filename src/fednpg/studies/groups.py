@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,11 +21,14 @@ from fednpg.runs.metrics import TABLES, Metrics, read_metrics
 from fednpg.runs.watchers import smoothed
 from fednpg.storage.files import as_path
 
-TRAINING, EVALUATION = "return_mean", "eval_return"
+TRAINING = "return_mean"
+EVALUATION = "eval_return"
 _COUNTS = ("iteration", "episodes", "env_steps", "bytes_up", "bytes_down")
 _COLUMNS = (*_COUNTS, TRAINING, EVALUATION, "kl", "gain", "seconds")
 # A label uses these settings before any other.
 _FOREMOST = ("env", "label", "algo", "agents", "participation")
+
+Description = dict[str, str]  # a group's traits as text, by name
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +44,10 @@ class Series:
 
     @classmethod
     def of(cls, history: Sequence[Metrics]) -> "Series":
-        columns = {name: [getattr(it, name) for it in history] for name in _COLUMNS}
+        """Turn a run's lines of metrics into columns."""
+        columns = {name: [getattr(metrics, name) for metrics in history] for name in _COLUMNS}
         for kind in TABLES:
-            tables = [getattr(it, kind) for it in history]
+            tables = [getattr(metrics, kind) for metrics in history]
             for key in dict.fromkeys(key for table in tables for key in table):
                 columns[f"{kind}/{key}"] = [table.get(key) for table in tables]
         return cls({name: np.array(values, float) for name, values in columns.items()})
@@ -55,20 +59,24 @@ class Series:
         return self.columns[name] if name in self.columns else np.full(len(self), np.nan)
 
     def cut(self, length: int) -> "Series":
+        """Return its first `length` iterations."""
         return Series({name: values[:length] for name, values in self.columns.items()})
 
     def starts(self, longer: "Series") -> bool:
-        """Whether it is a copy of that run, or of its beginning."""
+        """Tell whether it is a copy of that run, or of its beginning."""
         names = self.columns.keys() - {"seconds"}
         return all(
-            np.array_equal(self[it], longer[it][: len(self)], equal_nan=True) for it in names
+            np.array_equal(self[name], longer[name][: len(self)], equal_nan=True) for name in names
         )
 
     @property
     def seconds(self) -> Array:
-        """Without start-up: the first iteration counts for no more than a typical one."""
-        spans = np.diff(self["seconds"], prepend=0)
-        return self["seconds"] - (max(0, spans[0] - np.median(spans[1:])) if len(spans) > 1 else 0)
+        """The time so far without start-up: the first iteration counts as a typical one at most."""
+        durations = np.diff(self["seconds"], prepend=0)
+        start_up = 0
+        if len(durations) > 1:
+            start_up = max(0, durations[0] - np.median(durations[1:]))
+        return self["seconds"] - start_up
 
 
 @dataclass(frozen=True)
@@ -85,35 +93,49 @@ class StoredRun:
 
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
+        """Read the run in a folder."""
         folder = RunFolder(path)
-        record, settings = folder.read_record(), folder.read_settings()
+        record = folder.read_record()
+        settings = folder.read_settings()
         history = read_metrics(folder.metrics)
-        start = StoredPolicy.read(folder.start).digest if folder.start.exists() else None
-        finished = record.site or bool(reason_to_stop(settings, history))
-        over_episodes = sum(metrics.mean_over == "episodes" for metrics in history)
-        return cls(settings, record, Series.of(history), start, finished, path, over_episodes)
+        return cls(
+            settings=settings,
+            record=record,
+            history=Series.of(history),
+            start=StoredPolicy.read(folder.start).digest if folder.start.exists() else None,
+            finished=record.site or bool(reason_to_stop(settings, history)),
+            path=path,
+            over_episodes=sum(metrics.mean_over == "episodes" for metrics in history),
+        )
 
     def as_asked(self, settings: Settings) -> "StoredRun":
-        """Experiments share runs, so each cuts them to the length that it asked for."""
+        """Cut the run to the length that an experiment asked for, since experiments share runs."""
         return replace(self, settings=settings, history=self.history.cut(settings.iterations))
 
     def traits(self) -> dict[str, object]:
-        """All that makes it an experiment of its own. Each argument of its environment is one."""
+        """Return all that makes it an experiment of its own, in the order that labels use.
+
+        Each argument of its environment is a trait by itself.
+        """
         omitted = {*INCIDENTAL, "seed", *idle_options(self.settings)}
-        values = {name: it for name, it in self.settings if name not in omitted}
-        values |= {"env": self.settings.env or self.record.task, "label": self.settings.label}
+        values = {name: value for name, value in self.settings if name not in omitted}
+        values["env"] = self.settings.env or self.record.task
+        values["label"] = self.settings.label
         values["secure"] = bool(self.settings.secure)
-        arguments = {name: it for name in ARGUMENTS if (it := values.pop(name))}
+        tables = {name: values.pop(name) for name in ARGUMENTS}
+        arguments = flattened({name: table for name, table in tables.items() if table})
         return (
             {name: values[name] for name in _FOREMOST}
             | values
-            | {key: repr(it) for key, it in sorted(flattened(arguments).items())}
+            | {key: repr(value) for key, value in sorted(arguments.items())}
             | {"factory": self.record.factory, "start": self.start, "source": self.record.source}
         )
 
 
 @dataclass(frozen=True)
 class Group:
+    """Runs that differ only in their seed."""
+
     task: str
     label: str
     differing: dict[str, str]  # its value of each setting that differs between the groups
@@ -121,17 +143,19 @@ class Group:
 
     @property
     def settings(self) -> Settings:
+        """The settings of its first run."""
         return self.runs[0].settings
 
     @property
     def mean_over(self) -> str:
-        """What its returns are means over."""
+        """What its returns are means over: agents, episodes, or both."""
         kinds = {"episodes" for run in self.runs if run.over_episodes}
         kinds |= {"agents" for run in self.runs if run.over_episodes < len(run.history)}
         return " and ".join(sorted(kinds))
 
     @property
     def shortest(self) -> int:
+        """The number of iterations in its shortest run."""
         return min(len(run.history) for run in self.runs)
 
 
@@ -146,94 +170,151 @@ def curves(folder: str | Path, *more: str | Path, smoothing: int = 0) -> list[di
         more: Further runs, or folders of runs.
         smoothing: The most iterations on each side over which the training return is averaged.
     """
-    members = [(group, run) for group in grouped(find_runs([folder, *more])) for run in group.runs]
-    names = dict.fromkeys(name for _, run in members for name in run.history.columns)
+    groups = grouped(find_runs([folder, *more]))
+    members = [(group, run) for group in groups for run in group.runs]
+    names = list(dict.fromkeys(name for _, run in members for name in run.history.columns))
     rows = []
     for group, run in members:
-        history, traits = run.history, run.traits()
-        head = {"run": str(run.path), "task": group.task, "label": group.label}
-        head |= {name: getattr(run.settings, name) for name in ("algo", "agents", "seed")}
-        differing = {
-            name: text if "." in name else traits.get(name, text)
-            for name, text in group.differing.items()
-        }
-        columns = {name: history[name] for name in names} | {"seconds": history.seconds}
-        columns |= {name: history[name].astype(int) for name in _COUNTS}
-        if smoothing > 0:
-            columns[TRAINING] = smoothed(history[TRAINING], smoothing)
-        for values in zip(*(it.tolist() for it in columns.values()), strict=True):
-            cells = (None if math.isnan(it) else it for it in values)
-            metrics = dict(zip(columns, cells, strict=True))
-            older = (metrics["iteration"] or 0) <= run.over_episodes
-            kind = {"mean_over": "episodes" if older else "agents"}
-            rows.append(head | differing | metrics | kind)
+        shared = _cells_of_run(group, run)
+        rows += [shared | cells for cells in _cells_of_iterations(run, names, smoothing)]
     return rows
 
 
+def _cells_of_run(group: Group, run: StoredRun) -> dict[str, object]:
+    cells: dict[str, object] = {
+        "run": str(run.path),
+        "task": group.task,
+        "label": group.label,
+        "algo": run.settings.algo,
+        "agents": run.settings.agents,
+        "seed": run.settings.seed,
+    }
+    traits = run.traits()
+    for name, text in group.differing.items():
+        # An environment's argument stays the group's text, which is blank where it is not shown.
+        is_argument = "." in name
+        cells[name] = text if is_argument else traits.get(name, text)
+    return cells
+
+
+def _cells_of_iterations(
+    run: StoredRun, names: Sequence[str], smoothing: int
+) -> Iterator[dict[str, object]]:
+    history = run.history
+    columns = {name: history[name] for name in names}
+    columns["seconds"] = history.seconds
+    for name in _COUNTS:
+        columns[name] = history[name].astype(int)
+    if smoothing > 0:
+        columns[TRAINING] = smoothed(history[TRAINING], smoothing)
+    lists = [column.tolist() for column in columns.values()]
+    for iteration, values in enumerate(zip(*lists, strict=True), 1):
+        cells: dict[str, object] = {
+            name: None if math.isnan(value) else value
+            for name, value in zip(columns, values, strict=True)
+        }
+        cells["mean_over"] = "episodes" if iteration <= run.over_episodes else "agents"
+        yield cells
+
+
 def find_runs(folders: Iterable[str | Path]) -> list[StoredRun]:
-    """Every run at or below the folders that has logged an iteration."""
+    """Read every run at or below the folders that has logged an iteration."""
     paths = {path for folder in folders for path in _runs_in(folder)}
-    if not (runs := [run for path in sorted(paths) if (run := begun(path))]):
+    runs = [run for run in map(read_if_begun, sorted(paths)) if run]
+    if not runs:
         raise InputError("no run has finished an iteration yet")
     return runs
 
 
-def begun(path: Path) -> StoredRun | None:
-    if RunFolder(path).config.exists() and (run := StoredRun.read(path)).history:
-        return run
+def read_if_begun(path: Path) -> StoredRun | None:
+    """Read a run, or warn and return None if it has logged no iteration."""
+    if RunFolder(path).config.exists():
+        run = StoredRun.read(path)
+        if run.history:
+            return run
     log.warning("%s has no iteration yet, and is left out", path)
     return None
 
 
 def grouped(runs: Sequence[StoredRun]) -> list[Group]:
-    traits = [(run, run.traits()) for run in runs]
-    names = list(dict.fromkeys(name for _, own in traits for name in own))
-    members: dict[tuple[str, ...], list[StoredRun]] = {}
-    for run, own in sorted(traits, key=lambda it: [_order(it[1].get(name)) for name in names]):
-        members.setdefault(tuple(_text(own.get(name)) for name in names), []).append(run)
-    rows, seeds = [], []
-    for key, alike in members.items():
-        for number, one_of_each in enumerate(_without_repeated_seeds(alike), 1):
-            rows.append(dict(zip(names, key, strict=True)) | {"repeat": str(number)})
-            seeds.append(one_of_each)
+    """Group the runs that differ only in their seed, and label each group by what sets it apart."""
+    traits = [run.traits() for run in runs]
+    names = list(dict.fromkeys(name for own in traits for name in own))
+
+    def sort_key(index: int) -> list[tuple[list[float], str]]:
+        return [_order(traits[index].get(name)) for name in names]
+
+    alike: dict[tuple[str, ...], list[StoredRun]] = {}
+    for index in sorted(range(len(runs)), key=sort_key):
+        texts = tuple(_text(traits[index].get(name)) for name in names)
+        alike.setdefault(texts, []).append(runs[index])
+
+    rows: list[Description] = []
+    members = []
+    for texts, same in alike.items():
+        for repeat, seeds in enumerate(_without_repeated_seeds(same), 1):
+            rows.append(dict(zip(names, texts, strict=True)) | {"repeat": str(repeat)})
+            members.append(seeds)
     _blank_shared_arguments(rows)
+
     options = {"source", *(name for run in runs for name in run.settings.options)}
-    # An algorithm's own setting differs only among the runs that have it.
-    differing = [
-        name
-        for name in [*names[1:], "repeat"]
-        if len({row[name] for row in rows if row[name] or name not in options}) > 1
-    ]
-    shown = [name for name in differing if name != "label"]
+    differing = _differing(rows, options)
     return [
-        Group(row["env"] or "unnamed environment", label, {it: row[it] for it in shown}, own)
-        for row, label, own in zip(rows, _labels(rows, differing), seeds, strict=True)
+        Group(
+            task=row["env"] or "unnamed environment",
+            label=label,
+            differing={name: row[name] for name in differing if name != "label"},
+            runs=seeds,
+        )
+        for row, label, seeds in zip(rows, _labels(rows, differing), members, strict=True)
     ]
 
 
 def by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """Return the groups of each task."""
     tasks: dict[str, list[Group]] = {}
     for group in groups:
         tasks.setdefault(group.task, []).append(group)
     return tasks
 
 
-def _labels(rows: list[dict[str, str]], differing: list[str]) -> list[str]:
-    """A user's label, and then only what tells apart the groups that share it."""
-    labels = [[row["label"]] if row["label"] else [] for row in rows]
+def _differing(rows: Sequence[Description], options: set[str]) -> list[str]:
+    """Return the traits, other than the task, in which the groups differ."""
+    differing = []
+    for name in rows[0] if rows else ():
+        values = {row[name] for row in rows}
+        if name in options:  # An algorithm's own setting differs only among the runs that have it.
+            values.discard("")
+        if name != "env" and len(values) > 1:
+            differing.append(name)
+    return differing
+
+
+def _labels(rows: Sequence[Description], differing: Sequence[str]) -> list[str]:
+    """Label each group with the user's label, and what tells apart the groups that share it."""
+    telling = {}
     for label in {row["label"] for row in rows}:
-        sharing = {at: row for at, row in enumerate(rows) if row["label"] == label}
-        for name in _telling(list(sharing.values()), differing) or ["algo"] * (not label):
-            for at, row in sharing.items():
-                labels[at].append(row[name] if name == "algo" else f"{name} = {row[name]}")
-    return [", ".join(parts) for parts in labels]
+        sharing = [row for row in rows if row["label"] == label]
+        telling[label] = _telling(sharing, differing)
+        if not label and not telling[label]:
+            telling[label] = ["algo"]
+
+    labels = []
+    for row in rows:
+        parts = [row["label"]] if row["label"] else []
+        for name in telling[row["label"]]:
+            parts.append(row[name] if name == "algo" else f"{name} = {row[name]}")
+        labels.append(", ".join(parts))
+    return labels
 
 
 def _runs_in(folder: str | Path) -> list[Path]:
-    """Links are followed, but no folder is entered twice."""
-    entered, found = set(), []
+    """Find the runs at or below a folder. Links are followed, but no folder is entered twice."""
+    entered = set()
+    found = []
     for parent, children, files in os.walk(as_path(folder), followlinks=True):
-        if (path := Path(parent).resolve()) in entered:
+        path = Path(parent).resolve()
+        if path in entered:
             children.clear()
         elif RECORD_FILE in files:
             found.append(path)
@@ -244,35 +325,39 @@ def _runs_in(folder: str | Path) -> list[Path]:
 
 
 def _without_repeated_seeds(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
-    """Copies of a run count once. Runs that share a seed, yet differ, go to different groups."""
+    """Split the runs into lists that have each seed at most once. Copies of a run count once."""
     by_seed: dict[int, list[StoredRun]] = {}
-    for run in sorted(runs, key=lambda it: (it.settings.seed, -len(it.history))):
+    for run in sorted(runs, key=lambda run: (run.settings.seed, -len(run.history))):
         distinct = by_seed.setdefault(run.settings.seed, [])
         if not any(run.history.starts(longer.history) for longer in distinct):
             distinct.append(run)
-    repeats = range(max(map(len, by_seed.values())))
-    return [[own[at] for own in by_seed.values() if at < len(own)] for at in repeats]
+    repeats = max(map(len, by_seed.values()))
+    return [
+        [distinct[repeat] for distinct in by_seed.values() if repeat < len(distinct)]
+        for repeat in range(repeats)
+    ]
 
 
-def _blank_shared_arguments(rows: list[dict[str, str]]) -> None:
-    """An argument may be a password. It is shown only where it tells a task's runs apart."""
+def _blank_shared_arguments(rows: Sequence[Description]) -> None:
+    """Blank each argument that does not tell a task's runs apart, since it may be a password."""
     for task in {row["env"] for row in rows}:
-        own = [row for row in rows if row["env"] == task]
-        for name in (name for name in own[0] if name.startswith(ARGUMENTS)):
-            if len({row[name] for row in own}) == 1:
-                for row in own:
+        of_task = [row for row in rows if row["env"] == task]
+        arguments = [name for name in of_task[0] if name.startswith(ARGUMENTS)]
+        for name in arguments:
+            if len({row[name] for row in of_task}) == 1:
+                for row in of_task:
                     row[name] = ""
 
 
-def _telling(rows: list[dict[str, str]], names: list[str]) -> list[str]:
-    """The settings that tell groups apart, without those that merely follow from earlier ones."""
+def _telling(rows: Sequence[Description], names: Sequence[str]) -> list[str]:
+    """Return the traits that tell groups apart, without those that follow from earlier ones."""
+
+    def count_distinct(traits: list[str]) -> int:
+        return len({tuple(row[name] for name in ["env", *traits]) for row in rows})
+
     chosen: list[str] = []
-
-    def distinct(names: list[str]) -> int:
-        return len({tuple(row[name] for name in ["env", *names]) for row in rows})
-
     for name in names:
-        if distinct([*chosen, name]) > distinct(chosen):
+        if count_distinct([*chosen, name]) > count_distinct(chosen):
             chosen.append(name)
     return chosen
 
@@ -284,5 +369,6 @@ def _text(value: object) -> str:
 
 
 def _order(value: object) -> tuple[list[float], str]:
+    """Return a key that sorts numbers by their size, and anything else as text."""
     parts = value if isinstance(value, tuple) else (value,)
     return [part for part in parts if isinstance(part, int | float)], _text(value)

@@ -17,6 +17,8 @@ from fednpg.storage.files import check_replaceable, write_atomically
 Cell = str | float | None
 Row = Mapping[str, Cell]
 
+_PNG_WIDTH = slice(16, 20)  # the bytes of a PNG's header that hold its width
+_FIGURE_SCALE = 5 / 8  # of a PNG's size, at which the page shows it
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width">"""
 _STYLE = """
@@ -35,6 +37,8 @@ td { white-space: nowrap }
 
 @dataclass(frozen=True)
 class Section:
+    """A part of a report: a heading, a paragraph, and any figures and table."""
+
     name: str  # of its files
     title: str
     text: str
@@ -44,36 +48,36 @@ class Section:
 
 
 def check_page(out: Path) -> None:
+    """Raise `InputError` if the folder has an index.html that is not a report of ours."""
     check_replaceable(out / "index.html", "a report", _is_page)
 
 
 def write_page(out: Path, title: str, sections: Sequence[Section]) -> Path:
-    """It replaces an earlier report, which is a page and the files that it links to."""
+    """Write a report in the folder, and return the path of its page.
+
+    It replaces an earlier report, which is a page and the files that it links to.
+    """
     parts = [
         _HEAD,
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
     ]
     files: dict[Path, bytes] = {}
-
-    def link(name: str, content: bytes) -> str:
-        files[out / name] = content
-        return _link(name, content)
-
     for section in sections:
         parts.append(f"<h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>")
         for name, drawing in section.figures.items():
-            links = " ".join(link(f"{name}.{suffix}", it) for suffix, it in drawing.items())
-            width = int.from_bytes(drawing["png"][16:20]) * 5 // 8  # from the PNG's header
-            png = base64.b64encode(drawing["png"]).decode()
-            picture = f'width="{width}" src="data:image/png;base64,{png}"'
-            parts.append(
-                f'<figure><img alt="{name}" {picture}><figcaption>{links}</figcaption></figure>'
-            )
+            parts.append(_figure(name, drawing))
+            files |= {out / f"{name}.{suffix}": content for suffix, content in drawing.items()}
         if section.rows:
             parts.append(_table(section.rows))
-        if data := _csv(section.rows or section.data):
-            parts.append(f'<p class="files">{link(f"{section.name}.csv", data)}</p>')
+        data = _csv(section.rows or section.data)
+        if data:
+            name = f"{section.name}.csv"
+            parts.append(f'<p class="files">{_link(name, data)}</p>')
+            files[out / name] = data
+    return _replace_report(out, "\n".join(parts) + "</html>\n", files)
 
+
+def _replace_report(out: Path, html: str, files: Mapping[Path, bytes]) -> Path:
     check_page(out)
     page = out / "index.html"
     earlier = page.read_text(encoding="utf-8", errors="replace") if page.exists() else ""
@@ -81,10 +85,11 @@ def write_page(out: Path, title: str, sections: Sequence[Section]) -> Path:
         check_replaceable(path, "part of a report", lambda file: _is_shown(file, earlier))
     out.mkdir(parents=True, exist_ok=True)
     linked = [out / name for name in re.findall(r'<a href="([\w.-]+)"', earlier)]
+    outdated = [path for path in linked if path.is_file() and _is_shown(path, earlier)]
     # In this order, an interrupt leaves no file that the page does not show.
-    for path in (*files, *(it for it in linked if it.is_file() and _is_shown(it, earlier))):
+    for path in (*files, *outdated):
         path.unlink(missing_ok=True)
-    write_atomically(page, ("\n".join(parts) + "</html>\n").encode())
+    write_atomically(page, html.encode())
     for path, content in files.items():
         write_atomically(path, content)
     return page
@@ -96,11 +101,21 @@ def _is_page(path: Path) -> bool:
 
 
 def _is_shown(path: Path, page: str) -> bool:
+    """Tell whether the page links to this file, with the content that it has now."""
     return _link(path.name, path.read_bytes()) in page
 
 
 def _link(name: str, content: bytes) -> str:
     return f'<a href="{name}" data-sha256="{hashlib.sha256(content).hexdigest()}">{name}</a>'
+
+
+def _figure(name: str, drawing: Mapping[str, bytes]) -> str:
+    """Return a figure's HTML: its PNG, inline, and a link to the file of each format."""
+    links = " ".join(_link(f"{name}.{suffix}", content) for suffix, content in drawing.items())
+    width = int(int.from_bytes(drawing["png"][_PNG_WIDTH]) * _FIGURE_SCALE)
+    png = base64.b64encode(drawing["png"]).decode()
+    picture = f'width="{width}" src="data:image/png;base64,{png}"'
+    return f'<figure><img alt="{name}" {picture}><figcaption>{links}</figcaption></figure>'
 
 
 def _table(rows: Sequence[Row]) -> str:
@@ -122,19 +137,24 @@ def _csv(rows: Iterable[Row]) -> bytes:
         if not text.tell():
             writer.writerow(map(_as_text, row))
         writer.writerow(
-            _as_text(it) if isinstance(it, str) else _number(it, ".10g") for it in row.values()
+            _as_text(cell) if isinstance(cell, str) else _number(cell, ".10g")
+            for cell in row.values()
         )
     return text.getvalue().encode("utf-8")
 
 
 @lru_cache
 def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless it is a plain number."""
-    formula = cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if formula and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell) else cell
+    """Quote a cell that starts like a formula, and is no plain number: a spreadsheet runs it."""
+    like_formula = cell.lstrip().startswith(("=", "+", "-", "@"))
+    if like_formula and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell):
+        return f"'{cell}"
+    return cell
 
 
 def _number(value: float | None, form: str | None = None) -> str:
     if value is None or math.isnan(value):
         return ""
-    return format(value, form or (",.0f" if abs(value) >= 1000 else ".4g"))
+    if form is None:
+        form = ",.0f" if abs(value) >= 1000 else ".4g"
+    return format(value, form)

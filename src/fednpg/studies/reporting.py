@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations, product
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,8 @@ from fednpg.studies.statistics import (
 
 Lines = dict[str, list[tuple[Group, Curves]]]  # by measure
 
-MAX_RIVALS = 12  # of one task, that are drawn, and that are compared in every pair
+MAX_RIVALS = 12  # the most groups of one task that are drawn, and that are compared in every pair
+TARGET_SHARE = 0.9  # of the way from the lowest return to the highest, for an unset target
 _TABLE = (
     "A row's seeds are cut to the length of its shortest run. A final value is the mean over the "
     "last tenth of that, at most 100 iterations. Where a task's rows differ in length, the return "
@@ -69,170 +70,252 @@ def report(
     if smoothing < 0:
         raise InputError(f"smoothing must be 0 or more, not {smoothing}")
     check_page(as_path(out))
-    groups = grouped(find_runs([folders] if isinstance(folders, str | Path) else folders))
-    lines: Lines = {}
-    for measure in _measures(groups):
-        pairs = [(it, Curves.of(it.runs, measure, smoothing)) for it in groups]
-        lines[measure] = [pair for pair in pairs if np.isfinite(pair[1].returns).any()]
+    if isinstance(folders, str | Path):
+        folders = [folders]
+    groups = grouped(find_runs(folders))
     tasks = by_task(groups)
-    drawn = {task: _drawn(rivals) for task, rivals in tasks.items()}
-    rows = _with_legend_numbers(summary_rows(groups, target, smoothing), drawn)
-    sections = [Section("table", "Results", of_table(groups), rows=rows)]
-    if rows := [row for rivals in tasks.values() for row in _contest_rows(rivals)]:
-        sections.append(Section("contests", "Is a method better?", _CONTESTS, rows=rows))
-    text = of_curves(groups, smoothing)
+    lines = _lines(groups, smoothing)
+    drawn = {task: _drawn_labels(rivals) for task, rivals in tasks.items()}
+
+    summary = _with_legend_numbers(summary_rows(groups, target, smoothing), drawn)
+    sections = [Section("table", "Results", table_caption(groups), rows=summary)]
+    pairs = [row for rivals in tasks.values() for row in _contest_rows(rivals)]
+    if pairs:
+        sections.append(Section("contests", "Is a method better?", _CONTESTS, rows=pairs))
+    caption = curves_caption(groups, smoothing)
     if any(len(rivals) > MAX_RIVALS for rivals in tasks.values()):
-        text += f" Only a task's highest {MAX_RIVALS} are drawn; the file has all."
-    sections.append(Section("curves", "Curves", text, data=_curve_rows(lines)))
+        caption += f" Only a task's highest {MAX_RIVALS} are drawn; the file has all."
+    sections.append(Section("curves", "Curves", caption, data=_curve_rows(lines)))
     for axis, title in AXES.items():
-        figures = dict(_figures(axis, lines, drawn))
-        sections.append(Section(axis, f"Against {title.lower()}", "", figures))
+        figures = _figures(axis, lines, drawn)
+        sections.append(Section(axis, f"Against {title.lower()}", text="", figures=figures))
     return write_page(as_path(out), "fednpg report", sections)
 
 
 def summary_rows(
     groups: Sequence[Group], target: float | None = None, smoothing: int = REACH
 ) -> list[Row]:
-    tasks, others = by_task(groups).values(), _measures(groups)[1:]
-    uneven = any(len({it.shortest for it in rivals}) > 1 for rivals in tasks)
-    # A cost has no interval without enough seeds, and its columns would say nothing.
-    ends = ("", "_low", "_high") if any(len(it.runs) >= FEWEST_SEEDS for it in groups) else ("",)
+    """Return a row for each group: its seeds, its final values, and its cost to reach `target`."""
+    tasks = by_task(groups).values()
+    other_measures = [measure for measure in _measures(groups) if measure != TRAINING]
+    has_older = _has_older(groups)
+    lengths_differ = any(len({group.shortest for group in rivals}) > 1 for rivals in tasks)
     rows: list[Row] = []
     for rivals in tasks:
-        lines = [Curves.of(it.runs, smoothing=smoothing) for it in rivals]
-        aim = _usual_target(lines) if target is None else target
-        common = min(it.shortest for it in rivals)
+        lines = [Curves.of(group.runs, smoothing=smoothing) for group in rivals]
+        task_target = _usual_target(lines) if target is None else target
+        common = _common_length(rivals)
         for group, curves in zip(rivals, lines, strict=True):
-            finals = _finals(group, group.shortest)
             row: dict[str, Cell] = {"task": group.task, "label": group.label, **group.differing}
-            row["seeds"] = " ".join(str(it.settings.seed) for it in group.runs)
-            row["unfinished"] = sum(not it.finished for it in group.runs)
+            row["seeds"] = " ".join(str(run.settings.seed) for run in group.runs)
+            row["unfinished"] = sum(not run.finished for run in group.runs)
             row["shortest_run"] = group.shortest
-            if _has_older(groups):
+            if has_older:
                 row["mean_over"] = group.mean_over
+            finals = _finals(group, group.shortest)
             row["final_return"] = float(mean(finals))
             row["low"], row["high"] = interval(finals)
-            if uneven:
+            if lengths_differ:
                 row["common_length"] = common
                 row["return_at_common_length"] = float(mean(_finals(group, common)))
-            for measure in others:
+            for measure in other_measures:
                 row[f"final_{measure}"] = float(mean(_finals(group, group.shortest, measure)))
-            row["target"] = aim
-            costs = [curves.cost_to_reach(aim), *curves.cost_interval(aim)]
-            for axis in AXES:
-                for end, cost in zip(ends, costs, strict=False):
-                    row[f"{axis}_to_target{end}"] = cost.get(axis)
-            rows.append(row)
+            rows.append(row | _cost_cells(curves, task_target, _has_intervals(groups)))
     return rows
 
 
-def of_table(groups: Sequence[Group]) -> str:
+def _cost_cells(curves: Curves, target: float, with_intervals: bool) -> dict[str, Cell]:
+    costs = {"to_target": curves.cost_to_reach(target)}
+    if with_intervals:  # Without enough seeds, these columns would say nothing.
+        costs["to_target_low"], costs["to_target_high"] = curves.cost_interval(target)
+    cells: dict[str, Cell] = {"target": target}
+    for axis in AXES:
+        for name, cost in costs.items():
+            cells[f"{axis}_{name}"] = cost.get(axis)
+    return cells
+
+
+def table_caption(groups: Sequence[Group]) -> str:
+    """Return the text that explains these groups' `summary_rows`."""
     text = _TABLE + (_OLDER if _has_older(groups) else " A return is a mean over the agents.")
-    if any(len(it.runs) >= FEWEST_SEEDS for it in groups):
+    if _has_intervals(groups):
         return text + _INTERVALS
     return f"{text} An interval needs {FEWEST_SEEDS} seeds, so a gap between rows may be noise."
 
 
+def curves_caption(groups: Sequence[Group], smoothing: int = REACH) -> str:
+    """Return the text that explains the lines and bands of these groups' curves."""
+    text = "A thick line is the mean over seeds, and is dotted where only some have run."
+    if smoothing:
+        text += f" Training curves are smoothed over up to {smoothing} iterations on each side."
+    if _has_intervals(groups):
+        text += " A band is Student's 95% interval of the mean."
+    if any(1 < len(group.runs) < FEWEST_SEEDS for group in groups):
+        text += " A thin line is one seed, where those are too few for an interval."
+    return text
+
+
 def _has_older(groups: Sequence[Group]) -> bool:
+    """Tell whether any run logged its return as a mean over episodes, as formats 1 to 3 did."""
     return any(run.over_episodes for group in groups for run in group.runs)
 
 
-def of_curves(groups: Sequence[Group], smoothing: int = REACH) -> str:
-    counts = [len(it.runs) for it in groups]
-    sentences = {
-        "A thick line is the mean over seeds, and is dotted where only some have run.": True,
-        f"Training curves are smoothed over up to {smoothing} iterations on each side.": smoothing,
-        "A band is Student's 95% interval of the mean.": max(counts) >= FEWEST_SEEDS,
-        "A thin line is one seed, where those are too few for an interval.": any(
-            1 < it < FEWEST_SEEDS for it in counts
-        ),
-    }
-    return " ".join(sentence for sentence, holds in sentences.items() if holds)
+def _has_intervals(groups: Sequence[Group]) -> bool:
+    return any(len(group.runs) >= FEWEST_SEEDS for group in groups)
+
+
+def _lines(groups: Sequence[Group], smoothing: int) -> Lines:
+    """Return, for each measure, the curves of the groups that have it."""
+    lines: Lines = {}
+    for measure in _measures(groups):
+        lines[measure] = []
+        for group in groups:
+            curves = Curves.of(group.runs, measure, smoothing)
+            if np.isfinite(curves.returns).any():
+                lines[measure].append((group, curves))
+    return lines
 
 
 def _contest_rows(rivals: Sequence[Group]) -> Iterator[Row]:
-    """Every pair of a task's groups or, where those are many, the highest against each other."""
-    length = min(it.shortest for it in rivals)
-    finals = [(it.label, _finals(it, length)) for it in _ranked(rivals)]
-    finals = [(label, it[np.isfinite(it)]) for label, it in finals if np.isfinite(it).any()]
-    few = len(finals) <= MAX_RIVALS
-    pairs = list(combinations(finals, 2) if few else product(finals[:1], finals[1:]))
+    """Compare every pair of a task's groups or, where those are many, the highest with the rest."""
+    length = _common_length(rivals)
+    entrants = []
+    for group in _ranked(rivals):
+        finals = _finals(group, length)
+        if np.isfinite(finals).any():
+            entrants.append((group.label, finals[np.isfinite(finals)]))
+    if len(entrants) <= MAX_RIVALS:
+        pairs = list(combinations(entrants, 2))
+    else:
+        highest, *rest = entrants
+        pairs = [(highest, rival) for rival in rest]
+    if not pairs:
+        return
+
     results = contests([(one, other) for (_, one), (_, other) in pairs])
-    for ((label, one), (rival, other)), (figures, clear) in zip(pairs, results, strict=False):
-        names: Row = {"task": rivals[0].task, "method": label, "against": rival}
-        seeds = f"{len(one)} and {len(other)}"
-        winner = (label if figures["probability"] > 0.5 else rival) if clear else None
-        yield {**names, "at_iteration": length, "seeds": seeds, **figures, "winner": winner}
+    for pair, (statistics, differs) in zip(pairs, results, strict=True):
+        (label, one), (rival, other) = pair
+        leader = label if statistics["probability"] > 0.5 else rival
+        yield {
+            "task": rivals[0].task,
+            "method": label,
+            "against": rival,
+            "at_iteration": length,
+            "seeds": f"{len(one)} and {len(other)}",
+            **statistics,
+            "winner": leader if differs else None,
+        }
 
 
 def _curve_rows(lines: Lines) -> Iterator[Row]:
-    """Each measure's lines, as they are drawn."""
+    """Yield a row for each point of each measure's lines, as they are drawn."""
     columns = (*AXES, "value", "low", "high")
     for measure, pairs in lines.items():
         for group, curves in pairs:
-            returns, known = curves.returns, np.isfinite(curves.returns).any(axis=0)
-            seeds = {"mean": [mean(returns), *interval(returns)]}
-            if 1 < len(returns) < FEWEST_SEEDS:
-                for run, own in zip(group.runs, returns, strict=True):
-                    seeds[str(run.settings.seed)] = [own, own * np.nan, own * np.nan]
-            for seed, values in seeds.items():
+            known = np.isfinite(curves.returns).any(axis=0)
+            for seed, values in _values_by_seed(group, curves.returns).items():
                 head = {"task": group.task, "label": group.label, "measure": measure, "seed": seed}
-                for point in np.transpose([*curves.costs.values(), *values])[known].tolist():
+                points = np.transpose([*curves.costs.values(), *values])
+                for point in points[known].tolist():
                     yield head | dict(zip(columns, point, strict=True))
 
 
+def _values_by_seed(group: Group, returns: Array) -> dict[str, list[Array]]:
+    """Return the values and the interval's ends of the mean, and of each seed that is drawn."""
+    values = {"mean": [mean(returns), *interval(returns)]}
+    if 1 < len(returns) < FEWEST_SEEDS:
+        no_end = np.full(returns.shape[1], np.nan)
+        for run, own in zip(group.runs, returns, strict=True):
+            values[str(run.settings.seed)] = [own, no_end, no_end]
+    return values
+
+
 def _with_legend_numbers(rows: list[Row], drawn: dict[str, list[str]]) -> list[Row]:
-    numbers: dict[tuple[Cell, Cell], str] = {
-        (task, label): text.split()[0]
-        for task, labels in drawn.items()
-        for label, text in zip(labels, legible(labels), strict=True)
-        if text.startswith("#") and text.split() != label.split()
-    }
+    """Add a first column with the number that a legend gave each label, if it gave any."""
+    numbers: dict[tuple[Cell, Cell], str] = {}
+    for task, labels in drawn.items():
+        for label, text in zip(labels, legible(labels), strict=True):
+            if text.startswith("#") and text.split() != label.split():
+                numbers[task, label] = text.split()[0]
     if not numbers:
         return rows
     return [{"in_legend": numbers.get((row["task"], row["label"]), ""), **row} for row in rows]
 
 
 def _measures(groups: Sequence[Group]) -> list[str]:
-    """The training return, and then whatever else any run has."""
-    columns = (it for group in groups for run in group.runs for it in run.history.columns.items())
-    known = {name for name, values in columns if np.isfinite(values).any()}
-    return [TRAINING, *known & {EVALUATION}, *sorted(name for name in known if "/" in name)]
+    """Return the name of the training return, and then of every other measure that a run has."""
+    known = {
+        name
+        for group in groups
+        for run in group.runs
+        for name, values in run.history.columns.items()
+        if np.isfinite(values).any()
+    }
+    returns = [TRAINING, EVALUATION] if EVALUATION in known else [TRAINING]
+    return returns + sorted(name for name in known if "/" in name)
+
+
+def _common_length(rivals: Sequence[Group]) -> int:
+    return min(group.shortest for group in rivals)
 
 
 def _ranked(rivals: Sequence[Group]) -> list[Group]:
-    """From the highest return at their common length."""
-    length = min(it.shortest for it in rivals)
-    return sorted(rivals, key=lambda it: -np.nan_to_num(mean(_finals(it, length)), nan=-np.inf))
+    """Sort a task's groups from the highest return at their common length."""
+    length = _common_length(rivals)
+
+    def score(group: Group) -> float:
+        return float(np.nan_to_num(mean(_finals(group, length)), nan=-np.inf))
+
+    return sorted(rivals, key=score, reverse=True)
 
 
-def _drawn(rivals: Sequence[Group]) -> list[str]:
-    highest = {it.label for it in _ranked(rivals)[:MAX_RIVALS]}
-    return [it.label for it in rivals if it.label in highest]
+def _drawn_labels(rivals: Sequence[Group]) -> list[str]:
+    highest = {group.label for group in _ranked(rivals)[:MAX_RIVALS]}
+    return [group.label for group in rivals if group.label in highest]
 
 
 def _finals(group: Group, length: int, measure: str = TRAINING) -> Array:
-    return np.array([final_return(it.history.cut(length), measure) for it in group.runs])
+    """Return each seed's final value, had it stopped after `length` iterations."""
+    return np.array([final_return(run.history.cut(length), measure) for run in group.runs])
 
 
-def _usual_target(lines: Sequence[Curves], share: float = 0.9) -> float:
-    """A share of the way from the lowest point of any mean curve to the highest."""
-    values = np.concatenate([mean(it.returns)[: it.common] for it in lines])
+def _usual_target(lines: Sequence[Curves]) -> float:
+    """Return the value 90% of the way from the lowest point of any mean curve to the highest."""
+    values = np.concatenate([mean(curves.returns)[: curves.common] for curves in lines])
     values = values[np.isfinite(values)]
-    return float(values.min() + share * np.ptp(values)) if len(values) else math.nan
+    return float(values.min() + TARGET_SHARE * np.ptp(values)) if len(values) else math.nan
 
 
-def _figures(axis: str, lines: Lines, drawn: dict[str, list[str]]) -> Iterator[tuple[str, Drawing]]:
-    """One per task and measure, so that each fits a column. Only returns get every axis."""
-    taken: set[str] = set()
+def _figures(axis: str, lines: Lines, drawn: dict[str, list[str]]) -> dict[str, Drawing]:
+    """Draw a figure for each task and measure, so that each fits a column."""
+    figures: dict[str, Drawing] = {}
     for task, labels in drawn.items():
         for measure, pairs in lines.items():
-            own = {it.label: line for it, line in pairs if it.task == task and it.label in labels}
-            if own and (measure in _TITLES or axis == "samples_per_agent"):
-                words = [axis, task * (len(drawn) > 1), measure * (measure != TRAINING)]
-                name = "-".join(re.findall(r"\w+", " ".join(words).lower(), re.ASCII))[:100]
-                name += f"-{len(taken)}" * (name in taken)
-                taken.add(name)
-                kind, _, key = measure.partition("/")
-                title = _TITLES.get(measure) or key + ", in evaluation" * (kind == "eval_info")
-                yield name, draw_returns([Panel(task, axis, own, title)], order=labels)
+            if measure not in _TITLES and axis != "samples_per_agent":
+                continue  # Only returns are drawn against every axis.
+            shown = {
+                group.label: curves
+                for group, curves in pairs
+                if group.task == task and group.label in labels
+            }
+            if not shown:
+                continue
+            name = _figure_name(axis, task if len(drawn) > 1 else "", measure)
+            if name in figures:
+                name += f"-{len(figures)}"
+            panel = Panel(title=task, axis=axis, lines=shown, measure=_measure_title(measure))
+            figures[name] = draw_returns([panel], order=labels)
+    return figures
+
+
+def _figure_name(axis: str, task: str, measure: str) -> str:
+    parts = [axis, task] if measure == TRAINING else [axis, task, measure]
+    words = re.findall(r"\w+", " ".join(parts).lower(), re.ASCII)
+    return "-".join(words)[:100]
+
+
+def _measure_title(measure: str) -> str:
+    if measure in _TITLES:
+        return _TITLES[measure]
+    table, _, key = measure.partition("/")
+    return f"{key}, in evaluation" if table == "eval_info" else key

@@ -15,9 +15,9 @@ from fednpg.errors import unknown
 from fednpg.storage.files import as_path, make_subfolder
 from fednpg.studies.figures import Panel, draw_returns, draw_scaling
 from fednpg.studies.grid import by_folder, read_sweep
-from fednpg.studies.groups import Group, StoredRun, begun, grouped
+from fednpg.studies.groups import Group, StoredRun, grouped, read_if_begun
 from fednpg.studies.page import Row, Section, check_page, write_page
-from fednpg.studies.reporting import of_curves, of_table, summary_rows
+from fednpg.studies.reporting import curves_caption, summary_rows, table_caption
 from fednpg.studies.statistics import Curves, mean
 from fednpg.studies.sweeping import Tally, run_sweep, samples
 
@@ -29,13 +29,16 @@ NAMES = {
     "fednpg-lean": "fednpg-lean",
 }
 _START_SECONDS = 6.0  # imports and compilation, per run
+_FLOAT32_BYTES = 4.0
 _TIERS = read_toml(Path(__file__).with_name("tiers.toml"))
 
 
 @dataclass(frozen=True)
 class Reproduction:
+    """What `reproduce` returns. With `estimate`, it has no page and no tally."""
+
     cost: str  # an estimate, in words
-    page: Path | None = None  # these two are None for an estimate alone
+    page: Path | None = None
     tally: Tally | None = None
 
 
@@ -50,28 +53,36 @@ def reproduce(
         jobs: How many runs go on at a time. Unset: one per core.
         estimate: Only estimate the cost, and run nothing.
     """
-    experiments, jobs, folder = plan(tier), jobs or cores(), as_path(out)
+    experiments = plan(tier)
+    jobs = jobs or cores()
+    folder = as_path(out)
     asked = [(name, run) for name, runs in experiments.items() for run in runs]
-    runs = by_folder(run for _, run in asked).values()
-    seconds = [_START_SECONDS + run.iterations * iteration_seconds(run) for run in runs]
-    steps = sum(run.iterations * samples(run) for run in runs)
-    wait = timedelta(seconds=round(max(sum(seconds) / jobs, *seconds)))
-    cost = f"{tier}: {len(runs)} runs, {steps:,.0f} steps, about {wait} on {jobs} cores"
+    runs = [run for _, run in asked]
+    cost = f"{tier}: {_estimated_cost(runs, jobs)}"
     if estimate:
         return Reproduction(cost)
+
     check_page(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    place = make_subfolder(folder / "runs")
-    tally = run_sweep([run for _, run in asked], place, jobs, iteration_seconds)
+    tally = run_sweep(runs, make_subfolder(folder / "runs"), jobs, iteration_seconds)
     done: dict[str, list[StoredRun]] = {name: [] for name in experiments}
     for (name, run), path in zip(asked, tally.paths, strict=True):
-        if stored := begun(path):
+        stored = read_if_begun(path)
+        if stored:
             done[name].append(stored.as_asked(run))
-    return Reproduction(cost, write_paper(done, folder, tier), tally)
+    return Reproduction(cost, page=write_paper(done, folder, tier), tally=tally)
+
+
+def _estimated_cost(asked: Sequence[Settings], jobs: int) -> str:
+    runs = by_folder(asked).values()  # Experiments share runs.
+    steps = sum(run.iterations * samples(run) for run in runs)
+    seconds = [_START_SECONDS + run.iterations * iteration_seconds(run) for run in runs]
+    wait = timedelta(seconds=round(max(sum(seconds) / jobs, *seconds)))
+    return f"{len(runs)} runs, {steps:,.0f} steps, about {wait} on {jobs} cores"
 
 
 def plan(tier: str) -> dict[str, list[Settings]]:
-    """Each experiment's runs."""
+    """Return the runs of each of a tier's experiments, cut to the tier's seeds and lengths."""
     if tier not in _TIERS["tier"]:
         raise unknown("tier", tier, _TIERS["tier"])
     limits = _TIERS["tier"][tier]
@@ -85,12 +96,12 @@ def plan(tier: str) -> dict[str, list[Settings]]:
 
 
 def iteration_seconds(run: Settings) -> float:
-    """One iteration's time on one core."""
+    """Estimate the time of one iteration on one core."""
     return float(_TIERS["microseconds"][run.env]) * 1e-6 * samples(run)
 
 
 def write_paper(experiments: Mapping[str, Sequence[StoredRun]], out: Path, tier: str) -> Path:
-    """An experiment with no runs is left out."""
+    """Write the report, and return its page. An experiment with no runs is left out."""
     sections = [_SECTIONS[name](grouped(runs)) for name, runs in experiments.items() if runs]
     return write_page(out, f"FedNPG-ADMM reproduced: the {tier} tier", sections)
 
@@ -101,7 +112,7 @@ def _agents(groups: Sequence[Group]) -> Section:
         panel = lines.setdefault(f"{group.task}, {NAMES[group.settings.algo]}", {})
         panel[f"N = {group.settings.agents}"] = Curves.of(group.runs)
     figure = {"agents": draw_returns([Panel(title, "iterations", lines[title]) for title in lines])}
-    text = f"FedNPG's steps come from fednpg-cg. {of_curves(groups)} {of_table(groups)}"
+    text = f"FedNPG's steps come from fednpg-cg. {curves_caption(groups)} {table_caption(groups)}"
     rows = _table(groups, "algo", "agents")
     return Section("agents", "Return against the number of agents", text, figure, rows)
 
@@ -109,7 +120,8 @@ def _agents(groups: Sequence[Group]) -> Section:
 def _algorithms(groups: Sequence[Group]) -> Section:
     lines: dict[str, dict[str, Curves]] = {}
     for group in groups:
-        algo, curves = group.settings.algo, Curves.of(group.runs)
+        algo = group.settings.algo
+        curves = Curves.of(group.runs)
         of_task = lines.setdefault(group.task, {})
         if algo == "fednpg-cg":
             of_task["FedNPG, bytes computed"] = _as_dense(curves, group.runs[0])
@@ -121,7 +133,7 @@ def _algorithms(groups: Sequence[Group]) -> Section:
         "FedNPG's steps come from fednpg-cg. In the figure its bytes are computed, as "
         "d(d + 1)/2 + d float32 numbers up and d down per agent and iteration; the next experiment "
         "but one measures them where the matrix fits. The table has measured bytes only. "
-        + of_curves(groups)
+        + curves_caption(groups)
     )
     figure = {"algorithms": draw_returns(panels, columns=len(lines))}
     rows = _table(groups, "algo")
@@ -129,22 +141,27 @@ def _algorithms(groups: Sequence[Group]) -> Section:
 
 
 def _as_dense(curves: Curves, run: StoredRun) -> Curves:
-    size, messages = run.record.parameters, run.settings.agents * curves.costs["iterations"]
-    up = 4.0 * (size * (size + 1) // 2 + size) * messages
-    return replace(curves, costs=curves.costs | {"bytes_up": up, "bytes": up + 4 * size * messages})
+    """Replace the measured bytes by those of sending half of the Fisher matrix, and a gradient."""
+    size = run.record.parameters
+    messages = run.settings.agents * curves.costs["iterations"]
+    up = _FLOAT32_BYTES * (size * (size + 1) // 2 + size) * messages
+    down = _FLOAT32_BYTES * size * messages
+    return replace(curves, costs=curves.costs | {"bytes_up": up, "bytes": up + down})
 
 
 def _selection(groups: Sequence[Group]) -> Section:
-    lines = {f"{it.settings.participation:.0%} drawn": Curves.of(it.runs) for it in groups}
+    lines = {f"{group.settings.participation:.0%} drawn": Curves.of(group.runs) for group in groups}
     panels = [Panel(groups[0].task, axis, lines) for axis in ("iterations", "bytes")]
     figure = {"selection": draw_returns(panels)}
     title = "FedNPG-ADMM with a share of 8 agents"
-    return Section("selection", title, of_curves(groups), figure, _table(groups, "participation"))
+    rows = _table(groups, "participation")
+    return Section("selection", title, curves_caption(groups), figure, rows)
 
 
 def _uplink(groups: Sequence[Group]) -> Section:
     points: dict[str, dict[int, float]] = {}
-    for (run,) in (group.runs for group in groups):
+    for group in groups:
+        (run,) = group.runs
         sizes = points.setdefault(NAMES[run.settings.algo], {})
         sizes[run.record.parameters] = run.history["bytes_up"][0]
     lines, rows = _power_laws(points, "d", "bytes_up")
@@ -156,11 +173,13 @@ def _uplink(groups: Sequence[Group]) -> Section:
 
 
 def _split(groups: Sequence[Group]) -> Section:
-    task, method = groups[0].task, NAMES[groups[0].settings.algo]
-    curves = {it.settings.agents: Curves.of(it.runs) for it in groups}
-    target = min(np.fmax.reduce(mean(it.returns)[: it.common]) for it in curves.values())
-    costs = {agents: it.cost_to_reach(target) for agents, it in curves.items()}
-    points = {agents: it["samples_per_agent"] for agents, it in costs.items() if it}
+    task = groups[0].task
+    method = NAMES[groups[0].settings.algo]
+    by_agents = {group.settings.agents: Curves.of(group.runs) for group in groups}
+    peaks = [np.fmax.reduce(mean(curves.returns)[: curves.common]) for curves in by_agents.values()]
+    target = min(peaks)
+    costs = {agents: curves.cost_to_reach(target) for agents, curves in by_agents.items()}
+    points = {agents: cost["samples_per_agent"] for agents, cost in costs.items() if cost}
     lines, rows = _power_laws({method: points}, "agents", "samples_per_agent")
     rows = [{"task": task, "method": method, "target": target, **row} for row in rows]
     title = f"{task}, to a return of {target:.4g}"
@@ -173,29 +192,37 @@ def _split(groups: Sequence[Group]) -> Section:
 
 
 def _full_length(groups: Sequence[Group]) -> Section:
-    panels = [Panel(it.task, "iterations", {"FedNPG-ADMM": Curves.of(it.runs)}) for it in groups]
+    panels = [
+        Panel(group.task, "iterations", {"FedNPG-ADMM": Curves.of(group.runs)}) for group in groups
+    ]
     title = "FedNPG-ADMM with 8 agents, at the paper's length"
     figure = {"full-length": draw_returns(panels)}
-    return Section("full-length", title, of_curves(groups), figure, _table(groups))
+    return Section("full-length", title, curves_caption(groups), figure, _table(groups))
 
 
 def _table(groups: Sequence[Group], *columns: str) -> list[Row]:
-    """The usual table, without the settings that only follow from the task or the algorithm."""
-    shown = [{key: str(getattr(it.settings, key)) for key in columns} for it in groups]
-    rows = summary_rows([replace(it, differing=own) for it, own in zip(groups, shown, strict=True)])
-    return [{name: it for name, it in row.items() if name != "label"} for row in rows]
+    """Return the usual table with only these settings. The rest follow from task and algorithm."""
+    narrowed = [
+        replace(group, differing={name: str(getattr(group.settings, name)) for name in columns})
+        for group in groups
+    ]
+    rows = summary_rows(narrowed)
+    return [{name: cell for name, cell in row.items() if name != "label"} for row in rows]
 
 
 def _power_laws(
     methods: Mapping[str, dict[int, float]], x: str, y: str
 ) -> tuple[dict[str, dict[int, float]], list[Row]]:
-    """Each method's points, labelled with the exponent that fits best, and the same as a table."""
-    lines, rows = {}, list[Row]()
+    """Return each method's points, labelled with the exponent that fits best, and as a table."""
+    lines = {}
+    rows: list[Row] = []
     for method, points in methods.items():
-        logs = np.log(list(points)), np.log(list(points.values()))
-        slope = stats.linregress(*logs).slope if len(points) > 1 else math.nan
+        slope = math.nan
+        if len(points) > 1:
+            slope = stats.linregress(np.log(list(points)), np.log(list(points.values()))).slope
         lines[f"{method}, slope {slope:.2f}"] = points
-        rows += [{"method": method, x: at, y: it, "slope": slope} for at, it in points.items()]
+        for size, cost in points.items():
+            rows.append({"method": method, x: size, y: cost, "slope": slope})
     return lines, rows
 
 
