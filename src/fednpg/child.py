@@ -13,8 +13,8 @@ from typing import IO
 
 # A child is a fresh interpreter: JAX does not survive a fork, and a script with no `__main__` guard
 # must not be imported again. It drops the working folder from its path before any import.
-# Then it starts a guard, which waits for our end of stdin to close, and then signals their group.
-# A thread could not do that while an environment hangs with the GIL.
+# Then it starts a guard: a shell that waits for our end of stdin to close, and then signals the
+# child's process group. A thread could not do that while an environment hangs with the GIL.
 _PROLOGUE = """
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -25,17 +25,28 @@ connection = Connection(int(sys.argv.pop()))
 os.set_inheritable(connection.fileno(), False)
 """
 
+_STDERR = 2  # A child prints here by default, because an environment's prints are not results.
+
 
 class Child:
+    """A new Python process in a session of its own, and a `connection` to it.
+
+    Args:
+        program: The source code to run. It has its end of the socket as `connection`.
+        variables: Environment variables, which are laid over those of this process.
+        output: The file or descriptor to which the child's stdout and stderr go.
+        ending: The name of the signal that the child's process group gets if this process dies.
+        python: The command that starts the interpreter.
+    """
+
     def __init__(
         self,
         program: str,
         variables: Mapping[str, str],
-        output: int | IO[bytes] = 2,  # an environment's prints are not results
+        output: int | IO[bytes] = _STDERR,
         ending: str = "KILL",
         python: Sequence[str] = (sys.executable,),
     ) -> None:
-        """`program` has the other end of `connection`, and gets the signal `ending` if we die."""
         ours, theirs = socket.socketpair()
         paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
@@ -46,29 +57,35 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C is ours to handle
+                start_new_session=True,  # Ctrl-C is for this process to handle.
             )
         self.connection = Connection(os.dup(ours.fileno()))
         Thread(target=self._hang_up_after, args=(ours,), daemon=True).start()
 
     def _hang_up_after(self, ours: socket.socket) -> None:
-        """A helper that it has forked holds its end open, which would hide that it has died."""
+        """Shut the socket once the child has ended.
+
+        A process that the child has forked holds the other end open, which would hide its death.
+        """
         self.process.wait()
         with ours, suppress(OSError):
             ours.shutdown(socket.SHUT_RDWR)
 
     def fate(self) -> str:
-        """How it ended, once it has."""
+        """Wait for the child to end, and say how it did, as in "exited with code 1"."""
         code = self.process.wait()
-        return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+        if code < 0:
+            return f"was killed ({signal.strsignal(-code)})"
+        return f"exited with code {code}"
 
     def stop(self) -> None:
+        """Kill the child and whatever its environments started, and close the connection."""
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # with whatever its environments started
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()
         self.connection.close()
 
 
 def calling(function: str) -> str:
-    """The program that gives the connection to module:function."""
+    """Write a program for `Child` that calls `function`, a module:name, with the connection."""
     return f"import pkgutil; pkgutil.resolve_name({function!r})(connection)"

@@ -33,21 +33,32 @@ if TYPE_CHECKING:
     from fednpg.federation.agent import Agent, Work
     from fednpg.federation.client import Client
 
-_PART = "personal part"
+_PART = "personal part"  # This is the kind of file in which a site keeps its code.
+_RUN_ID_SUFFIX = 8  # This many characters of a run's id go into the name of a folder's copy.
+_LONGEST_LOG_LINE = 200
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(repr=False)
 class Joined:
-    """A site's part in a run."""
+    """A site's part in a run.
 
-    path: Path | None  # the site's folder
-    policy: Policy | None = None  # the latest that it was sent
-    metrics: list[Metrics] = field(default_factory=list)  # of its own batches
-    messages: Counter[str] = field(default_factory=Counter)  # that it sent, by kind
-    sizes: Counter[str] = field(default_factory=Counter)  # their bytes
-    saved: list[str] = field(default_factory=list)  # the files of its folder that are up to date
+    Attributes:
+        path: The site's folder, if it has one.
+        policy: The latest policy that the site was sent.
+        metrics: The metrics of the site's own batches.
+        messages: How many messages the site sent, by their kind.
+        sizes: How many bytes those had, by their kind.
+        saved: The names of the files in the site's folder that are up to date.
+    """
+
+    path: Path | None
+    policy: Policy | None = None
+    metrics: list[Metrics] = field(default_factory=list)
+    messages: Counter[str] = field(default_factory=Counter)
+    sizes: Counter[str] = field(default_factory=Counter)
+    saved: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return (
@@ -56,203 +67,280 @@ class Joined:
 
 
 class SiteRecord:
+    """The observer of a `Site`, which keeps `joined` and the site's folder up to date.
+
+    Args:
+        folder: The site's folder, if it has one. What it holds already is carried on.
+        env_settings: The settings that say what the site's environment is.
+        message_log: A file that gets a JSON line for each message sent.
+        network: The site's copy of the network, with which a stored policy is loaded.
+
+    Attributes:
+        joined: What the site has sent and received so far.
+        on_policy: A function that is called with each new policy.
+    """
+
     def __init__(
         self,
         folder: RunFolder | None,
-        own: dict[str, object],
-        sent: Path | None,
+        env_settings: dict[str, object],
+        message_log: Path | None,
         network: str | None,
     ) -> None:
-        """`own` is the settings that say what the site's environment is. `sent` is its log."""
-        self._folder, self._own, self._sent = folder, own, sent
         self.joined = Joined(folder.path if folder else None)
         self.on_policy: Callable[[Policy], None] | None = None
-        self._run: str | None = None  # the id of the run that all this is of
+        self._folder = folder
+        self._env_settings = env_settings
+        self._message_log = message_log
+        self._run_id: str | None = None
         if folder and folder.config.exists():
-            self.joined.metrics = read_metrics(folder.metrics)
-            if (folder.path / RUN_ID).exists():
-                self._run = (folder.path / RUN_ID).read_text().strip()
-            if folder.policy.exists():
-                self.joined.policy = StoredPolicy.read(folder.policy).policy(network)
+            self._read_folder(folder, network)
+
         self._client: Client | None = None
-        self._work: Work | None = None  # the batch that has no line of metrics yet
-        self._shared: object = None  # the state whose policy it has
-        self._part: Saved = {}  # the personal one, which is in that policy
-        self._up = self._down = 0  # since the last line
-        self._clock = self._shown = self._written = time.monotonic()
+        self._unlogged_work: Work | None = None  # This batch has no line of metrics yet.
+        # `joined.policy` was made from this shared state and this personal part.
+        self._shared: object = None
+        self._personal_part: Saved = {}
+        # The bytes are counted since the last line of metrics.
+        self._bytes_up = 0
+        self._bytes_down = 0
+
+        now = time.monotonic()
+        self._batch_logged_at = now
+        self._progress_shown_at = now
+        self._policy_written_at = now
 
     def greeted(self, hello: bytes) -> None:
-        self._tally("Hello", len(hello))
+        """Count the greeting among the messages sent."""
+        self._count_message("Hello", len(hello))
 
     def welcomed(self, run: str) -> None:
-        """A folder goes on only with its own run, since another would replace its policy."""
+        """Go on with the run whose id is `run`, or refuse it if the folder holds another."""
         self._log_batch()
-        folder, joined = self._folder, self.joined
-        if run != self._run and not folder:
-            joined.metrics = []
-        elif run != self._run and folder and (joined.policy or joined.metrics):
-            if self._run or not run.startswith(LATE_ID):
-                raise InputError(
-                    f"{folder.path} holds what this site took from another run than the server's; "
-                    "choose another --out, or have the server resume that run"
-                )
-            _copy(folder, folder.path / f"earlier-{run[-8:]}")
-        self._run = run
-        if folder and folder.config.exists():
-            folder.rewrite_metrics(joined.metrics)  # without a line that a crash cut short
+        if run != self._run_id:
+            self._change_run(run)
+        if self._folder and self._folder.config.exists():
+            # Writing the metrics anew drops a line that a crash cut short.
+            self._folder.rewrite_metrics(self.joined.metrics)
 
     def started(self, agent: "Agent") -> None:
-        """It gets back the personal part that it had in this run."""
+        """Give a new agent the personal part that the site had in this run."""
         if self._folder and self.joined.policy and self._folder.part.exists():
             saved = load_tree(self._folder.part, _PART)[0]
             agent.keep(code=trees.restored(agent.state.code, saved))
 
     def replied(self, client: "Client", request: bytes, reply: bytes) -> None:
-        if client.agent.work is not self._work:
+        """Count an exchange, log the last batch if a new one has begun, and take any new policy."""
+        if client.agent.work is not self._unlogged_work:
             self._log_batch()
         if client is not self._client:
-            self._client, self._shared = client, client.agent.spec.states.initial
-            self._describe(client.agent)
-        self._work = client.agent.work
-        self._up, self._down = self._up + len(reply), self._down + len(request)
-        self._tally(messages.kind(reply).__name__, len(reply))
-        self._take_policy(wait=POLICY_SECONDS)
+            self._client = client
+            self._shared = client.agent.spec.states.initial
+            self._write_description(client.agent)
+        self._unlogged_work = client.agent.work
+        self._bytes_up += len(reply)
+        self._bytes_down += len(request)
+        self._count_message(messages.kind(reply).__name__, len(reply))
+        self._take_policy(write_after=POLICY_SECONDS)
 
     def close(self) -> None:
-        """The policy is written first, since it matters most if the disk is filling."""
-        folder, joined = self._folder, self.joined
-        self._take_policy(wait=0)
+        """Bring the folder up to date, and list each file in `joined.saved` once it is."""
+        folder = self._folder
+        joined = self.joined
+        # The policy is written first, since it matters most if the disk is filling.
+        self._take_policy(write_after=0)
         if folder and joined.policy:
             joined.saved.append(folder.policy.name)
         self._log_batch()
         if folder and joined.metrics:
-            folder.rewrite_metrics(joined.metrics)  # an earlier line may have been cut short
+            folder.rewrite_metrics(joined.metrics)  # An earlier line may have been cut short.
             joined.saved.append(folder.metrics.name)
             draw_curve(joined.metrics, folder.curve)
             joined.saved.append(folder.curve.name)
 
-    def _describe(self, agent: "Agent") -> None:
-        """As a run of one agent, which `evaluate`, `report` and `--config` can read."""
-        if self._folder:
-            learning = agent.spec.learning
-            alone = {"agents": 1, "steps": learning.steps_of(agent.index), "secure": None}
-            alone |= {"robust": False, "honest": None, "own_pace": None}
-            settings = validated(Settings, learning.values() | alone | self._own)
-            seals = trust.seals_of_code(settings)
-            self._folder.write_record(
-                RunRecord.new(agent.spec.network.size, site=True, seals=seals)
-            )
-            write_atomically(self._folder.path / RUN_ID, f"{self._run}\n".encode())
-            write_guarantee(self._folder.guarantee, learning)
-            self._folder.write_settings(settings)
+    def _read_folder(self, folder: RunFolder, network: str | None) -> None:
+        self.joined.metrics = read_metrics(folder.metrics)
+        if (folder.path / RUN_ID).exists():
+            self._run_id = (folder.path / RUN_ID).read_text().strip()
+        if folder.policy.exists():
+            self.joined.policy = StoredPolicy.read(folder.policy).policy(network)
 
-    def _take_policy(self, wait: float) -> None:
-        if (client := self._client) is None:
+    def _change_run(self, run: str) -> None:
+        """Take up another run, unless that would replace the policy in the site's folder."""
+        folder = self._folder
+        if not folder:
+            self.joined.metrics = []
+        elif self.joined.policy or self.joined.metrics:
+            if self._run_id or not run.startswith(LATE_ID):
+                raise InputError(
+                    f"{folder.path} holds what this site took from another run than the server's; "
+                    "choose another --out, or have the server resume that run"
+                )
+            # The folder has no id, and the run began without one. Nothing proves that the two are
+            # the same, so a copy of the folder is kept.
+            _copy_folder(folder, folder.path / f"earlier-{run[-_RUN_ID_SUFFIX:]}")
+        self._run_id = run
+
+    def _write_description(self, agent: "Agent") -> None:
+        """Describe the site as a run of one agent, for `evaluate`, `report` and `--config`."""
+        folder = self._folder
+        if not folder:
             return
-        shared, spec, joined = client.replica.shared, client.agent.spec, self.joined
-        learning = spec.learning
-        if shared is not self._shared:
-            batch = joined.metrics[-1].env_steps / len(joined.metrics) if joined.metrics else 0
-            batch = privacy_of(learning).released_size(batch)
-            samples = (shared.iteration - 1) * learning.agents * batch  # an estimate
-            own = client.agent.own(shared.parameters)
-            self._shared, self._part = shared, trees.saved(client.agent.state.code)
-            wrappers = validated(Settings, self._own).wrapper
-            joined.policy = replace(spec.policy(shared, samples), parameters=own, wrappers=wrappers)
-            if self.on_policy:
-                self.on_policy(joined.policy)
-        if self._folder and joined.policy and time.monotonic() - self._written >= wait:
-            joined.policy.write(self._folder.policy)
-            if self._part:
-                self._folder.make_private()
-                save_tree(self._folder.part, _PART, self._part, None, private=True)
-            self._written = time.monotonic()
+        learning = agent.spec.learning
+        alone = {
+            "agents": 1,
+            "steps": learning.steps_of(agent.index),
+            "secure": None,
+            "robust": False,
+            "honest": None,
+            "own_pace": None,
+        }
+        settings = validated(Settings, learning.values() | alone | self._env_settings)
+        seals = trust.seals_of_code(settings)
+        folder.write_record(RunRecord.new(agent.spec.network.size, site=True, seals=seals))
+        write_atomically(folder.path / RUN_ID, f"{self._run_id}\n".encode())
+        write_guarantee(folder.guarantee, learning)
+        folder.write_settings(settings)
+
+    def _take_policy(self, write_after: float) -> None:
+        """Take the agent's latest policy, and write it if `write_after` seconds have passed."""
+        if self._client is None:
+            return
+        if self._client.replica.shared is not self._shared:
+            self._update_policy(self._client)
+        is_due = time.monotonic() - self._policy_written_at >= write_after
+        if self._folder and self.joined.policy and is_due:
+            self._write_policy(self._folder, self.joined.policy)
+
+    def _update_policy(self, client: "Client") -> None:
+        shared = client.replica.shared
+        agent = client.agent
+        learning = agent.spec.learning
+        # The site sees only its own batches, so it estimates the run's samples from their size.
+        history = self.joined.metrics
+        batch_size = history[-1].env_steps / len(history) if history else 0
+        batch_size = privacy_of(learning).released_size(batch_size)
+        samples = (shared.iteration - 1) * learning.agents * batch_size
+
+        parameters = agent.own(shared.parameters)
+        self._shared = shared
+        self._personal_part = trees.saved(agent.state.code)
+        wrappers = validated(Settings, self._env_settings).wrapper
+        shared_policy = agent.spec.policy(shared, samples)
+        self.joined.policy = replace(shared_policy, parameters=parameters, wrappers=wrappers)
+        if self.on_policy:
+            self.on_policy(self.joined.policy)
+
+    def _write_policy(self, folder: RunFolder, policy: Policy) -> None:
+        policy.write(folder.policy)
+        if self._personal_part:
+            folder.make_private()
+            save_tree(folder.part, _PART, self._personal_part, None, private=True)
+        self._policy_written_at = time.monotonic()
 
     def _log_batch(self) -> None:
-        (work, client), self._work = (self._work, self._client), None
-        before, self._clock = self._clock, time.monotonic()
-        if work is None or client is None:
+        """Add a line of metrics for the batch that has none yet, if there is such a batch."""
+        work = self._unlogged_work
+        self._unlogged_work = None
+        began = self._batch_logged_at
+        self._batch_logged_at = time.monotonic()
+        if work is None or self._client is None:
             return
-        history, agent = self.joined.metrics, client.agent
-        mean_return, info = means(work.tally, agent.spec.learning.measured)
-        totals = history[-1] if history else Metrics.before_any()
-        history.append(
-            Metrics(
-                iteration=len(history) + 1,
-                return_mean=mean_return,
-                episodes=int(work.tally[0, 0]),
-                kl=work.effect.kl,
-                agents=(agent.index,),
-                env_steps=totals.env_steps + work.steps,
-                bytes_up=totals.bytes_up + self._up,
-                bytes_down=totals.bytes_down + self._down,
-                seconds=round(totals.seconds + self._clock - before, 4),
-                gain=work.effect.gain,
-                agent_returns=(mean_return,),
-                info=info,
-                mean_over="agents",
-            )
-        )
-        self._up = self._down = 0
-        if self._folder:
-            self._folder.append_metrics(history[-1])
 
-    def _tally(self, kind: str, size: int) -> None:
+        agent = self._client.agent
+        history = self.joined.metrics
+        totals = history[-1] if history else Metrics.before_any()
+        mean_return, info = means(work.tally, agent.spec.learning.measured)
+        episodes, _ = work.tally[0]  # The first row is the count and the sum of the returns.
+        metrics = Metrics(
+            iteration=len(history) + 1,
+            return_mean=mean_return,
+            episodes=int(episodes),
+            kl=work.effect.kl,
+            agents=(agent.index,),
+            env_steps=totals.env_steps + work.steps,
+            bytes_up=totals.bytes_up + self._bytes_up,
+            bytes_down=totals.bytes_down + self._bytes_down,
+            seconds=round(totals.seconds + self._batch_logged_at - began, 4),
+            gain=work.effect.gain,
+            agent_returns=(mean_return,),
+            info=info,
+            mean_over="agents",
+        )
+        history.append(metrics)
+        self._bytes_up = 0
+        self._bytes_down = 0
+        if self._folder:
+            self._folder.append_metrics(metrics)
+
+    def _count_message(self, kind: str, size: int) -> None:
+        """Count a message of `size` bytes, log it, and now and then show the totals."""
         joined = self.joined
         joined.messages[kind] += 1
         joined.sizes[kind] += size
-        if self._sent:
+        if self._message_log:
             line = {"time": round(time.time(), 3), "kind": kind, "bytes": size}
-            with naming(self._sent), self._sent.open("a") as file:
+            with naming(self._message_log), self._message_log.open("a") as file:
                 print(json.dumps(line), file=file)
-        if time.monotonic() - self._shown >= LOG_SECONDS:
-            self._shown, total = time.monotonic(), f"{joined.sizes.total():,}"
-            log.info(
-                "sent terms of %d batches, and %s bytes in all", joined.messages["Census"], total
-            )
+        if time.monotonic() - self._progress_shown_at >= LOG_SECONDS:
+            self._progress_shown_at = time.monotonic()
+            batches = joined.messages[messages.Census.__name__]
+            total = f"{joined.sizes.total():,}"
+            log.info("sent terms of %d batches, and %s bytes in all", batches, total)
 
 
 @contextmanager
 def site_record(
     out: str | Path | None,
-    sent: str | Path | None,
-    own: dict[str, object],
+    message_log: str | Path | None,
+    env_settings: dict[str, object],
     spaces: Spaces,
     network: str | None,
 ) -> Iterator[SiteRecord]:
-    """A site's folder is carried on. Whatever ends the block, the folder is then current."""
-    folder, path = None if out is None else RunFolder(out), None if sent is None else as_path(sent)
-    if path and path.is_file():
-        check_replaceable(path, "a site's log", _is_log)
+    """Lock the site's folder `out`, and yield a `SiteRecord` that carries it on.
+
+    Whatever ends the block, the folder is then up to date. It is refused if it holds anything but
+    the files of a site with these `spaces`. The other arguments are as for `SiteRecord`.
+    """
+    folder = None if out is None else RunFolder(out)
+    log_path = None if message_log is None else as_path(message_log)
+    if log_path and log_path.is_file():
+        check_replaceable(log_path, "a site's log", _is_message_log)
     with ExitStack() as stack:
         if folder:
-            if not (
-                folder.config.exists() and folder.record.exists() and folder.read_record().site
-            ):
-                folder.check_unused()
-            elif (
-                folder.policy.exists()
-                and (kept := StoredPolicy.read(folder.policy).spaces) != spaces
-            ):
-                raise InputError(f"{folder.policy} has {kept}, but the site has {spaces}")
+            _check_folder(folder, spaces)
             stack.enter_context(folder.locked())
-        if path:
-            path.touch()
-        record = SiteRecord(folder, own, path, network)
+        if log_path:
+            log_path.touch()
+        record = SiteRecord(folder, env_settings, log_path, network)
         stack.callback(record.close)
         yield record
 
 
-def _copy(folder: RunFolder, to: Path) -> None:
-    """Of a folder with no id, for nothing proves that the server's run is the same."""
+def _check_folder(folder: RunFolder, spaces: Spaces) -> None:
+    """Refuse a folder that is neither unused nor that of a site with these spaces."""
+    is_a_sites = folder.config.exists() and folder.record.exists() and folder.read_record().site
+    if not is_a_sites:
+        folder.check_unused()
+    elif folder.policy.exists():
+        stored_spaces = StoredPolicy.read(folder.policy).spaces
+        if stored_spaces != spaces:
+            raise InputError(f"{folder.policy} has {stored_spaces}, but the site has {spaces}")
+
+
+def _copy_folder(folder: RunFolder, destination: Path) -> None:
+    """Copy a site's main files to a new folder, unless that exists already."""
+    if destination.exists():
+        return
     files = folder.record, folder.config, folder.metrics, folder.policy, folder.guarantee
-    if not to.exists():
-        with new_folder(to) as draft:
-            for file in filter(Path.exists, files):
+    with new_folder(destination) as draft:
+        for file in files:
+            if file.exists():
                 shutil.copy2(file, draft)
 
 
-def _is_log(path: Path) -> bool:
+def _is_message_log(path: Path) -> bool:
     with path.open("rb") as file, suppress(ValueError, TypeError):
-        return set(json.loads(file.readline(200))) == {"time", "kind", "bytes"}
+        first_line = json.loads(file.readline(_LONGEST_LOG_LINE))
+        return set(first_line) == {"time", "kind", "bytes"}
     return False

@@ -1,0 +1,101 @@
+"""The process that learns and talks to the server, on behalf of a program that called `connect`.
+
+The program sends it a `SiteSpec`, then its logs if it has any, and then batches or segments. The
+learner sends orders, policies, log records and perhaps an error. Its last message is None.
+"""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection
+from pathlib import Path
+from threading import Thread
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from fednpg.collectors.own_loop import Ordering
+from fednpg.config import Learning
+from fednpg.envs.checking import EnvCheck, discount
+from fednpg.errors import AgentError, FedNPGError, describe
+from fednpg.policy.spaces import Spaces
+from fednpg.sites.record import site_record
+
+if TYPE_CHECKING:
+    from fednpg.engines.grpc.conditions import Conditions
+    from fednpg.engines.grpc.credentials import Credentials
+
+_NICENESS = 10  # The program's own loop comes first.
+
+
+@dataclass(frozen=True, repr=False)
+class SiteSpec:
+    """What the learner needs to know of its site, from the arguments of `connect`."""
+
+    address: str
+    spaces: Spaces
+    time_limit: int | None
+    conditions: "Conditions"
+    credentials: "Credentials"
+    out: str | Path | None
+    log: str | Path | None
+    has_demos: bool  # If so, the program sends its logs next, before any batch.
+
+
+def learn(program: Connection) -> None:
+    """Take part as the site that `program` describes, until the run ends or SIGTERM comes."""
+
+    def send(message: object) -> None:
+        # If the program has gone, the site's folder must still be written.
+        with suppress(OSError):
+            program.send(message)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.nice(_NICENESS)
+    _relay_log_records(send)
+    try:
+        _take_part(program.recv(), program, send)
+    except KeyboardInterrupt:
+        pass
+    except FedNPGError as error:
+        send(error)
+    except Exception as error:
+        send(AgentError(describe(error)))
+    send(None)
+
+
+def _relay_log_records(send: Callable[[object], None]) -> None:
+    queue: Any = SimpleNamespace(put_nowait=send)
+    logger = logging.getLogger("fednpg")
+    logger.addHandler(QueueHandler(queue))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def _take_part(spec: SiteSpec, program: Connection, send: Callable[[object], None]) -> None:
+    ordering = Ordering(send)
+
+    def receive_batches() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                ordering.take(program.recv())
+
+    def sampler(learning: Learning, agent: int, measured: Sequence[str | None]) -> Ordering:
+        ordering.measured = measured
+        return ordering
+
+    with site_record(spec.out, spec.log, {}, spec.spaces, spec.conditions.network) as record:
+        record.on_policy = send
+        if record.joined.policy:
+            send(record.joined.policy)
+        # This import is slow, so the program gets its stored policy first.
+        from fednpg.sites.site import Site
+
+        check = EnvCheck(spec.spaces, discount(spec.time_limit))
+        logs = program.recv() if spec.has_demos else None
+        Thread(target=receive_batches, daemon=True).start()
+        site = Site(check, sampler, spec.conditions, spec.credentials, record, logs=logs)
+        site.run(spec.address)
