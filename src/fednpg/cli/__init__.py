@@ -1,6 +1,7 @@
 """The fednpg command. Results go to stdout; progress and errors go to stderr.
 
-Each command is a thin call of a public function. Only the one that is run is imported.
+Each command is a thin call of a public function, whose parameters give it its flags. Only the
+command that is run is imported.
 """
 
 import logging
@@ -13,6 +14,8 @@ from fednpg.errors import FedNPGError, InputError, as_printed
 
 if TYPE_CHECKING:
     import typer
+
+    from fednpg.cli.flags import Command
 
 COMMANDS = {
     "train": "Train one policy with a federation of agents.",
@@ -27,32 +30,36 @@ COMMANDS = {
     "serve": "Be the server of a federation of sites. It needs no environment.",
     "join": "Take part in a federation as one site. It ends by listing what it sent.",
 }
-_TRAINING = ("train", "serve", "compare")  # they have a flag for each of an algorithm's settings
-_INTERRUPTED = 130  # as Typer gives it too
+
+# These commands have a flag for each of an algorithm's options.
+_TRAINING_COMMANDS = ("train", "serve", "compare")
+
+# The exit codes. Typer gives the last one too, when it catches Ctrl-C itself.
+_FAILED = 1
+_BAD_INPUT = 2
+_INTERRUPTED = 130
 
 
 def main() -> None:
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) is not signal.SIG_IGN:  # as it is under nohup
-            signal.signal(ending, signal.default_int_handler)  # stop as tidily as on Ctrl-C
-    logger = logging.getLogger("fednpg")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    """Run the command that `sys.argv` names, and exit. An error of ours is printed as one line."""
+    _stop_tidily_on_signals()
+    _log_to_stderr()
     try:
-        code = _run()
+        code = _run(sys.argv[1:] or ["--help"])
     except KeyboardInterrupt:
         code = _INTERRUPTED
+    except InputError as error:
+        _fail(str(error), _BAD_INPUT)
     except (FedNPGError, OSError) as error:
-        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+        _fail(str(error), _FAILED)
     if code == _INTERRUPTED:
         _fail("interrupted; what was saved can be resumed", _INTERRUPTED)
     sys.exit(code)
 
 
 def application(arguments: list[str]) -> "typer.Typer":
-    """The slow imports come only now, when Ctrl-C is handled."""
-    import typer
+    """Build an application that lists every command, and can run the one that `arguments` name."""
+    import typer  # The slow imports come only now, when Ctrl-C is handled.
 
     app = typer.Typer(
         help="Federated reinforcement learning with natural policy gradients.",
@@ -60,34 +67,55 @@ def application(arguments: list[str]) -> "typer.Typer":
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    chosen = next((argument for argument in arguments if argument != "--"), None)
     for name, text in COMMANDS.items():
-        command = _listed
-        if name == next((it for it in arguments if it != "--"), None):
-            command = getattr(import_module(f"fednpg.cli.{name}"), name)
-            if name in _TRAINING:
-                from fednpg.cli.options import with_algorithm_flags
-
-                command = with_algorithm_flags(command, arguments)
+        command = _load_command(name, arguments) if name == chosen else _placeholder
         app.command(name, help=text)(command)
     return app
 
 
-def _run() -> int | None:
-    app = application(arguments := sys.argv[1:] or ["--help"])
+def _load_command(name: str, arguments: list[str]) -> "Command":
+    command: Command = getattr(import_module(f"fednpg.cli.{name}"), name)
+    if name in _TRAINING_COMMANDS:
+        from fednpg.cli.options import with_algorithm_flags
+
+        command = with_algorithm_flags(command, arguments)
+    return command
+
+
+def _placeholder() -> None:
+    """Stand in the list of commands for one that is not being run."""
+
+
+def _stop_tidily_on_signals() -> None:
+    """Treat SIGTERM and SIGHUP as Ctrl-C, unless they are ignored, as SIGHUP is under nohup."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("fednpg")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def _run(arguments: list[str]) -> int | None:
+    """Run a command and return its exit code. A mistake in its usage becomes an `InputError`."""
+    app = application(arguments)
     try:
         code: int | None = app(arguments, "fednpg", standalone_mode=False)
     except Exception as error:
-        if not hasattr(error, "format_message"):  # Click's errors, which Typer may have a copy of
+        # Click's errors are known by this method, because Typer may have its own copy of Click.
+        if not hasattr(error, "format_message"):
             raise
         from fednpg.storage import RETIRED
 
-        flag = getattr(error, "option_name", "").removeprefix("--").removeprefix("no-")
-        raise InputError(RETIRED.get(flag.replace("-", "_"), error.format_message())) from None
+        flag = getattr(error, "option_name", "")
+        setting = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+        raise InputError(RETIRED.get(setting, error.format_message())) from None
     return code
-
-
-def _listed() -> None:
-    """It stands in the list of commands for one that is not being run."""
 
 
 def _fail(cause: str, code: int) -> NoReturn:

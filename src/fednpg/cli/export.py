@@ -1,20 +1,12 @@
-from pathlib import Path
-from typing import Annotated
+"""The command `fednpg export`."""
 
-import typer
+from typing import Any
 
 import fednpg
-from fednpg.cli.options import AgentNumber, Network
+from fednpg.cli.flags import POLICY_ARGUMENT, Flag, flags_of
 
 
-def export(
-    path: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a policy file.")],
-    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
-    action_masks: Annotated[
-        bool | None,
-        typer.Option(help="Whether they are an input. Unset: if its task had them."),
-    ] = None,
-    network: Network = None,
-    agent: AgentNumber = None,
-) -> None:
-    print(fednpg.export(path, onnx, action_masks=action_masks, network=network, agent=agent))
+@flags_of(fednpg.export, path=POLICY_ARGUMENT, onnx=Flag(metavar="FILE"))
+def export(**arguments: Any) -> None:
+    """Export a policy, and print the path of the file."""
+    print(fednpg.export(**arguments))

@@ -18,73 +18,94 @@ from fednpg.runs.watchers import sparkline
 if TYPE_CHECKING:
     from fednpg.runs.loop import Run
 
+# The file descriptors, to which C code writes whatever `sys.stdout` is.
+_STDOUT = 1
+_STDERR = 2
+
+_SHOWN_AGENTS = 16
+
 
 @contextmanager
 def prints_to_stderr() -> Iterator[None]:
-    """For as long as a simulator's code may run in this process, in Python or in C."""
+    """Send all that Python or C prints to stderr, while a simulator may run in this process."""
     sys.stdout.flush()
-    results = os.dup(1)
-    os.dup2(2, 1)
+    real_stdout = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
         sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)  # C holds its output back when that goes to a file
-        os.dup2(results, 1)
-        os.close(results)
-        atexit.register(_divert)  # a library may have last words
+        ctypes.CDLL(None).fflush(None)  # C holds its output back when that goes to a file.
+        os.dup2(real_stdout, _STDOUT)
+        os.close(real_stdout)
+        atexit.register(_divert_stdout)  # A library may print as the process exits.
 
 
-def _divert() -> None:
+def _divert_stdout() -> None:
     if not sys.stdout.closed:
         sys.stdout.flush()
-    os.dup2(2, 1)
-
-
-_SHOWN_AGENTS = 16
+    os.dup2(_STDERR, _STDOUT)
 
 
 def print_summary(run: "Run") -> None:
-    history, last = run.metrics, run.metrics[-1]
-    returns = [one.return_mean for one in history if one.return_mean is not None]
-    recent = recent_return(history)
-    privacy = privacy_of(run.settings)
-    no_return = "no episode ended"
-    if privacy.noisy_returns:
-        no_return = "hidden by the noise"
-    elif any(one.episodes for one in history):
-        no_return = "some agent has yet to end an episode"
-    latest = {
-        agent: value
-        for one in history[-RECENT_EPISODES:]
-        for agent, value in zip(one.agents, one.agent_returns, strict=True)
-        if value is not None
-    }
-    info = {key: value for one in history for key, value in one.info.items()}  # the latest
-    scores = [one.eval_return for one in history if one.eval_return is not None]
-    skips = Counter(one.skipped for one in history if one.skipped)
-    pace = last.env_steps / last.seconds
-    guarantee = f"{privacy.description} for each episode; see privacy.json"
+    """Print a table of how a run went. A row with nothing to say is left out."""
+    history = run.metrics
+    last = history[-1]
+    skips = Counter(metrics.skipped for metrics in history if metrics.skipped)
+    latest_info = {key: value for metrics in history for key, value in metrics.info.items()}
+    speed = last.env_steps / last.seconds
     rows = {
         "iterations": f"{last.iteration}, {skips.total()} skipped; stopped by {run.stopped_by}",
         "skipped because": "; ".join(f"{why} ({count})" for why, count in skips.most_common()),
-        "return": no_return
-        if recent is None
-        else f"{returns[0]:.5g} at first, {recent:.5g} at last",
+        "return": _return_row(run),
         "curve": sparkline(history),
-        "latest by agent": " ".join(
-            f"{latest[agent]:.4g}" for agent in sorted(latest)[:_SHOWN_AGENTS]
-        ),
+        "latest by agent": _agents_row(run),
         "distrusted": "; ".join(f"agent {agent}: {why}" for agent, why in last.distrusted),
-        "privacy": guarantee if privacy.description else "",
-        "info": ", ".join(f"{key} {value:.4g}" for key, value in info.items()),
-        "best evaluation": f"{max(scores):.5g}, in best.safetensors" if scores else "",
-        "steps": f"{last.env_steps:,} in {last.seconds:,.0f} s, {pace:,.0f} a second",
+        "privacy": _privacy_row(run),
+        "info": ", ".join(f"{key} {value:.4g}" for key, value in latest_info.items()),
+        "best evaluation": _evaluation_row(run),
+        "steps": f"{last.env_steps:,} in {last.seconds:,.0f} s, {speed:,.0f} a second",
         "traffic": f"{decimal(last.bytes_up)} up, {decimal(last.bytes_down)} down",
         "saved": f"{run.path} (policy.safetensors, metrics.jsonl, curve.png)",
     }
+    # The encoding of stdout may lack the characters of the curve.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     for name, text in rows.items():
         if text:
             print(f"{name:<16}{text}")
+
+
+def _return_row(run: "Run") -> str:
+    """Give the first and the recent return, or the reason why the run has none."""
+    history = run.metrics
+    recent = recent_return(history)
+    if recent is not None:
+        returns = [metrics.return_mean for metrics in history if metrics.return_mean is not None]
+        return f"{returns[0]:.5g} at first, {recent:.5g} at last"
+    if privacy_of(run.settings).noisy_returns:
+        return "hidden by the noise"
+    if any(metrics.episodes for metrics in history):
+        return "some agent has yet to end an episode"
+    return "no episode ended"
+
+
+def _agents_row(run: "Run") -> str:
+    """List the latest return of each of the first agents."""
+    latest = {}
+    for metrics in run.metrics[-RECENT_EPISODES:]:
+        for agent, value in zip(metrics.agents, metrics.agent_returns, strict=True):
+            if value is not None:
+                latest[agent] = value
+    shown = sorted(latest)[:_SHOWN_AGENTS]
+    return " ".join(f"{latest[agent]:.4g}" for agent in shown)
+
+
+def _privacy_row(run: "Run") -> str:
+    guarantee = privacy_of(run.settings).description
+    return f"{guarantee} for each episode; see privacy.json" if guarantee else ""
+
+
+def _evaluation_row(run: "Run") -> str:
+    scores = [metrics.eval_return for metrics in run.metrics if metrics.eval_return is not None]
+    return f"{max(scores):.5g}, in best.safetensors" if scores else ""

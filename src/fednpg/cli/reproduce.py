@@ -1,24 +1,22 @@
-import sys
-from pathlib import Path
-from typing import Annotated
+"""The command `fednpg reproduce`."""
 
-import typer
+import sys
+from typing import Any
 
 import fednpg
-from fednpg.cli.options import Jobs
+from fednpg.cli.flags import Flag, flags_of
 from fednpg.cli.sweep import conclude
 
 
-def reproduce(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the runs and the report go.")],
-    tier: Annotated[
-        str, typer.Option(metavar="quick|standard|full", help="How much to run.")
-    ] = "quick",
-    jobs: Jobs = None,
-    estimate: Annotated[bool, typer.Option("--estimate", help="Print the cost, and stop.")] = False,
-) -> None:
-    cost = fednpg.reproduce(out, tier=tier, jobs=jobs, estimate=True).cost
-    print(cost, file=sys.stdout if estimate else sys.stderr)
-    if not estimate and (done := fednpg.reproduce(out, tier=tier, jobs=jobs)).tally:
-        print(done.page)
-        conclude(done.tally)
+@flags_of(fednpg.reproduce, tier=Flag(metavar="quick|standard|full"))
+def reproduce(estimate: bool, **arguments: Any) -> None:
+    """Print what the experiments will cost, and then run them unless only that was asked for."""
+    cost = fednpg.reproduce(**arguments, estimate=True).cost
+    if estimate:
+        print(cost)
+        return
+    print(cost, file=sys.stderr)
+    reproduction = fednpg.reproduce(**arguments)
+    if reproduction.tally:
+        print(reproduction.page)
+        conclude(reproduction.tally)

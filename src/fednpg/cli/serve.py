@@ -1,33 +1,23 @@
-from pathlib import Path
-from typing import Annotated, Any
+"""The command `fednpg serve`."""
 
-import typer
+from typing import Any
 
 import fednpg
-from fednpg.cli.options import Config, Out, Preset, given, setting_flags
+from fednpg.cli.flags import Flag, flags_of
+from fednpg.cli.options import setting_flags
 from fednpg.cli.output import print_summary, prints_to_stderr
 from fednpg.presets import OF_OWN_AGENTS
 
 
-@setting_flags(without=OF_OWN_AGENTS)
-def serve(
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The address to listen on.")],
-    certs: Annotated[
-        Path, typer.Option(metavar="DIR", help="The server's folder of certificates.")
-    ],
-    out: Out = None,
-    config: Config = None,
-    preset: Preset = None,
-    task: Annotated[
-        str | None, typer.Option(metavar="ENV", help="Which task's settings the preset gives.")
-    ] = None,
-    spaces: Annotated[
-        str | None,
-        typer.Option(metavar="ENV", help="An environment with the spaces that sites must have."),
-    ] = None,
-    **flags: Any,
-) -> None:
-    chosen = given(flags | {"out": out, "config": config, "preset": preset, "task": task})
+@flags_of(
+    fednpg.serve,
+    without=["callback", "progress"],
+    task=Flag(metavar="ENV"),
+    spaces=Flag(metavar="ENV", help="An environment with the spaces that sites must have."),
+    extra=setting_flags(without=OF_OWN_AGENTS),
+)
+def serve(**arguments: Any) -> None:
+    """Serve a federation of sites until its run ends, and print the run's summary."""
     with prints_to_stderr():
-        run = fednpg.serve(listen, certs, spaces=spaces, **chosen)
+        run = fednpg.serve(**arguments)
     print_summary(run)

@@ -1,10 +1,9 @@
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+"""The command `fednpg sweep`."""
 
-import typer
+from typing import TYPE_CHECKING, Any
 
 import fednpg
-from fednpg.cli.options import Jobs, OtherEnv
+from fednpg.cli.flags import Flag, flags_of
 from fednpg.cli.output import prints_to_stderr
 from fednpg.errors import AgentError
 
@@ -12,18 +11,18 @@ if TYPE_CHECKING:
     from fednpg.studies.sweeping import Tally
 
 
-def sweep(
-    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="Settings, and a [grid].")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run folders go.")],
-    env: OtherEnv = None,
-    jobs: Jobs = None,
-) -> None:
+@flags_of(
+    fednpg.sweep, study=Flag(positional=True, metavar="FILE.toml", help="Settings, and a [grid].")
+)
+def sweep(**arguments: Any) -> None:
+    """Run a sweep, and print how its runs ended."""
     with prints_to_stderr():
-        tally = fednpg.sweep(file, out, env=env, jobs=jobs)
+        tally = fednpg.sweep(**arguments)
     conclude(tally)
 
 
 def conclude(tally: "Tally") -> None:
+    """Print how the runs of a sweep ended, and raise an `AgentError` if any of them failed."""
     print(f"{tally.finished} finished, {tally.skipped} done before, {len(tally.failed)} failed")
     for path, cause in tally.failed.items():
         print(f"{path}: {cause}")

@@ -1,30 +1,21 @@
+"""The command `fednpg train`."""
+
+from typing import Any
+
 import fednpg
-from fednpg.cli.options import (
-    Config,
-    EnvArgs,
-    EnvName,
-    EvalEnvArgs,
-    Out,
-    Preset,
-    given,
-    parse_env_args,
-    setting_flags,
-)
+from fednpg.cli.flags import ENV_ARGUMENT, flags_of
+from fednpg.cli.options import ENV_ARG_FLAGS, setting_flags
 from fednpg.cli.output import print_summary, prints_to_stderr
 
 
-@setting_flags()
-def train(
-    env: EnvName = None,
-    out: Out = None,
-    config: Config = None,
-    preset: Preset = None,
-    env_arg: EnvArgs = None,
-    eval_env_arg: EvalEnvArgs = None,
-    **flags: object,
-) -> None:
-    flags["eval_env_args"] = parse_env_args(eval_env_arg) or None
-    settings = given(flags | {"env_args": parse_env_args(env_arg) or None})
+@flags_of(
+    fednpg.train,
+    without=["callback", "progress"],
+    env=ENV_ARGUMENT,
+    extra=ENV_ARG_FLAGS | setting_flags(),
+)
+def train(**arguments: Any) -> None:
+    """Train a policy, and print the run's summary."""
     with prints_to_stderr():
-        run = fednpg.train(env, out=out, config=config, preset=preset, **settings)
+        run = fednpg.train(**arguments)
     print_summary(run)
