@@ -9,7 +9,7 @@ import pytest
 from toys import SMALL_FLAGS
 
 import fednpg
-from fednpg.cli.options import parse_env_args
+from fednpg.cli.env_args import parse_env_args
 
 SECRET = "swordfish"
 

@@ -54,7 +54,7 @@ def test_a_compiled_stretch_gives_the_batch_of_single_steps(name):
     for fast, stock in zip(batches(lambda env: env), batches(gym.Wrapper), strict=True):
         assert len(fast.returns)
         for field, found in vars(fast).items():
-        expected = getattr(stock, field)
+            expected = getattr(stock, field)
             np.testing.assert_allclose(found, expected, atol=1e-4 * ("re" in field))
 
 
