@@ -24,6 +24,7 @@ from fednpg.collectors.buffer import Segment
 from fednpg.collectors.demos import Demonstrator, of_site
 from fednpg.collectors.logs import Logs
 from fednpg.collectors.own_loop import Order, Recorder
+from fednpg.collectors.steps import Batch
 from fednpg.config import MIN_SITES, REPLY_AFTER
 from fednpg.engines.processes import agent_environment
 from fednpg.errors import AgentError, FedNPGError, InputError, require
