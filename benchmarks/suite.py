@@ -132,6 +132,7 @@ def arguments():
         "--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="a setting"
     )
     parser.add_argument("--without", choices=ABLATIONS, metavar="RULE", help=", ".join(ABLATIONS))
+    parser.add_argument("--budget", type=float, default=1.0, help="a factor on each task's steps")
     parser.add_argument("--ppo", action="store_true", help="train Stable-Baselines3's PPO instead")
     parser.add_argument("--record", metavar="NAME", help="keep the returns in results/suite.csv")
     parser.add_argument("--show", action="store_true", help="only show what is recorded")
@@ -160,7 +161,9 @@ def main():
     if not asked.show:
         settings = {key: value for pair in asked.set for key, value in pair.items()}
         resolve(settings)  # which refuses a bad setting before any worker starts
-        run = partial(suite_runs.ours, settings=settings, without=asked.without)
+        run = partial(
+            suite_runs.ours, settings=settings, without=asked.without, budget=asked.budget
+        )
         names = asked.tasks
         if asked.ppo:
             run = suite_runs.ppo

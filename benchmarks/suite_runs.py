@@ -75,8 +75,11 @@ def controllers(run):
     return controller
 
 
-def ours(name, seed, settings, without=None):
-    """The federation's return, with `settings` laid over the task's, and `without` one rule."""
+def ours(name, seed, settings, without=None, budget=1.0):
+    """The federation's return, with `settings` laid over the task's, and `without` one rule.
+
+    `budget` is a factor on the task's steps.
+    """
     logging.getLogger("fednpg").setLevel(logging.ERROR)
     task = TASKS[name]
     ablation = ABLATIONS[without] if without else Ablation(())
@@ -84,7 +87,9 @@ def ours(name, seed, settings, without=None):
         for target, stand_in in (ablation.replaced or {}).items():
             stack.enter_context(patch(target, stand_in))
         settings = task.settings | settings | (ablation.settings or {})
-        run = Federation(task.sites, seed=seed, **settings).trained(task.iterations)
+        run = Federation(task.sites, seed=seed, **settings)
+        steps_an_iteration = len(task.sites) * run.settings.steps[0]
+        run.trained(round(budget * task.steps / steps_an_iteration))
     return mean_return(task, controllers(run))
 
 

@@ -59,6 +59,9 @@ def test_a_policy_file_records_its_wrappers(train, tmp_path, caplog):
     with pytest.raises(InputError, match=f"give --wrapper {doubled}"):
         fednpg.evaluate(copy, env="toys:Target-v0")
     assert fednpg.evaluate(copy, env="toys:Target-v0", wrapper=doubled).return_mean == expected
+    with pytest.raises(InputError, match=f"give --wrapper {doubled}"):
+        train(init_policy=copy, iterations=1)
+    assert train(init_policy=copy, wrapper=doubled, iterations=1).policy.wrappers == (doubled,)
     model = onnx.load(fednpg.export(copy, tmp_path / "policy.onnx"))
     assert json.loads(model.metadata_props[0].value)["wrappers"] == [doubled]
     assert f"the wrappers {doubled}, which the graph does not apply" in caplog.text

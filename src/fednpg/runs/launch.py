@@ -58,6 +58,9 @@ def begin(
     settings = request.settings()
     port = agents if isinstance(agents, Port) else None
     start = None if settings.init_policy is None else load(settings.init_policy, settings.network)
+    if start is not None:
+        made_by_name = not isinstance(agents, Port) and all(source.name for source in agents)
+        trust.check_wrappers(start, settings, chosen="wrapper" in request.typed or not made_by_name)
     expected = start.spaces if start else stated
     with ExitStack() as stack:
         engine, evaluator = _bring_up(stack, folder, settings, agents)

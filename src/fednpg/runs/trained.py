@@ -20,7 +20,7 @@ from fednpg.policy.saved import Policy, load, owner_of, personal_file
 from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator
 from fednpg.runs.fingerprint import fingerprint
 from fednpg.runs.folder import RunFolder
-from fednpg.runs.trust import Trust
+from fednpg.runs.trust import Trust, check_wrappers
 from fednpg.runs.video import recording
 from fednpg.storage.files import as_path
 
@@ -83,7 +83,9 @@ def evaluate(
         changes.setdefault("env_python", None)  # The run's interpreter is for its own environment.
     settings, made = _environments(path, env, changes)
     made_by_name = all(source.name for source in made.values())
-    _check_wrappers(policy, settings, chosen=wrapper is not None or not made_by_name)
+    check_wrappers(policy, settings, chosen=wrapper is not None or not made_by_name)
+    if policy.wrappers or settings.wrapper:
+        log.warning("evaluating under the wrappers: %s", ", ".join(settings.wrapper) or "none")
 
     own = {}
     if agent is not None:
@@ -150,21 +152,6 @@ def export(
         log.warning(text, ", ".join(policy.wrappers))
     export_onnx(policy, file, policy.spaces.masked if action_masks is None else action_masks)
     return file
-
-
-def _check_wrappers(policy: Policy, settings: Settings, chosen: bool) -> None:
-    """Say which wrappers an evaluation has. `chosen` is whether the user could have set them."""
-    trained = ", ".join(policy.wrappers or ())
-    if trained and not settings.wrapper and not chosen:
-        flags = " ".join(f"--wrapper {name}" for name in policy.wrappers or ())
-        raise InputError(
-            f"the policy was trained under wrappers, and no file makes fednpg import one; "
-            f"if you trust them, give {flags:.500}, or else give a factory as the environment"
-        )
-    if trained and policy.wrappers != settings.wrapper:
-        log.warning("the policy was trained under the wrappers %.500s", trained)
-    if trained or settings.wrapper:
-        log.warning("evaluating under the wrappers: %s", ", ".join(settings.wrapper) or "none")
 
 
 def _folder_of(path: str | Path) -> RunFolder:

@@ -9,6 +9,7 @@ cannot carry one that holds here.
 
 import hmac
 import ipaddress
+import logging
 import os
 import secrets
 import sys
@@ -24,10 +25,13 @@ import platformdirs
 from fednpg.config import NETWORKS, Settings, read_toml, validated
 from fednpg.errors import InputError
 from fednpg.importing import is_installed
+from fednpg.policy.saved import Policy
 from fednpg.runs.folder import RECORD_FILE, Port, RunFolder
 from fednpg.storage.files import as_path
 
 _KEY_BYTES = 32
+
+log = logging.getLogger(__name__)
 
 
 def seal(claims: Iterable[str]) -> list[str]:
@@ -204,3 +208,19 @@ def _is_loopback(address: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def check_wrappers(policy: Policy, settings: Settings, chosen: bool) -> None:
+    """Refuse to use a policy without the wrappers that it was trained under, unless that is meant.
+
+    `chosen` is whether the user has named the wrappers, or has a factory that may apply them.
+    """
+    if not policy.wrappers or policy.wrappers == settings.wrapper:
+        return
+    if not settings.wrapper and not chosen:
+        flags = " ".join(f"--wrapper {name}" for name in policy.wrappers)
+        raise InputError(
+            f"the policy was trained under wrappers, and no file makes fednpg import one; "
+            f"if you trust them, give {flags:.500}, or else give a factory as the environment"
+        )
+    log.warning("the policy was trained under the wrappers %.500s", ", ".join(policy.wrappers))
