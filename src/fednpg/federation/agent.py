@@ -28,7 +28,7 @@ from fednpg.learning.calibration import Normalisation, Offset, RewardsSeen, Unit
 from fednpg.learning.critic_targets import SharedCriticView, Targets
 from fednpg.learning.critics import Adjustments, Critic, Estimate
 from fednpg.learning.disagreement import PULL_NOTICE, WATCH_EVERY, Pull
-from fednpg.learning.exploration import NARROW_NOTICE, bonuses, cramped_actions
+from fednpg.learning.exploration import NARROW_NOTICE, actions_in_narrow_band, bonuses
 from fednpg.learning.moments import Increments
 from fednpg.learning.own_critic import OwnCritic
 from fednpg.learning.personal import Code
@@ -191,7 +191,7 @@ class Agent:
             self.keep(offset=self.state.offset.after(batch, mean, normalisation, estimate.slope))
             own = self.own(shared.parameters)
             advantages += bonuses(network, own, batch, bounds, learning, shared.iteration)
-        for action in set(cramped_actions(batch, bounds).tolist()) - self._cramped:
+        for action in set(actions_in_narrow_band(batch, bounds).tolist()) - self._cramped:
             log.warning(NARROW_NOTICE, self.index, action)
             self._cramped |= {action}
         return Surrogate(

@@ -1,7 +1,7 @@
-"""Keeping a policy exploring, by two terms that are added to the standardised advantages.
+"""Keeping a policy exploring, by an action penalty and an entropy bonus.
 
-They are in units of the advantages' spread, suit any scale of reward, and work with every
-algorithm. Each is centred on its batch, which takes nothing from its expected gradient.
+Both are added to the standardised advantages. So they are in units of the advantages' spread, suit
+any scale of reward, and work with every algorithm.
 """
 
 import numpy as np
@@ -11,8 +11,10 @@ from fednpg.collectors.steps import Batch
 from fednpg.config import Learning
 from fednpg.policy.network import PolicyNetwork
 
-ENTROPY_HALFLIFE = 10  # iterations; a lasting bonus keeps a policy from becoming precise
-NARROW = 0.02  # of an action's range
+# The entropy bonus halves in so many iterations. A lasting one keeps a policy from getting precise.
+ENTROPY_HALFLIFE = 10
+
+NARROW = 0.02  # A band is narrow if it covers less than this share of an action's range.
 NARROW_NOTICE = (
     "agent %d: action %d keeps to a narrow band at one of its bounds. If the useful actions lie "
     "there, they may never be found; narrow the bounds of the environment's action space"
@@ -27,35 +29,45 @@ def bonuses(
     learning: Learning,
     iteration: int,
 ) -> Array:
-    """What is added to the advantage of each step of a normalised batch.
+    """Give what is added to each step's advantage: the entropy bonus, less the action penalty.
 
-    `parameters` is the policy that the agent acts on, and `bounds` has the lowest and the highest
-    of each Gaussian draw that the environment takes unclipped.
+    The result is centred on the batch, which takes nothing from its expected gradient. Like an
+    advantage, it is multiplied by the step's importance weight.
+
+    Args:
+        network: The policy's network.
+        parameters: The parameters that the agent acts on.
+        batch: The steps, with normalised observations.
+        bounds: A row of the lowest and a row of the highest Gaussian draws that are not clipped.
+        learning: The settings, which give the weights `action_penalty` and `entropy`.
+        iteration: The iteration, counted from 1, with which the entropy bonus decays.
     """
-    total = np.zeros(len(batch.rewards))
+    total = np.zeros(len(batch))
     if learning.action_penalty and network.draws:
         total -= learning.action_penalty * _overshoot(network, parameters, batch, bounds)
     if learning.entropy and network.groups:
-        weight = learning.entropy * 0.5 ** ((iteration - 1) / ENTROPY_HALFLIFE)
-        total += weight * _surprise(network, parameters, batch)
-    weights = batch.importance
-    centre = total @ weights / (weights.sum() or 1)
-    return np.asarray((total - centre) * weights, np.float32)
+        entropy_weight = learning.entropy * 0.5 ** ((iteration - 1) / ENTROPY_HALFLIFE)
+        total += entropy_weight * _surprise(network, parameters, batch)
+
+    importance = batch.importance
+    centre = total @ importance / (importance.sum() or 1)
+    return np.asarray((total - centre) * importance, np.float32)
 
 
 def _overshoot(network: PolicyNetwork, parameters: Array, batch: Batch, bounds: Array) -> Array:
-    """How far each step's draws lie beyond their bounds, in standard deviations.
+    """Give Σ_j |a_j − clip(a_j)| / σ_j for each step: how far its draws lie beyond their bounds.
 
     All such draws act alike, so no reward can lead back a mean that has left its bounds. MPO has
     such an action penalty too (Hoffman et al., 2020).
     """
+    low, high = bounds
     draws = batch.choices[:, : network.draws]
-    beyond = np.abs(draws - draws.clip(*bounds))
+    beyond = np.abs(draws - draws.clip(low, high))
     return np.asarray(beyond @ np.exp(-network.log_std(parameters)))
 
 
 def _surprise(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:
-    """−log π of each step's discrete actions, whose mean is their entropy.
+    """Give −log π of each step's discrete actions. The mean of that is their entropy.
 
     A natural gradient can all but rule an option out in one step, before the critic has seen what
     it leads to. An entropy bonus keeps the option in play (Williams and Peng, 1991).
@@ -64,11 +76,14 @@ def _surprise(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:
     return -network.log_probabilities_of_picks(outputs, batch.choices, batch.legal)
 
 
-def cramped_actions(batch: Batch, bounds: Array) -> Array:
-    """The continuous actions that vary, but only within a narrow band at one of their bounds."""
+def actions_in_narrow_band(batch: Batch, bounds: Array) -> Array:
+    """Give the indices of the continuous actions that vary only in a narrow band at a bound."""
     low, high = bounds
     taken = batch.choices[:, : len(low)].clip(low, high)
-    least, most = taken.min(axis=0), taken.max(axis=0)
+    least = taken.min(axis=0)
+    most = taken.max(axis=0)
     at_a_bound = (least == low) | (most == high)
-    # Where there are two bounds, they lie at ±1.
-    return np.flatnonzero(at_a_bound & (least < most) & (most - least < 2 * NARROW))
+    varies = least < most
+    # An action with two bounds has them at ±1, so its range is 2.
+    narrow = most - least < 2 * NARROW
+    return np.flatnonzero(at_a_bound & varies & narrow)
