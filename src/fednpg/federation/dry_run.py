@@ -77,7 +77,7 @@ def warm_up(agent: Agent) -> None:
     batch = _MadeUp(spec.spaces).collect(behaviour, steps, 0)
     batch = batch.normalised(spec.network.features, shared.normaliser)
     if targets := twin.targets(shared, batch):
-        targets.at(spec.states.fit(shared, ()))
+        targets.linearised(spec.states.fit(shared, ()))
     estimate = twin.estimate(shared, batch, targets)
     problem = twin.surrogate(shared, estimate, Contribute(b"", 0.0, 1.0), steps)
     state, _ = spec.algorithm.contribute(twin.state.algorithm, shared, problem, agent.index)

@@ -1,7 +1,7 @@
-"""The seam of the critics: a critic takes an agent's steps, and gives their advantages.
+"""The interface of a critic, which takes an agent's steps and gives their advantages.
 
-There are two. An `OwnCritic` is fitted at its agent, to that agent's steps alone. The shared critic
-is fitted through sums, and `SharedCriticView` is an agent's part in it.
+There are two critics. An `OwnCritic` is fitted at its agent, to that agent's steps alone. The
+shared critic is fitted through sums over all agents, and `SharedCriticView` is one agent's part.
 """
 
 from abc import ABC, abstractmethod
@@ -19,26 +19,39 @@ if TYPE_CHECKING:
 
 
 class Adjustments(NamedTuple):
-    """What sets one agent's values apart from the federation's."""
+    """What sets one agent's values apart from the federation's.
 
-    unit: float  # which its rewards are divided by
-    offset: float  # which it adds to a shared critic's values
-    code: Array | None  # which it adds to a shared critic's weights, with `--personal`
+    Attributes:
+        unit: What the agent divides its rewards by.
+        offset: What it adds to a shared critic's values.
+        code: What it adds to a shared critic's weights under `--personal`, and otherwise None.
+    """
+
+    unit: float
+    offset: float
+    code: Array | None
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A normalised batch with its advantages, in the federation's unit of reward."""
+    """A batch with the advantages that a critic has estimated for it.
+
+    Attributes:
+        batch: The steps, with normalised observations.
+        advantages: Each step's, in the federation's unit of reward and not yet standardised.
+        slope: How far the mean advantage falls when the agent's offset rises by one. It is zero
+            for a critic that takes no offset.
+    """
 
     batch: Batch
     advantages: Array
-    slope: float = 0.0  # how far the mean advantage falls when the agent's offset rises by one
+    slope: float = 0.0
 
     @cached_property
     def sums(self) -> AdvantageSums:
         """The sums from which the federation finds the advantages' mean and scale."""
         squares = float(self.advantages @ self.advantages)
-        return AdvantageSums(self.advantages.sum(), squares)
+        return AdvantageSums(total=self.advantages.sum(), squares=squares)
 
 
 class Critic(ABC):

@@ -22,30 +22,38 @@ from fednpg.learning.surrogate import Surrogate
 from fednpg.policy.network import PolicyNetwork
 
 DAMPING = 0.2
-LAST_LAYER_DAMPING = 1.6  # it has many more weights than there are outputs, and so more noise
+LAST_LAYER_DAMPING = 1.6  # That layer has many more weights than outputs, and so more noise.
 CRITIC_DAMPING = 0.1
 CG_STEPS = 10
-LARGEST_KL = 0.1  # of a code's step, for an algorithm that bounds no step
-FULL_AGREEMENT = 1 / 6  # the mean cosine between successive directions that earns a full step
-TREND_MEMORY = 0.5  # how much of the trend a batch keeps
+LARGEST_KL = 0.1  # It bounds a code's step, even under an algorithm that bounds no step.
+FULL_AGREEMENT = 1 / 6  # This mean cosine between successive directions earns a full step.
+# With each batch, the trend and the agreement keep these shares of their past.
+TREND_MEMORY = 0.5
 AGREEMENT_MEMORY = 0.8
 
 
 class Code(NamedTuple):
     """What an agent adds to the common weights, and the evidence that it needs to.
 
-    Lengths and cosines are those of the Fisher metric.
+    Lengths and cosines are those of the Fisher metric. Checkpoints store the fields by their names.
+
+    Attributes:
+        policy: What is added to the policy's flat weights.
+        critic: What is added to the shared critic's. It is empty until it is first fitted.
+        trend: A decaying mean of the code's latest directions, each of unit length.
+        agreement: A decaying sum of each direction's product with the trend before it.
+        batches: A decaying count of those products.
     """
 
-    policy: Array  # a flat vector of the policy's weights
-    critic: Array  # the same for the shared critic; empty until it is first fitted
-    trend: Array  # a fading mean of the code's latest directions, each of unit length
-    agreement: float = 0.0  # a fading sum of each direction's product with the trend before it
-    batches: float = 0.0  # a fading count of those products
+    policy: Array
+    critic: Array
+    trend: Array
+    agreement: float = 0.0
+    batches: float = 0.0
 
     @classmethod
     def zero(cls, size: int) -> "Code":
-        """The code with which an agent acts on the common policy, of `size` weights."""
+        """Give the code with which an agent acts on the common policy, of `size` weights."""
         zeros = np.zeros(size, np.float32)
         return cls(policy=zeros, critic=np.zeros(0, np.float32), trend=zeros)
 
@@ -61,21 +69,25 @@ class Code(NamedTuple):
         square = float(gradient @ direction)
         if not 0 < square < math.inf:
             return self, np.zeros_like(common)
+
+        # The gradient is about H times the direction, so a product with it is in the Fisher metric.
         length = math.sqrt(square)
         agreement = AGREEMENT_MEMORY * self.agreement + float(gradient @ self.trend) / length
         batches = AGREEMENT_MEMORY * self.batches + 1
         trend = TREND_MEMORY * self.trend + (1 - TREND_MEMORY) * direction / length
         code = self._replace(trend=trend.astype(np.float32), agreement=agreement, batches=batches)
+
         share = min(max(agreement / batches / FULL_AGREEMENT, 0.0), 1.0)
-        if (share * size * length) ** 2 / 2 > LARGEST_KL:
+        kl = (share * size * length) ** 2 / 2
+        if kl > LARGEST_KL:
             share = math.sqrt(2 * LARGEST_KL) / (size * length)
         return code, (share * direction).astype(np.float32)
 
     def fitted(self, fit: Fit, targets: Targets) -> "Code":
         """Give the code after a damped Gauss-Newton step on the critic's error at this agent."""
-        linearised = targets.at(fit)
+        linearised = targets.linearised(fit)
         hidden_slopes = linearised.slopes[:-1]
-        # The derivatives of the values by each hidden bias, and then by the last layer.
+        # The columns are the values' derivatives by each hidden bias, and then by the last layer.
         jacobian = np.hstack([*hidden_slopes, linearised.inputs[-1]], dtype=float)
         samples, width = jacobian.shape
         curvature = jacobian.T @ jacobian / samples + CRITIC_DAMPING * np.eye(width)
@@ -86,15 +98,16 @@ class Code(NamedTuple):
         for layer in hidden_layers:
             biases, step = np.split(step, [layer.shape[1]])
             layer[-1] += biases
-        last_layer[:, 0] += step * fit.state.scale.scale  # it is kept in units of reward
+        last_layer[:, 0] += step * fit.state.scale.scale  # It is kept in units of reward.
         return self._replace(critic=critic)
 
 
 def leftover(problem: Surrogate, common: Array) -> Array:
-    """g − αHy: the gradient that is left once the agent has gone as far along y as suits it.
+    """Give g − αHy, the gradient that is left once the agent has gone as far along y as suits it.
 
-    Algorithms scale their direction y differently, so α is the agent's own. The advantages are
-    centred on its own batch, since what the federation's centre leaves of their mean is only noise.
+    Algorithms scale their `common` direction y differently, so α is the agent's own: gᵀy / yᵀHy, or
+    zero if that is negative. The advantages are centred on the agent's own batch, since what the
+    federation's centre leaves of their mean is only noise.
     """
     weights = problem.importance
     centred = problem.advantages - weights * problem.advantages.sum() / weights.sum()
@@ -109,9 +122,10 @@ def leftover(problem: Surrogate, common: Array) -> Array:
 
 @cache
 def _scales(network: PolicyNetwork) -> Array:
-    """For `Surrogate.solve`: 1 for a bias or a log σ, less for the last layer, and otherwise 0.
+    """Give the scales with which `Surrogate.solve` keeps to a code's coordinates.
 
-    In a network of the user's, the last layer is every array that is as wide as the outputs.
+    They are 1 for a bias or a log σ, less for the last layer's weights, and otherwise 0. In a
+    network of the user's, the last layer is every array that is as wide as the outputs.
     """
     scales = []
     for leaf in trees.leaves(network.template):

@@ -1,9 +1,17 @@
 """One critic for the whole federation, fitted to the batches' λ-returns through sums alone.
 
-The fit is a Gauss-Newton method with Kronecker-factored curvature (K-FAC: Martens and Grosse,
-2015). `SharedCritic.steps` has its steps in order. In each, the agents send a term, the server
-makes a message of the terms' mean, and everyone applies that message, in arithmetic that is the
-same on every CPU.
+The fit is a Gauss-Newton method on the squared error. Each layer's curvature is modelled as A ⊗ G
+(K-FAC: Martens and Grosse, 2015). The factor A is the second moment of the layer's inputs, and G is
+that of the output's derivative by the layer's outputs. An iteration's fit has these steps:
+
+1. The agents measure the factors.
+2. They compute the gradient. Divided by the curvature, it gives a direction for each layer.
+3. They measure how those directions, and the last few moves, would change the values. Least squares
+   finds the best combination of these candidates, and the weights move by it.
+
+Steps 2 and 3 are a round, and there are `ROUNDS` of them. In each step the agents send a term, the
+server makes a message of the terms' mean, and everyone applies that message, in arithmetic that is
+the same on every CPU. `federation/channel.py` carries the terms and the messages.
 """
 
 from collections.abc import Callable
@@ -21,92 +29,190 @@ from fednpg.models.kronecker import Basis, Spectrum, check_width
 from fednpg.models.mlp import MLP, Layer
 from fednpg.streams import Stream
 
-if TYPE_CHECKING:  # it loads Numba, which a server does without
+if TYPE_CHECKING:  # That module loads Numba, which a server does without.
     from fednpg.learning.critic_targets import Targets
 
 ROUNDS = 2
 STEPS = 1 + 2 * ROUNDS
-MEMORY = 4  # earlier steps, which a step may repeat or undo
-DAMPING = 0.01
-STRUCTURAL_DAMPING = 0.03
-SHARES = {32: 1.0, 16: 0.5}  # of the gradient's coordinates, which travel at so many bits
-SMALL_SHARE = 0.2  # at 8 or fewer
-PERIODS = 5, 3  # in iterations, of a layer's A and of its G, which ages faster
-FRESH_ITERATIONS = 3  # at first the normaliser and the critic move too far to keep any factor
+MEMORY = 4  # A move may repeat or undo so many earlier moves.
+DAMPING = 0.01  # It is added to each coordinate's curvature.
+STRUCTURAL_DAMPING = 0.03  # It weighs a move's change to the hidden units' inputs.
+
+# This share of the gradient's coordinates travels, by the run's bits.
+SHARES = {32: 1.0, 16: 0.5}
+SMALL_SHARE = 0.2  # The share at 8 bits or fewer.
+FEWEST_COORDINATES = 64
+
+# At 8 bits or fewer, a factor is measured only once in so many iterations. G ages faster than A.
+A_PERIOD = 5
+G_PERIOD = 3
+# In so many first iterations, the normaliser and the critic move too far for any factor to be kept.
+FRESH_ITERATIONS = 3
 
 
 class FitStep(NamedTuple):
-    term: "Callable[[Fit, Targets], object]"  # at an agent, as a mean over its samples
+    """One step of the fit, which takes one exchange.
+
+    Attributes:
+        term: What an agent computes, as a mean over its samples.
+        uplink: The layout of a term.
+        message: What the server makes of the mean of the terms.
+        downlink: The layout of that message.
+        apply: How everyone gets the next fit from the message.
+    """
+
+    term: "Callable[[Fit, Targets], object]"
     uplink: Layout[object]
-    message: "Callable[[Fit, Any], object]"  # at the server, from the terms' mean
+    message: "Callable[[Fit, Any], object]"
     downlink: Layout[object]
-    apply: "Callable[[Fit, Any], Fit]"  # at everyone
-
-
-class SharedCritic:
-    def __init__(self, features: int, learning: Learning) -> None:
-        self.mlp = mlp = MLP((features, *learning.critic_hidden, 1), learning.activation, 0.0)
-        check_width("a shared critic", mlp)
-        sides = [side for it in mlp.template for side in (len(it.weights) + 1, len(it.bias))]
-        self.lower = [np.tri(side, dtype=bool) for side in sides]  # of each Kronecker factor
-        self.places = list(map(np.flatnonzero, self.lower))
-        self._bits = learning.bits or 32
-        share = SHARES.get(self._bits, SMALL_SHARE)
-        self.coordinates = min(mlp.size, max(64, round(share * mlp.size)))
-        self.initial = CriticState(
-            mlp.flatten(mlp.init(Stream.CRITIC.generator(learning.seed))),
-            ValueScale(),
-            [np.zeros((side, side), np.float32) for side in sides],
-            np.zeros((MEMORY, mlp.size), np.float32),
-        )
-        self.spectrum = lru_cache(2 * len(sides))(_spectrum)
-        self._steps = cache(self._steps_with)
-
-    def steps(self, iteration: int) -> list[FitStep]:
-        return self._steps(self.due(iteration))
-
-    def due(self, iteration: int) -> tuple[bool, ...]:
-        """Which factors are measured anew. They are most of the bytes, so with few bits not all."""
-        fresh = self._bits > 8 or iteration <= FRESH_ITERATIONS
-        return tuple(fresh or iteration % it == 0 for it in PERIODS) * (len(self.lower) // 2)
-
-    def _steps_with(self, due: tuple[bool, ...]) -> list[FitStep]:
-        # Below 3 bits, the factors' quantisation error would feed on itself and grow.
-        sizes = (len(it) * fresh for it, fresh in zip(self.places, due, strict=True))
-        halved = self._bits == 16
-        factors = [Slot(it, 8 if halved else max(self._bits, 3), even=halved) for it in sizes]
-        curvature = Layout(
-            lambda weight, *arrays: Curvature(weight, list(arrays)), (Slot(None, 32), *factors)
-        )
-        gradient = Layout(np.asarray, (Slot(self.coordinates),))
-        count = len(self.mlp.widths) - 1 + MEMORY  # a direction for each layer, and earlier steps
-        size = Slot(None, 64), Slot(None, 64)
-        gram_matrix = Layout(Sized, (*size, Slot((count + 1) * (count + 2) // 2, 64)))
-        weights = Layout(Sized, (*size, Slot(count, 32)))
-        each_round = [
-            FitStep(_gradient, gradient, lambda _, mean: mean, gradient, _with_direction),
-            FitStep(_gram_matrix, gram_matrix, _least_squares, weights, _moved),
-        ]
-        first = FitStep(_curvature, curvature, _weighed, curvature, _with_curvature)
-        return [first, *each_round * ROUNDS]
+    apply: "Callable[[Fit, Any], Fit]"
 
 
 class CriticState(NamedTuple):
+    """What the critic keeps between iterations. Checkpoints store it by its fields' names.
+
+    Attributes:
+        parameters: The network's flat weights.
+        scale: The map from the network's outputs to values.
+        factors: The first layer's A and G, then the second's, and so on, as they were last sent.
+        steps: The last `MEMORY` moves of the weights, as rows, with the latest first.
+    """
+
     parameters: Array
     scale: ValueScale
-    factors: list[Array]  # A and G of each layer, as last heard
-    steps: Array  # the last few, the latest first
+    factors: list[Array]
+    steps: Array
+
+
+class SharedCritic:
+    """The parts of the shared critic that never change: its network, and the steps of its fit.
+
+    Attributes:
+        mlp: The network, which takes `features` inputs and gives one output.
+        initial: The state that everyone starts from, which comes from the run's seed.
+        coordinates: How many of the gradient's coordinates travel.
+        triangles: For each factor, the flat indices of its lower triangle, which is what travels.
+        spectrum: A function that decomposes a factor. It remembers those that have not changed.
+    """
+
+    def __init__(self, features: int, learning: Learning) -> None:
+        widths = (features, *learning.critic_hidden, 1)
+        mlp = MLP(widths=widths, activation=learning.activation, last_gain=0.0)
+        check_width("a shared critic", mlp)
+        self.mlp = mlp
+
+        self._bits = learning.bits or 32
+        share = SHARES.get(self._bits, SMALL_SHARE)
+        self.coordinates = min(mlp.size, max(FEWEST_COORDINATES, round(share * mlp.size)))
+
+        sides = []
+        for layer in mlp.template:
+            inputs, outputs = layer.weights.shape
+            sides += [inputs + 1, outputs]  # A has a row for the bias too.
+        self.triangles = [np.flatnonzero(_lower_mask(side)) for side in sides]
+
+        self.initial = CriticState(
+            parameters=mlp.flatten(mlp.init(Stream.CRITIC.generator(learning.seed))),
+            scale=ValueScale(),
+            factors=[np.zeros((side, side), np.float32) for side in sides],
+            steps=np.zeros((MEMORY, mlp.size), np.float32),
+        )
+        self.spectrum = lru_cache(2 * len(sides))(_spectrum)
+        self._cached_steps = cache(self._build_steps)
+
+    def steps(self, iteration: int) -> list[FitStep]:
+        """Give the steps of this iteration's fit, in order."""
+        return self._cached_steps(self.due(iteration))
+
+    def due(self, iteration: int) -> tuple[bool, ...]:
+        """Say of each factor whether it is measured anew in this iteration.
+
+        The factors are most of the fit's bytes, so a run with few bits does not always send them.
+        """
+        all_due = self._bits > 8 or iteration <= FRESH_ITERATIONS
+        a_due = all_due or iteration % A_PERIOD == 0
+        g_due = all_due or iteration % G_PERIOD == 0
+        return (a_due, g_due) * len(self.mlp.template)
+
+    def _build_steps(self, due: tuple[bool, ...]) -> list[FitStep]:
+        curvature = self._curvature_layout(due)
+        measure_curvature = FitStep(
+            term=_curvature,
+            uplink=curvature,
+            message=_mean_curvature,
+            downlink=curvature,
+            apply=_with_curvature,
+        )
+
+        gradient = Layout(np.asarray, (Slot(self.coordinates),))
+        find_direction = FitStep(
+            term=_gradient,
+            uplink=gradient,
+            message=lambda fit, mean: mean,
+            downlink=gradient,
+            apply=_with_direction,
+        )
+
+        candidates = len(self.mlp.template) + MEMORY
+        gram_side = candidates + 1  # The residuals have a row too.
+        triangle = Slot(gram_side * (gram_side + 1) // 2, 64)
+        number = Slot(None, 64)
+        move = FitStep(
+            term=_gram_matrix,
+            uplink=Layout(GramMatrix, (number, number, triangle)),
+            message=_least_squares,
+            downlink=Layout(Move, (number, number, Slot(candidates, 32))),
+            apply=_moved,
+        )
+        return [measure_curvature] + [find_direction, move] * ROUNDS
+
+    def _curvature_layout(self, due: tuple[bool, ...]) -> "Layout[Curvature]":
+        slots = [Slot(None, 32)]
+        for triangle, is_due in zip(self.triangles, due, strict=True):
+            length = len(triangle) if is_due else 0
+            if self._bits == 16:
+                slots.append(Slot(length, 8, even=True))
+            else:
+                # Below 3 bits, the factors' quantisation error would feed on itself and grow.
+                slots.append(Slot(length, max(self._bits, 3)))
+
+        def build(weight: float, *changes: Array) -> Curvature:
+            return Curvature(weight=weight, changes=list(changes))
+
+        return Layout(build, tuple(slots))
 
 
 class Preconditioner(NamedTuple):
+    """The model of the curvature, by which a gradient is turned into a direction.
+
+    Attributes:
+        basis: The factors' eigenbasis, in which the model is diagonal.
+        kept: The coordinates that travel, which are those with the highest curvature.
+        root: The square root of their damped curvature. Divided by it, each coordinate of a
+            gradient has about the same noise.
+    """
+
     basis: Basis
-    kept: Array | slice  # the coordinates that travel
-    root: Array  # of their curvature; divided by it, each has about the same noise
+    kept: Array | slice
+    root: Array
 
 
 @dataclass(frozen=True)
 class Fit:
-    """What everyone knows between two steps. A worker's agents share what is worked out here."""
+    """What everyone knows between two steps of an iteration's fit.
+
+    The agents of one worker share a `Fit`, and so compute its cached properties only once.
+
+    Attributes:
+        critic: The parts of the critic that never change.
+        state: Its state so far.
+        iteration: The iteration.
+        round: How many rounds have ended.
+        preconditioner: The model of the curvature, once the factors are measured.
+        direction: The present round's direction, as flat weights, once it is found.
+        known_layers: The `layers` of an earlier fit that had the same weights. An agent tells by
+            their identity that it need not run the network again.
+    """
 
     critic: SharedCritic
     state: CriticState
@@ -114,150 +220,233 @@ class Fit:
     round: int = 0
     preconditioner: Preconditioner | None = None
     direction: Array | None = None
-    known: list[Layer] | None = None  # its `layers`, if an earlier fit had the same
+    known_layers: list[Layer] | None = None
 
     @property
     def mlp(self) -> MLP:
+        """The critic's network."""
         return self.critic.mlp
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return self.known or self.mlp.unflatten(self.state.parameters)
+        """The critic's present weights, as layers."""
+        return self.known_layers or self.mlp.unflatten(self.state.parameters)
 
     @cached_property
     def candidates(self) -> list[Array]:
-        """For each layer, a stack of its block of the direction, and of each earlier step."""
+        """For each layer, a stack of its block of the direction and of each earlier move."""
         assert self.direction is not None
-        blocks = map(self.mlp.matrices, (self.direction, *self.state.steps))
-        return [np.array(it) for it in zip(*blocks, strict=True)]
+        by_vector = [self.mlp.matrices(vector) for vector in (self.direction, *self.state.steps)]
+        return [np.array(blocks) for blocks in zip(*by_vector, strict=True)]
 
 
-# The curvature: each layer's two Kronecker factors. They need no reward, and so can go first.
+@cache
+def _lower_mask(side: int) -> Array:
+    return np.tri(side, dtype=bool)
+
+
+# Step 1: each layer's two Kronecker factors. They need no reward, and so can go first.
 
 
 class Curvature(NamedTuple):
-    weight: float  # 1, so that its total is that of the agents' weights
-    # Of each factor since it was last heard, as a lower triangle; empty if it is not due. A change
-    # corrects the last one's quantisation error too. In a whitening basis, that error would grow.
+    """The term and the message of step 1.
+
+    Attributes:
+        weight: 1 in a term, so that its total is that of the weights that the agents gave theirs.
+        changes: How each factor has changed since it was last sent, as a lower triangle, or nothing
+            if it is not due. A change corrects the last one's quantisation error too. In a
+            whitening basis, that error would grow.
+    """
+
+    weight: float
     changes: list[Array]
 
 
 def _curvature(fit: Fit, targets: "Targets") -> Curvature:
-    critic, at = fit.critic, targets.at(fit)
-    rows = (it for pair in zip(at.inputs, at.slopes, strict=True) for it in pair)
-    parts = zip(rows, critic.due(fit.iteration), fit.state.factors, critic.places, strict=True)
-    changes = [
-        (it.T @ it / len(it) - old).take(lower) if due else np.empty(0, "f")
-        for it, due, old, lower in parts
-    ]
-    return Curvature(1.0, changes)
+    """Measure the factors that are due, on an agent's samples."""
+    linearised = targets.linearised(fit)
+    samples_by_factor = []
+    for inputs, slopes in zip(linearised.inputs, linearised.slopes, strict=True):
+        samples_by_factor += [inputs, slopes]
+
+    due = fit.critic.due(fit.iteration)
+    changes = []
+    for index, samples in enumerate(samples_by_factor):
+        if due[index]:
+            change = samples.T @ samples / len(samples) - fit.state.factors[index]
+            changes.append(change.take(fit.critic.triangles[index]))
+        else:
+            changes.append(np.empty(0, np.float32))
+    return Curvature(weight=1.0, changes=changes)
 
 
-def _weighed(fit: Fit, mean: Curvature) -> Curvature:
-    return Curvature(1.0, [it / mean.weight for it in mean.changes])
+def _mean_curvature(fit: Fit, mean: Curvature) -> Curvature:
+    """Divide the changes by their own weight, which in a secure sum is not the batches' steps."""
+    return Curvature(weight=1.0, changes=[change / mean.weight for change in mean.changes])
 
 
 def _with_curvature(fit: Fit, message: Curvature) -> Fit:
-    critic, mlp, changes = fit.critic, fit.mlp, message.changes
-    factors = [
-        on_grid(old + symmetric(triangle, lower), bits=14) if len(triangle) else old
-        for triangle, old, lower in zip(changes, fit.state.factors, critic.lower, strict=True)
-    ]
-    spectra = [critic.spectrum(it.tobytes(), len(it)) for it in factors]
-    basis = Basis.of(mlp, list(zip(spectra[::2], spectra[1::2], strict=True)), np.empty(0))
-    kept = slice(None) if critic.coordinates == mlp.size else basis.steepest(critic.coordinates)
-    preconditioner = Preconditioner(basis, kept, np.sqrt(basis.curvature[kept] + DAMPING))
-    state = fit.state._replace(factors=factors)
-    return replace(fit, state=state, preconditioner=preconditioner, known=fit.layers)
+    """Add the changes to the factors, and build the preconditioner from those."""
+    critic = fit.critic
+    factors = []
+    for factor, change in zip(fit.state.factors, message.changes, strict=True):
+        if len(change):
+            factor = on_grid(factor + symmetric(change, _lower_mask(len(factor))), bits=14)
+        factors.append(factor)
+
+    spectra = [critic.spectrum(factor.tobytes(), len(factor)) for factor in factors]
+    spectra_by_layer = list(zip(spectra[::2], spectra[1::2], strict=True))
+    basis = Basis.of(fit.mlp, spectra_by_layer, rest=np.empty(0))
+    all_travel = critic.coordinates == fit.mlp.size
+    kept = slice(None) if all_travel else basis.steepest(critic.coordinates)
+    root = np.sqrt(basis.curvature[kept] + DAMPING)
+    return replace(
+        fit,
+        state=fit.state._replace(factors=factors),
+        preconditioner=Preconditioner(basis=basis, kept=kept, root=root),
+        known_layers=fit.layers,
+    )
 
 
 def _spectrum(factor: bytes, side: int) -> Spectrum:
-    values, vectors = Spectrum.of(np.frombuffer(factor, "f").reshape(side, side).astype(float))
-    return Spectrum(np.maximum(values, 0), vectors)
+    """Decompose a float32 factor, which comes as bytes so that it can be the key of a cache."""
+    matrix = np.frombuffer(factor, np.float32).reshape(side, side).astype(float)
+    spectrum = Spectrum.of(matrix)
+    # Quantisation can make an eigenvalue negative.
+    return spectrum._replace(values=np.maximum(spectrum.values, 0))
 
 
-# The gradient of the squared error, in the factors' eigenbasis. Divided by the curvature, it gives
-# a direction for each layer.
+# Step 2: the direction (A ⊗ G + damping · I)⁻¹ g of each layer. In the factors' eigenbasis that is
+# a division by the curvature. It is done in two halves: by the root before the sum, and after it.
 
 
 def _gradient(fit: Fit, targets: "Targets") -> Array:
-    assert fit.preconditioner is not None
-    (basis, kept, root), at = fit.preconditioner, targets.at(fit)
-    residuals, gradient = targets.residuals(fit)[:, None], np.empty(fit.mlp.size, np.float32)
-    for block, inputs, slopes in zip(fit.mlp.matrices(gradient), *at[:2], strict=True):
+    """Compute g = mean(residual · ∇output) on an agent's samples, in the form that travels."""
+    preconditioner = fit.preconditioner
+    assert preconditioner is not None
+    linearised = targets.linearised(fit)
+    residuals = targets.residuals(fit)[:, None]
+
+    total = np.empty(fit.mlp.size, np.float32)
+    blocks = fit.mlp.matrices(total)
+    for block, inputs, slopes in zip(blocks, linearised.inputs, linearised.slopes, strict=True):
         np.matmul(inputs.T, residuals * slopes, out=block)
-    return np.asarray(basis.coordinates(gradient)[kept] / (len(residuals) * root))
+    coordinates = preconditioner.basis.coordinates(total)[preconditioner.kept]
+    return np.asarray(coordinates / (len(residuals) * preconditioner.root))
 
 
 def _with_direction(fit: Fit, message: Array) -> Fit:
-    assert fit.preconditioner is not None
-    (basis, kept, root), coordinates = fit.preconditioner, np.zeros(fit.mlp.size)
-    coordinates[kept] = message / root
-    blocks = fit.mlp.matrices(basis.vector(coordinates))
-    direction = np.concatenate([on_grid(it).ravel() for it in blocks])
-    return replace(fit, direction=direction, known=fit.layers)
+    """Turn the mean of the agents' gradients into the direction."""
+    preconditioner = fit.preconditioner
+    assert preconditioner is not None
+    coordinates = np.zeros(fit.mlp.size)
+    coordinates[preconditioner.kept] = message / preconditioner.root
+    blocks = fit.mlp.matrices(preconditioner.basis.vector(coordinates))
+    direction = np.concatenate([on_grid(block).ravel() for block in blocks])
+    return replace(fit, direction=direction, known_layers=fit.layers)
 
 
-# The Gram matrix of the candidates' effects on the values, and of the residuals. Least squares
-# gives the candidates' weights in a step.
+# Step 3: the move. Its candidates are each layer's direction, and then the earlier moves. A
+# candidate's effect is its first-order change to the output at each sample. With the effects as the
+# rows of E and the residuals r, the move's coefficients c minimise |Eᵀc − r|² plus a penalty.
 
 
-class Sized(NamedTuple):
-    """With the size of the targets, which the values' scale follows after each step."""
+class GramMatrix(NamedTuple):
+    """The term of step 3. It also has the targets' moments, which the values' scale follows.
 
-    shift: float  # of the targets from the offset
+    Attributes:
+        shift: The mean of the targets less the values' offset.
+        square: The mean square of the same.
+        triangle: The lower triangle of the mean products among the effects and the residuals.
+    """
+
+    shift: float
     square: float
-    numbers: Array
+    triangle: Array
 
 
-def _gram_matrix(fit: Fit, targets: "Targets") -> Sized:
-    at, depth = targets.at(fit), len(fit.layers)
-    rows = np.zeros((depth + MEMORY + 1, len(at.outputs)))
-    for layer, (blocks, inputs, slopes) in enumerate(zip(fit.candidates, *at[:2], strict=True)):
-        effects = np.einsum("kij,ij->ki", inputs @ blocks, slopes)
+class Move(NamedTuple):
+    """The message of step 3: the federation's `shift` and `square`, and the coefficients c."""
+
+    shift: float
+    square: float
+    coefficients: Array
+
+
+def _gram_matrix(fit: Fit, targets: "Targets") -> GramMatrix:
+    """Measure the candidates' effects on an agent's samples."""
+    linearised = targets.linearised(fit)
+    samples = len(linearised.outputs)
+    depth = len(fit.layers)
+
+    # There is a row for each layer's direction, one for each earlier move, and the residuals'.
+    rows = np.zeros((depth + MEMORY + 1, samples))
+    for layer, blocks in enumerate(fit.candidates):
+        changes = linearised.inputs[layer] @ blocks
+        effects = np.einsum("kij,ij->ki", changes, linearised.slopes[layer])
         rows[layer] = effects[0]
-        rows[depth:-1] += effects[1:]
+        rows[depth:-1] += effects[1:]  # An earlier move has an effect through every layer.
     rows[-1] = targets.residuals(fit)
+
     distances = targets.returns - fit.state.scale.offset
-    triangle = (rows @ rows.T)[_triangle(len(rows))] / len(at.outputs)
-    return Sized(distances.mean(), float(distances @ distances) / len(distances), triangle)
+    return GramMatrix(
+        shift=distances.mean(),
+        square=float(distances @ distances) / len(distances),
+        triangle=(rows @ rows.T)[_lower_mask(len(rows))] / samples,
+    )
 
 
-@cache
-def _triangle(side: int) -> Array:
-    return np.tri(side, dtype=bool)
+def _least_squares(fit: Fit, mean: GramMatrix) -> Move:
+    """Solve the normal equations (EEᵀ + penalty) c = Er for the candidates' coefficients."""
+    whole = symmetric(mean.triangle, _lower_mask(len(fit.layers) + MEMORY + 1))
+    gram = whole[:-1, :-1]
+    products = whole[-1, :-1]
+    squared_error = whole[-1, -1]
+    _add_structural_damping(gram, fit, squared_error)
+
+    # Each candidate is scaled to an effect of unit size. One with next to no effect is dropped,
+    # since its coefficient would only blow up rounding.
+    squares = gram.diagonal()
+    useful = squares > 1e-14 * max(squared_error, 1e-14)
+    scales = np.where(useful, np.where(useful, squares, 1) ** -0.5, 0)
+    correlations = gram * np.outer(scales, scales) + 1e-4 * np.eye(len(gram))
+    solution, *_ = np.linalg.lstsq(correlations, scales * products)
+    return Move(shift=mean.shift, square=mean.square, coefficients=scales * solution)
 
 
-def _least_squares(fit: Fit, mean: Sized) -> Sized:
-    """The values are linear in a step only while it changes the hidden units' inputs little.
+def _add_structural_damping(gram: Array, fit: Fit, squared_error: float) -> None:
+    """Add to `gram`, in place, a penalty on the mean square change of the hidden units' inputs.
 
-    So that change is penalised (structural damping), and the more where the residuals have
-    outgrown their scale.
+    The values are linear in a move only while that change is small. The penalty is the higher
+    where the residuals have outgrown their scale.
     """
     depth = len(fit.layers)
-    whole = symmetric(mean.numbers, _triangle(depth + MEMORY + 1))
-    gram, products, error = whole[:-1, :-1], whole[-1, :-1], whole[-1, -1]
-    hidden = zip(fit.candidates[:-1], fit.state.factors[::2], strict=False)
-    for layer, (blocks, factor) in enumerate(hidden):
-        moves = np.einsum("kij,lij->kl", factor @ blocks, blocks) / blocks.shape[2]
-        places = np.r_[layer, depth : depth + MEMORY]
-        gram[np.ix_(places, places)] += STRUCTURAL_DAMPING * max(error, 1) * moves
-    # A candidate with next to no effect would get a weight that only blows up rounding.
-    squares = gram.diagonal()
-    useful = squares > 1e-14 * max(error, 1e-14)
-    inverse = np.where(useful, np.where(useful, squares, 1) ** -0.5, 0)
-    alike = gram * np.outer(inverse, inverse) + 1e-4 * np.eye(len(gram))
-    return mean._replace(numbers=inverse * np.linalg.lstsq(alike, inverse * products)[0])
+    strength = STRUCTURAL_DAMPING * max(squared_error, 1)
+    input_moments = fit.state.factors[::2]
+    for layer in range(depth - 1):
+        blocks = fit.candidates[layer]
+        units = blocks.shape[2]
+        changes = np.einsum("kij,lij->kl", input_moments[layer] @ blocks, blocks) / units
+        # Only this layer's own direction, and the earlier moves, change its weights.
+        indices = [layer, *range(depth, depth + MEMORY)]
+        gram[np.ix_(indices, indices)] += strength * changes
 
 
-def _moved(fit: Fit, message: Sized) -> Fit:
+def _moved(fit: Fit, message: Move) -> Fit:
+    """Move the weights by the combination of the candidates, and end the round."""
     assert fit.direction is not None
-    state, step, weights = fit.state, fit.direction.copy(), message.numbers
-    for block, weight in zip(fit.mlp.matrices(step), weights, strict=False):
-        block *= weight
-    for earlier, weight in zip(state.steps, weights[-MEMORY:], strict=True):
-        step += weight * earlier
+    state = fit.state
+    layer_coefficients, memory_coefficients = np.split(message.coefficients, [-MEMORY])
+    move = fit.direction.copy()
+    for block, coefficient in zip(fit.mlp.matrices(move), layer_coefficients, strict=True):
+        block *= coefficient
+    for earlier, coefficient in zip(state.steps, memory_coefficients, strict=True):
+        move += coefficient * earlier
+
     scale = state.scale.tracking(message.shift, message.square, ROUNDS)
-    parameters = state.scale.carried_to(scale, fit.mlp, state.parameters + step)
-    state = CriticState(parameters, scale, state.factors, np.array([step, *state.steps[:-1]]))
-    return Fit(fit.critic, state, fit.iteration, fit.round + 1, fit.preconditioner)
+    state = state._replace(
+        parameters=state.scale.carried_to(scale, fit.mlp, state.parameters + move),
+        scale=scale,
+        steps=np.array([move, *state.steps[:-1]]),
+    )
+    return replace(fit, state=state, round=fit.round + 1, direction=None, known_layers=None)
