@@ -1,8 +1,11 @@
-"""Conjugate gradients, over any product: an agent's own, a dense matrix, or a whole federation."""
+"""Conjugate gradients, which solve (H + shift · I) x = b from products Hv alone.
+
+The products may be an agent's own, those of a dense matrix, or those of a whole federation.
+"""
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -10,59 +13,86 @@ from pydantic import Field
 from fednpg.arrays import Array
 from fednpg.config import Options
 
-Product = Callable[[Array], Array]
+Product = Callable[[Array], Array]  # It takes v and gives Hv.
 
-_TOLERANCE = 1e-7  # products are float32, so a smaller relative residual is rounding
+_TOLERANCE = 1e-7  # Products are float32, so a smaller relative residual is only rounding.
+_LEAST_CURVATURE = 1e-12  # A direction with less curvature than this counts as flat.
 
 
 class Solving(Options):
+    """The options of an algorithm that solves for its direction by conjugate gradients."""
+
     damping: float = Field(0.2, ge=0)
     """What is added to the diagonal of each Fisher matrix."""
     cg_steps: int = Field(10, ge=1, le=200)
     """Conjugate-gradient steps per solve."""
 
 
+class _State(NamedTuple):
+    """What one step hands to the next. The arrays are NumPy's or JAX's."""
+
+    steps_left: Any
+    residual_square: Any
+    solution: Any
+    residual: Any
+    direction: Any
+
+
 def solve(product: Product, target: Array, shift: float, steps: int) -> Array:
-    """Approach (H + shift · I)⁻¹ target from zero, where `product` gives Hv.
+    """Approach (H + shift · I)⁻¹ target from zero, in at most `steps` steps of float64 NumPy.
 
-    It stops early on a direction with no curvature, so a singular H gives a finite result.
+    `product` takes v and gives Hv. The search stops early on a direction with no curvature, so a
+    singular H gives a finite result.
     """
-    return iterated(product, target.astype(float), shift, steps, np, _loop)
+    return solve_with(product, target.astype(float), shift, steps, np, _while_loop)
 
 
-def iterated(
+def solve_with(
     product: Product,
     target: Array,
     shift: float,
     steps: int,
     xp: ModuleType,
-    loop: Callable[..., Any],
+    while_loop: Callable[..., Any],
 ) -> Array:
-    """The same in NumPy or in JAX. `loop` is as `jax.lax.while_loop`."""
-    initial = target @ target
+    """Do what `solve` does, with the array library `xp` and a loop like `jax.lax.while_loop`."""
+    target_square = target @ target
 
-    def goes_on(state: Any) -> Any:
-        left, norm, *_ = state
-        return (left > 0) & (norm > _TOLERANCE**2 * initial)
+    def goes_on(state: _State) -> Any:
+        return (state.steps_left > 0) & (state.residual_square > _TOLERANCE**2 * target_square)
 
-    def step(state: Any) -> Any:
-        left, norm, solution, residual, search = state
-        image = product(search) + shift * search
-        curvature = search @ image
-        curved = curvature > 1e-12 * (search @ search)
-        length = xp.where(curved, norm / xp.where(curved, curvature, 1), 0)
-        residual = residual - length * image
-        after = residual @ residual
-        left = xp.where(curved, left - 1, 0)
-        return left, after, solution + length * search, residual, residual + after / norm * search
+    def step(state: _State) -> _State:
+        direction = state.direction
+        image = product(direction) + shift * direction
+        curvature = direction @ image
+        # JAX cannot trace an `if`, so a flat direction gets a step of length zero and no more.
+        curved = curvature > _LEAST_CURVATURE * (direction @ direction)
+        divisor = xp.where(curved, curvature, 1)
+        length = xp.where(curved, state.residual_square / divisor, 0)
+        residual = state.residual - length * image
+        residual_square = residual @ residual
+        return _State(
+            steps_left=xp.where(curved, state.steps_left - 1, 0),
+            residual_square=residual_square,
+            solution=state.solution + length * direction,
+            residual=residual,
+            direction=residual + residual_square / state.residual_square * direction,
+        )
 
-    solution: Array = loop(goes_on, step, (steps, initial, xp.zeros_like(target), target, target))[
-        2
-    ]
+    start = _State(
+        steps_left=steps,
+        residual_square=target_square,
+        solution=xp.zeros_like(target),
+        residual=target,
+        direction=target,
+    )
+    solution: Array = while_loop(goes_on, step, start).solution
     return solution
 
 
-def _loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+def _while_loop(
+    goes_on: Callable[[_State], Any], step: Callable[[_State], _State], state: _State
+) -> _State:
     while goes_on(state):
         state = step(state)
     return state

@@ -1,4 +1,8 @@
-"""The derivatives of a policy whose model is an MLP, in NumPy: its gradient, and a Fisher model."""
+"""The derivatives of a policy whose model is an MLP, in NumPy.
+
+They are its policy gradient, and a Kronecker-factored model of its Fisher matrix (K-FAC: Martens
+and Grosse, 2015). A *score* is a derivative of log π(a | s).
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,75 +14,124 @@ from fednpg.collectors.steps import Batch
 from fednpg.models.kronecker import Basis, Spectrum
 from fednpg.policy.network import PolicyNetwork
 
+SYNTHETIC_STATES = 512  # So many states are drawn for a model of the Fisher matrix.
+
 
 def gradient(network: PolicyNetwork, parameters: Array, batch: Batch, advantages: Array) -> Array:
-    """Σ ∇ log π(a | s) · Â over a normalised batch, for an MLP."""
-    mlp, draws, result = network.mlp("a gradient in NumPy"), network.draws, np.empty(network.size)
+    """Compute Σ_t Â_t ∇ log π(a_t | s_t) over a batch whose observations are normalised."""
+    mlp = network.mlp("a gradient in NumPy")
     layers = mlp.unflatten(parameters)
     *inputs, outputs = mlp.activations(layers, batch.observations)
-    scores, precision = np.empty_like(outputs), np.exp(-network.log_std(parameters))
-    mean = np.tanh(outputs[:, :draws]) if network.squash else outputs[:, :draws]
-    standard = (batch.choices[:, :draws] - mean) * precision
-    scores[:, :draws] = standard * precision * (1 - mean**2 if network.squash else 1)
-    network.log_std(result)[:] = advantages @ (standard**2 - 1)
-    if batch.legal.size:
-        network.forbid(outputs, batch.legal)
-    for picked, span in zip(batch.choices[:, draws:].T, network.spans, strict=True):
-        odds = np.exp(outputs[:, span] - outputs[:, span].max(axis=1, keepdims=True))
-        chosen = picked[:, None] == np.arange(odds.shape[1])
-        scores[:, span] = chosen - odds / odds.sum(axis=1, keepdims=True)
-    slopes = mlp.backward(layers, inputs, scores * advantages[:, None].astype(scores.dtype))
-    for block, values, slope in zip(mlp.matrices(result), inputs, slopes, strict=True):
-        block[:-1], block[-1] = values.T @ slope, slope.sum(axis=0)
+    output_scores, log_std_scores = _scores_of_choices(network, parameters, outputs, batch)
+
+    result = np.empty(network.size)
+    network.log_std(result)[:] = advantages @ log_std_scores
+    weighted = output_scores * advantages[:, None].astype(output_scores.dtype)
+    slopes = mlp.backward(layers, inputs, weighted)
+    for block, rows, slope in zip(mlp.matrices(result), inputs, slopes, strict=True):
+        block[:-1] = rows.T @ slope
+        block[-1] = slope.sum(axis=0)  # The last row is the bias.
     return result
 
 
-SYNTHETIC_STATES = 512
+def _scores_of_choices(
+    network: PolicyNetwork, parameters: Array, outputs: Array, batch: Batch
+) -> tuple[Array, Array]:
+    """Give the scores of each step's action: by the last layer's outputs, and by log σ.
+
+    The logits of illegal options are overwritten in `outputs`.
+    """
+    draws = network.draws
+    scores = np.empty_like(outputs)
+
+    # With z = (a − μ) / σ, a Gaussian draw has the score z / σ by μ, and z² − 1 by log σ.
+    inverse_std = np.exp(-network.log_std(parameters))
+    mean = np.tanh(outputs[:, :draws]) if network.squash else outputs[:, :draws]
+    mean_slope = 1 - mean**2 if network.squash else 1
+    standardised = (batch.choices[:, :draws] - mean) * inverse_std
+    scores[:, :draws] = standardised * inverse_std * mean_slope
+
+    # A pick's score by its group's logits is its one-hot vector, less the probabilities.
+    if batch.legal.size:
+        network.forbid(outputs, batch.legal)
+    for picks, span in zip(batch.choices[:, draws:].T, network.spans, strict=True):
+        probabilities = _softmax(outputs[:, span])
+        one_hot = picks[:, None] == np.arange(probabilities.shape[1])
+        scores[:, span] = one_hot - probabilities
+
+    return scores, standardised**2 - 1
 
 
 @dataclass(frozen=True)
 class GaussianStates:
+    """A Gaussian model of the states, whose covariance is `root.T @ root`."""
+
     mean: Array
-    root: Array  # of the covariance
+    root: Array
 
     def drawn(self, random: np.random.Generator) -> Array:
-        return self.mean + random.standard_normal((SYNTHETIC_STATES, len(self.mean))) @ self.root
+        """Draw `SYNTHETIC_STATES` states, as rows."""
+        noise = random.standard_normal((SYNTHETIC_STATES, len(self.mean)))
+        return self.mean + noise @ self.root
 
     @cached_property
     def spectrum(self) -> Spectrum:
-        """Of the first layer's A. It is known exactly, and a sample of a wide one is poor."""
-        rows = np.block([[self.root, np.zeros((len(self.mean), 1))], [self.mean, 1.0]])
+        """The spectrum of the second moment of the first layer's inputs, with a 1 for its bias.
+
+        It is computed exactly, because a sample gives a poor one where the states are wide.
+        """
+        zeros = np.zeros((len(self.mean), 1))
+        rows = np.block([[self.root, zeros], [self.mean, 1.0]])
         return Spectrum.of(rows.T @ rows)
 
 
 def kronecker_basis(
     network: PolicyNetwork, parameters: Array, model: GaussianStates, random: np.random.Generator
 ) -> Basis:
-    mlp, parameters = network.mlp("a Kronecker model"), parameters.astype(float)
+    """Find a basis in which the policy's Fisher matrix is nearly diagonal, from no real state.
+
+    Each layer's block is modelled as A ⊗ G. A is the second moment of the layer's inputs, and G is
+    that of the scores at its outputs. Both are taken over states that are drawn from `model`.
+    """
+    mlp = network.mlp("a Kronecker model")
+    parameters = parameters.astype(float)
     layers = mlp.unflatten(parameters)
     *inputs, outputs = mlp.activations(layers, model.drawn(random))
-    scores = mlp.backward(layers, inputs, _output_scores(network, parameters, outputs, random))
-    rows = (np.column_stack([it, np.ones(len(it))]) / np.sqrt(len(it)) for it in inputs[1:])
-    inner = [model.spectrum, *(Spectrum.of(it.T @ it) for it in rows)]
-    outer = [Spectrum.of(it.T @ it / len(it)) for it in scores]
+    scores = mlp.backward(layers, inputs, _random_scores(network, parameters, outputs, random))
+
+    input_spectra = [model.spectrum]
+    for activations in inputs[1:]:
+        count = len(activations)
+        rows = np.column_stack([activations, np.ones(count)]) / np.sqrt(count)
+        input_spectra.append(Spectrum.of(rows.T @ rows))
+    score_spectra = [Spectrum.of(rows.T @ rows / len(rows)) for rows in scores]
+    factors = list(zip(input_spectra, score_spectra, strict=True))
+
     # The Fisher information of a log standard deviation is 2.
-    return Basis.of(
-        mlp, list(zip(inner, outer, strict=True)), np.full(network.size - mlp.size, 2.0)
-    )
+    log_std_curvature = np.full(network.size - mlp.size, 2.0)
+    return Basis.of(mlp, factors, log_std_curvature)
 
 
-def _output_scores(
+def _random_scores(
     network: PolicyNetwork, parameters: Array, outputs: Array, random: np.random.Generator
 ) -> Array:
-    """Random vectors whose covariance is the Fisher matrix at the last layer's outputs."""
+    """Draw for each state a vector whose covariance is the Fisher matrix of the outputs there."""
+    draws = network.draws
     scores = random.standard_normal(outputs.shape)
-    draws = scores[:, : network.draws]
-    draws *= np.exp(-network.log_std(parameters))
+
+    # The Fisher information of a Gaussian's mean is 1 / σ².
+    scores[:, :draws] *= np.exp(-network.log_std(parameters))
     if network.squash:
-        draws *= 1 - np.tanh(outputs[:, : network.draws]) ** 2
+        scores[:, :draws] *= 1 - np.tanh(outputs[:, :draws]) ** 2
+
+    # The Fisher matrix of a group's logits is diag(p) − ppᵀ.
     for span in network.spans:
-        odds = np.exp(outputs[:, span] - outputs[:, span].max(axis=1, keepdims=True))
-        chances = odds / odds.sum(axis=1, keepdims=True)
-        weighted = np.sqrt(chances) * scores[:, span]
-        scores[:, span] = weighted - chances * weighted.sum(axis=1, keepdims=True)
+        probabilities = _softmax(outputs[:, span])
+        weighted = np.sqrt(probabilities) * scores[:, span]
+        scores[:, span] = weighted - probabilities * weighted.sum(axis=1, keepdims=True)
     return scores
+
+
+def _softmax(logits: Array) -> Array:
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
