@@ -214,7 +214,8 @@ def agent_report(
         report = report._replace(increments=server.weighted(state.increments, measured))
         agent.keep(increments=Increments.none(features))
         if state.increments.wild and server.aggregation.hides and not agent.warned:
-            log.warning("agent %d: %s", agent.index, moments.WILD_NOTICE)  # the server cannot tell
+            # The server cannot tell which agent it was.
+            log.warning("agent %d: %s", agent.index, moments.OUTLIER_NOTICE)
             agent.warned = True
     return (yield from server.sum(report, Report.layout(spec, shared)))
 

@@ -1,8 +1,13 @@
 """The centre and the spread of quantities in unknown units, from means with known noise.
 
-An episode's readings lie in [-1, 1], and the server sees their mean with Gaussian noise. No
-estimate moves until enough means are pooled for that noise to be small. So more noise makes an
+A run with differential privacy cannot sum raw values, since nothing bounds them. So each episode
+gives readings that lie in [-1, 1], and the server sees their mean with Gaussian noise. A `Search`
+finds each quantity's centre and spread from those, and a `Tracker` then follows them.
+
+No estimate moves until enough means are pooled for the noise to be small. So more noise makes an
 estimate slower, and never less stable.
+
+Checkpoints store these records under the names of their fields.
 """
 
 from typing import NamedTuple
@@ -45,7 +50,7 @@ class NoisyMean(NamedTuple):
         """Add a reading whose noise has the standard deviation `noise`."""
         precision = self.precision + noise**-2
         weight = noise**-2 / precision
-        return NoisyMean(self.mean + (mean - self.mean) * weight, precision)
+        return NoisyMean(mean=self.mean + (mean - self.mean) * weight, precision=precision)
 
     def emptied(self) -> "NoisyMean":
         """Give a mean of the same shape, with no readings."""

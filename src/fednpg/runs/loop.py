@@ -17,7 +17,7 @@ from fednpg.engines.base import Engine, announce
 from fednpg.errors import AgentError
 from fednpg.federation.cohort import NO_REPLY, TooFewAgents
 from fednpg.federation.server import Outcome, Server
-from fednpg.learning.moments import WILD_NOTICE
+from fednpg.learning.moments import OUTLIER_NOTICE
 from fednpg.policy.saved import Policy
 from fednpg.runs.checkpoint import CheckpointWriter, personal_policies, write_personal
 from fednpg.runs.evaluation import Evaluation, Evaluator, usual_trial
@@ -140,7 +140,7 @@ class Loop:
 
     def _announce_suspects(self, outcome: Outcome, previous: Metrics | None) -> None:
         """Name the agents that first observed an outlier, and those that lost or regained trust."""
-        notice = WILD_NOTICE
+        notice = OUTLIER_NOTICE
         if self.settings.secure:
             notice += ", at one of these"
         with_outliers = set(outcome.wild)
