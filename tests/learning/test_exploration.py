@@ -19,7 +19,7 @@ SAMPLES = 200_000
 
 
 def gradient_of_the_bonus(action_space, parameters, legal=None):
-    """For a policy that is only biases, and a task whose advantages are all zero."""
+    """Give the bonus's gradient for a policy that is only biases, with no other advantage."""
     spaces = Spaces(Box(-1, 1, (1,)), action_space)
     learning = Learning(hidden=(), action_penalty=1, entropy=1)
     network = PolicyNetwork.build(spaces, learning)
@@ -72,13 +72,14 @@ def test_a_small_dose_in_wide_bounds_is_learned():
 @pytest.mark.parametrize(("env", "named"), [(partial(Dose, 10_000), 2), (Target, 0)])
 def test_each_agent_names_once_an_action_that_keeps_to_a_narrow_band_at_a_bound(caplog, env, named):
     Federation(env, steps=256, gamma=0, delta=0.1, std_rate=1).iterate(60)
-    assert sum("action 0 keeps to a narrow band" in it for it in caplog.messages) == named
+    assert sum("action 0 keeps to a narrow band" in text for text in caplog.messages) == named
 
 
 class Patience(gym.Env):
     """The first action takes 0.5 at once, or 1 at the last of 50 steps."""
 
-    observation_space, action_space = Box(0, 50, (2,), np.float64), Discrete(2)
+    observation_space = Box(0, 50, (2,), np.float64)
+    action_space = Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -1,3 +1,5 @@
+"""The surrogate, the solvers and the Kronecker model, against dense float64 references."""
+
 import jax
 import numpy as np
 import pytest
@@ -33,7 +35,8 @@ EVERY = NETWORKS | {
 def make_problem(network, samples=40):
     random = np.random.default_rng(0)
     parameters = random.normal(0, 0.5, network.size).astype(np.float32)
-    inputs, legal = random.normal(size=(samples, 3)).astype(np.float32), None
+    inputs = random.normal(size=(samples, 3)).astype(np.float32)
+    legal = None
     noise = network.noise(parameters, samples, random)
     if network is EVERY["cnn"]:
         rows = SCENE.packed(random.integers(256, size=(samples, 62)).astype(float))
@@ -50,7 +53,7 @@ def make_problem(network, samples=40):
 
 
 def dense_fisher(network, parameters, inputs, legal=None):
-    """JᵀMJ in float64 NumPy: J by central differences, and M from the textbook."""
+    """Compute JᵀMJ in float64 NumPy: J by central differences, and M from the textbook."""
     parameters = parameters.astype(float)
     differences = [
         network.outputs(parameters + step, inputs) - network.outputs(parameters - step, inputs)
@@ -71,12 +74,23 @@ def dense_fisher(network, parameters, inputs, legal=None):
     return fisher
 
 
+def slope_of_the_gain(problem, parameters):
+    """Differentiate the measured gain at `parameters`, by central differences."""
+    slope = []
+    for step in 1e-3 * np.eye(len(parameters)):
+        above, _ = problem.measure(parameters + step)
+        below, _ = problem.measure(parameters - step)
+        slope.append((above - below) / 2e-3)
+    return slope
+
+
 @pytest.mark.parametrize("name", EVERY)
 def test_products_equal_the_dense_fisher_matrix_and_the_hessian_of_the_kl(name):
     network = EVERY[name]
     problem = make_problem(network)
     products = np.array([problem.fisher(unit) for unit in np.eye(network.size)])
-    inputs, legal = problem.samples[:2]
+    inputs = problem.samples.inputs
+    legal = problem.samples.legal
     dense = dense_fisher(network, problem.parameters, inputs, legal)
     with float64():
         start = problem.parameters.astype(float)
@@ -102,10 +116,7 @@ def test_the_kl_in_numpy_is_the_surrogates(name):
 def test_a_weighted_gradient_at_another_point_is_the_slope_of_the_gain_there(name):
     problem = make_problem(EVERY[name])
     other = problem.parameters + np.random.default_rng(1).normal(0, 0.1, len(problem.parameters))
-    steps = 1e-3 * np.eye(len(other))
-    slope = [
-        (problem.measure(other + it)[0] - problem.measure(other - it)[0]) / 2e-3 for it in steps
-    ]
+    slope = slope_of_the_gain(problem, other)
     weighted = np.exp(problem.log_ratios(other)) * problem.advantages
     np.testing.assert_allclose(problem.gradient_at(other, weighted), slope, atol=2e-3)
 
@@ -113,17 +124,14 @@ def test_a_weighted_gradient_at_another_point_is_the_slope_of_the_gain_there(nam
 @pytest.mark.parametrize("name", [*NETWORKS, "masked"])
 def test_the_gradient_is_the_slope_of_the_measured_gain(name):
     problem = make_problem(EVERY[name])
-    steps = 1e-3 * np.eye(len(problem.parameters), dtype=np.float32)
-    up, down = (
-        np.array([problem.measure(problem.parameters + sign * step)[0] for step in steps])
-        for sign in (1, -1)
-    )
-    np.testing.assert_allclose(problem.gradient, (up - down) / 2e-3, atol=2e-3)
+    slope = slope_of_the_gain(problem, problem.parameters)
+    np.testing.assert_allclose(problem.gradient, slope, atol=2e-3)
 
 
 def test_conjugate_gradients_equal_a_dense_solve():
     random = np.random.default_rng(0)
-    factor, target = random.normal(size=(30, 12)), random.normal(size=12)
+    factor = random.normal(size=(30, 12))
+    target = random.normal(size=12)
     matrix = factor.T @ factor
     expected = np.linalg.solve(matrix + 0.1 * np.eye(12), target)
     np.testing.assert_allclose(solve(matrix.dot, target, 0.1, 30), expected, rtol=1e-5)
@@ -144,7 +152,8 @@ def test_a_singular_matrix_gives_a_zero_solution():
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_kronecker_basis_is_orthonormal(name):
-    problem, random = make_problem(NETWORKS[name]), np.random.default_rng(1)
+    problem = make_problem(NETWORKS[name])
+    random = np.random.default_rng(1)
     basis = kronecker_basis(
         problem.network, problem.parameters, GaussianStates(np.zeros(3), np.eye(3)), random
     )
@@ -156,8 +165,10 @@ def test_the_kronecker_basis_is_orthonormal(name):
 def test_the_kronecker_model_of_a_linear_gaussian_policy_is_its_fisher_matrix(monkeypatch):
     monkeypatch.setattr("fednpg.learning.derivatives.SYNTHETIC_STATES", 20_000)
     network = PolicyNetwork(MLP((3, 2), "tanh"), 2, (), False)
-    problem, random = make_problem(network, 20_000), np.random.default_rng(1)
-    mean, root = np.array([1.0, 0, -2]), np.array([[1, 0.5, 0], [0.5, 2, 0], [0, 0, 0.3]])
+    problem = make_problem(network, 20_000)
+    random = np.random.default_rng(1)
+    mean = np.array([1.0, 0, -2])
+    root = np.array([[1, 0.5, 0], [0.5, 2, 0], [0, 0, 0.3]])
     problem.inputs[:] = mean + problem.inputs @ root
     basis = kronecker_basis(network, problem.parameters, GaussianStates(mean, root), random)
     vectors = np.array([basis.vector(unit) for unit in np.eye(network.size)])
@@ -169,8 +180,10 @@ def test_the_kronecker_model_of_a_linear_gaussian_policy_is_its_fisher_matrix(mo
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_layers_kronecker_block_is_the_true_one_where_the_states_hardly_vary(name):
     """A mean of Kronecker products is then the product of the means."""
-    problem, mean = make_problem(NETWORKS[name]), np.array([0.5, -1, 0.3])
-    network, states = problem.network, GaussianStates(mean, 1e-6 * np.eye(3))
+    problem = make_problem(NETWORKS[name])
+    network = problem.network
+    mean = np.array([0.5, -1, 0.3])
+    states = GaussianStates(mean, 1e-6 * np.eye(3))
     basis = kronecker_basis(network, problem.parameters, states, np.random.default_rng(1))
     vectors = np.array([basis.vector(unit) for unit in np.eye(network.size)])
     modelled = vectors.T * basis.curvature @ vectors
@@ -182,22 +195,24 @@ def test_each_layers_kronecker_block_is_the_true_one_where_the_states_hardly_var
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_padded_batch_gives_the_same_means(name):
-    plain, vector = make_problem(NETWORKS[name]), np.random.default_rng(1).normal(size=99)
-    samples, vector = (plain.inputs, plain.choices, plain.advantages), vector[: len(plain.gradient)]
+    plain = make_problem(NETWORKS[name])
+    vector = np.random.default_rng(1).normal(size=plain.network.size)
+    samples = plain.inputs, plain.choices, plain.advantages
     padded = surrogate(plain.network, plain.parameters, *samples, length=80)
     moved = (plain.parameters + 0.05 * vector).astype(np.float32)
     for read in (
-        lambda it: it.gradient,
-        lambda it: it.fisher(vector),
-        lambda it: it.fisher_matrix(),
-        lambda it: it.measure(moved),
+        lambda problem: problem.gradient,
+        lambda problem: problem.fisher(vector),
+        lambda problem: problem.fisher_matrix(),
+        lambda problem: problem.measure(moved),
     ):
         np.testing.assert_allclose(read(padded), read(plain), rtol=1e-3, atol=1e-5)
 
 
 def test_ppo_stops_pushing_a_ratio_at_its_clip():
     network = PolicyNetwork(MLP((1, 2), "tanh"), 2, (2,), False)
-    start, ones = np.zeros(network.size, np.float32), np.ones((64, 1), np.float32)
+    start = np.zeros(network.size, np.float32)
+    ones = np.ones((64, 1), np.float32)
     problem = surrogate(network, start, ones, ones, ones[:, 0])
 
     def ratio(clip):

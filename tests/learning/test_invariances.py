@@ -20,11 +20,15 @@ class Linear(gym.Env):
     A third feature is constant. The arguments change only how features and rewards are written.
     """
 
-    observation_space, action_space = Box(-np.inf, np.inf, (3,), np.float64), Box(-1, 1, (1,))
+    observation_space = Box(-np.inf, np.inf, (3,), np.float64)
+    action_space = Box(-1, 1, (1,))
 
     def __init__(self, scale=1.0, offset=0.0, units=(1, 1), origins=(0, 0), constant=0.0):
-        self.scale, self.offset = scale, offset
-        self.units, self.origins, self.constant = units, origins, constant
+        self.scale = scale
+        self.offset = offset
+        self.units = units
+        self.origins = origins
+        self.constant = constant
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -41,7 +45,7 @@ class Linear(gym.Env):
 
 
 def actions(seed, iterations, sites=({},), **settings):
-    """Of the trained policy at the first site. The agents take the sites' arguments in turn."""
+    """Train, and give the policy's actions at the first site. Agents take the sites in turn."""
     envs = [lambda site=site: gym.wrappers.TimeLimit(Linear(**site), 20) for site in sites]
     federation = Federation(envs, seed=seed, steps=256, agents=4, **settings)
     federation.iterate(iterations)
@@ -57,7 +61,8 @@ def error(*arguments, **settings):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_rewards_scale_changes_no_action(seed, critic):
     scale = 10 ** np.random.default_rng(seed).uniform(-8, 8)
-    plain, scaled = (actions(seed, 3, [it], critic=critic) for it in ({}, {"scale": scale}))
+    plain = actions(seed, 3, critic=critic)
+    scaled = actions(seed, 3, [{"scale": scale}], critic=critic)
     assert np.abs(plain).max() > 0.1
     assert scaled == pytest.approx(plain, abs=0.01)
 
@@ -69,7 +74,7 @@ CHANGES = {
     ],
     "a constant feature": lambda random: [{"constant": random.uniform(-1e4, 1e4)}],
     "a constant feature of each site": lambda random: [
-        {"constant": it} for it in random.uniform(-1e4, 1e4, 4)
+        {"constant": value} for value in random.uniform(-1e4, 1e4, 4)
     ],
 }
 

@@ -13,7 +13,7 @@ from fednpg.learning import moments
 
 
 def showing(change):
-    """The target task, whose observations pass through `change(observation, count, random)`."""
+    """Make the target task, with its observations passed through `change(seen, count, random)`."""
 
     class Changed(Target):
         count = 0
@@ -27,7 +27,7 @@ def showing(change):
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e6, 1), (1e10, 1), (0, 1e-30), (0, 1e12)])
 def test_it_has_the_moments_of_all_agents_observations_at_any_scale(offset, scale):
-    env = showing(lambda it, *_: scale * (it + offset))
+    env = showing(lambda seen, *_: scale * (seen + offset))
     federation = Federation(env, steps=(64, 256))
     federation.iterate(12)
     mean, spread, _ = federation.server.shared.normaliser
@@ -38,21 +38,22 @@ def test_it_has_the_moments_of_all_agents_observations_at_any_scale(offset, scal
 @pytest.mark.parametrize("at", [20, 100, 1000])
 @pytest.mark.parametrize("outlier", [1e9, -1e200])
 def test_an_outlier_moves_it_little_and_its_agent_is_named(train, caplog, at, outlier):
-    faulty = showing(lambda it, count, _: np.array([outlier, 7]) if count == at else it)
+    faulty = showing(lambda seen, count, _: np.array([outlier, 7]) if count == at else seen)
     policy = train([Target, faulty, Target], agents=3, iterations=40, gamma=0).policy
     assert policy.normaliser.scale[0] == pytest.approx(1 / np.sqrt(3), rel=0.05)
     assert error_on_target(policy) < 0.06
-    assert [it.split(":")[0] for it in caplog.messages] == ["agent 1"]
+    assert [text.split(":")[0] for text in caplog.messages] == ["agent 1"]
 
 
 def test_it_follows_a_feature_that_grows():
-    federation = Federation(showing(lambda it, count, _: it * [1 if count < 200 else 1e3, 1]))
+    federation = Federation(showing(lambda seen, count, _: seen * [1 if count < 200 else 1e3, 1]))
     federation.iterate(20)
     assert 200 < federation.server.shared.normaliser.scale[0] < 600
 
 
 def test_a_site_that_restarts_counts_only_for_what_it_has_seen():
-    federation, fresh = Federation(), Federation(lambda: Target(offset=3))
+    federation = Federation()
+    fresh = Federation(lambda: Target(offset=3))
     federation.iterate(11)
     federation.clients[1] = fresh.clients[1]
     federation.iterate(1)
@@ -83,15 +84,18 @@ def test_cartpole_is_solved_in_spite_of_its_observations(train, fault):
 def test_a_move_of_the_normaliser_changes_neither_the_policy_nor_the_critic():
     federation = Federation(log_std=-2)
     federation.iterate(3)
-    spec, before = federation.spec, federation.server.shared
-    mean, scale = np.array([1.0, -2.0]), np.array([3.0, 0.5])
+    spec = federation.spec
+    before = federation.server.shared
+    mean = np.array([1.0, -2.0])
+    scale = np.array([3.0, 0.5])
     before = replace(before, normaliser=before.normaliser.moved_to(mean, scale))
     move = moments.encode(mean + 0.3 * scale, 0.8 * scale, before.normaliser)
     after = spec.states.advance(before, Update(0.0, move, False, b"", ()))
     states = mean + scale * np.random.default_rng(0).normal(size=(50, len(mean)))
 
     def outputs(shared):
-        inputs, mlp = shared.normaliser(states), spec.critic.mlp
+        inputs = shared.normaliser(states)
+        mlp = spec.critic.mlp
         values = mlp.apply(mlp.unflatten(shared.critic.parameters), inputs)
         return np.hstack([spec.network.outputs(shared.parameters, inputs), values])
 

@@ -1,3 +1,5 @@
+"""Centres and spreads, as a private run finds them from noisy means."""
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,8 @@ def test_a_noisy_mean_weights_readings_by_their_precision():
 @pytest.mark.parametrize("noise", [0.01, SEARCH_NOISE, 0.3])
 @pytest.mark.parametrize("seed", range(5))
 def test_a_search_finds_any_units_at_any_noise(noise, seed):
-    random, search = np.random.default_rng(seed), Search.start(np.ones(len(CENTRES)))
+    random = np.random.default_rng(seed)
+    search = Search.start(np.ones(len(CENTRES)))
     while search.sought.any():
         readings = search.readings(random.normal(CENTRES, SPREADS, (200, len(CENTRES))))
         search = search.after(random.normal(readings, noise), noise, np.full(len(CENTRES), 1e-9))
@@ -24,7 +27,8 @@ def test_a_search_finds_any_units_at_any_noise(noise, seed):
 
 
 def test_a_tracker_follows_a_rise_and_does_not_take_noise_for_spread():
-    random, tracker = np.random.default_rng(0), Tracker(*np.array([[20.0], [10.0], [1.0]]))
+    random = np.random.default_rng(0)
+    tracker = Tracker(centre=np.array([20.0]), spread=np.array([10.0]), floor=np.array([1.0]))
     centres = []
     for true in np.r_[np.linspace(20, 500, 30), np.full(2000, 500.0)]:
         readings = tracker.readings(np.array([true]))

@@ -17,7 +17,7 @@ from fednpg.learning import personal
 
 AIMS = (-0.4, 0.4)
 TASK = "toys:Aimed"
-APART = {"agent_env_args": [{"aim": it} for it in AIMS], "personal": True, **CALM}
+APART = {"agent_env_args": [{"aim": aim} for aim in AIMS], "personal": True, **CALM}
 
 
 def aim_of(policy):
@@ -25,13 +25,14 @@ def aim_of(policy):
 
 
 def federation(aims, **settings):
-    return Federation([partial(Aimed, it) for it in aims], agents=len(aims), **CALM | settings)
+    return Federation([partial(Aimed, aim) for aim in aims], agents=len(aims), **CALM | settings)
 
 
 def test_a_code_takes_the_natural_gradient_of_what_the_common_step_leaves_in_its_own_weights():
     one = federation(AIMS, steps=1024, hidden=(3,), personal=True, thinning=1)
     one.iterate(3)
-    problem, network = one.agents[0].problem, one.spec.network
+    problem = one.agents[0].problem
+    network = one.spec.network
     fisher = problem.fisher_matrix().astype(float)
     gradient = problem.gradient_at(
         problem.parameters, problem.advantages - problem.advantages.mean()
@@ -86,7 +87,8 @@ def test_the_critics_code_learns_values_that_the_shared_critic_cannot_tell_apart
     def error(**settings):
         one = Federation([partial(Signed, 1), partial(Signed, -1)], steps=256, gamma=0, **settings)
         one.iterate(8)
-        agent, shared = one.agents[0], one.server.shared
+        agent = one.agents[0]
+        shared = one.server.shared
         return agent.estimate(shared, agent.batch, agent.targets(shared, agent.batch)).advantages
 
     assert error(personal=True).std() < 0.2 * error().std()
@@ -94,20 +96,20 @@ def test_the_critics_code_learns_values_that_the_shared_critic_cannot_tell_apart
 
 @pytest.mark.parametrize(
     "settings",
-    [{"algo": it} for it in ALGORITHMS] + [{"secure": True}, {"critic": "own"}],
+    [{"algo": algo} for algo in ALGORITHMS] + [{"secure": True}, {"critic": "own"}],
     ids=str,
 )
 @pytest.mark.slow
 def test_each_agent_finds_its_own_aim(train, settings):
     run = train(TASK, iterations=30, steps=128, **APART | settings)
-    found = [aim_of(fednpg.load(run.path, agent=it)) for it in range(2)]
+    found = [aim_of(fednpg.load(run.path, agent=agent)) for agent in range(2)]
     assert found == pytest.approx(AIMS, abs=0.2)  # one policy would be 0.4 from each
 
 
 @pytest.mark.slow
 def test_codes_part_under_an_algorithm_of_the_users_too(train):
     run = train(TASK, iterations=30, steps=128, algo="momentum:Momentum", **APART)
-    low, high = (aim_of(fednpg.load(run.path, agent=it)) for it in range(2))
+    low, high = (aim_of(fednpg.load(run.path, agent=agent)) for agent in range(2))
     assert high - low > 0.3  # its long directions leave a code less of each step than ours do
 
 
@@ -115,7 +117,7 @@ def test_the_evidence_for_a_step_of_the_code_is_slight_where_agents_are_alike():
     def agreement(aims):
         one = federation(aims, personal=True, steps=256, hidden=())
         one.iterate(8)
-        return np.mean([it.code.agreement / it.code.batches for it in one.agents])
+        return np.mean([agent.code.agreement / agent.code.batches for agent in one.agents])
 
     assert agreement((0, 0, 0)) < personal.FULL_AGREEMENT < agreement((-0.8, 0.8))
 
@@ -134,15 +136,16 @@ def test_all_that_it_adds_to_the_traffic_is_the_size_of_each_step():
 @pytest.mark.slow
 def test_without_the_flag_an_agent_that_pulls_away_says_so_once(caplog, algo, aims, named):
     federation(aims, algo=algo, steps=128).iterate(40 if named and algo == "fednpg-admm" else 70)
-    said = [it.split(":")[0] for it in caplog.messages if "--personal" in it]
-    assert sorted(said) == [f"agent {it}" for it in sorted(named)]
+    said = [text.split(":")[0] for text in caplog.messages if "--personal" in text]
+    assert sorted(said) == [f"agent {agent}" for agent in sorted(named)]
 
 
 def test_a_resume_repeats_each_agents_policy(train):
-    whole, half = (train(TASK, iterations=it, **APART) for it in (8, 4))
+    whole, half = (train(TASK, iterations=count, **APART) for count in (8, 4))
     fednpg.resume(half.path, iterations=8, progress=False)
-    own = [[weights(fednpg.load(it.path, agent=k)) for k in (None, 0, 1)] for it in (whole, half)]
-    assert (own[0], len(set(own[0]))) == (own[1], 3)
+    own = [[weights(fednpg.load(run.path, agent=k)) for k in (None, 0, 1)] for run in (whole, half)]
+    assert own[0] == own[1]
+    assert len(set(own[0])) == 3
     assert outcome(whole.path) == outcome(half.path)
 
 
@@ -150,7 +153,7 @@ def test_each_agent_is_evaluated_and_exported_with_its_own_policy(train, command
     run = train(TASK, iterations=20, eval_every=20, **APART)
     own = fednpg.evaluate(run.path)
     assert own.return_mean == run.metrics[-1].eval_return
-    best, last = (fednpg.load(run.path / it, agent=1) for it in ("best.safetensors", ""))
+    best, last = (fednpg.load(run.path / name, agent=1) for name in ("best.safetensors", ""))
     assert weights(best) == weights(last)
     second = fednpg.evaluate(last, env=partial(Aimed, AIMS[1])).returns
     assert fednpg.evaluate(run.path, agent=1).returns == second
@@ -173,15 +176,16 @@ def test_each_agent_is_evaluated_and_exported_with_its_own_policy(train, command
 
 @pytest.mark.slow
 def test_a_site_keeps_its_own_policy_and_gets_its_part_back_after_a_restart(tmp_path):
-    deployment, homes = Deployment(tmp_path), [tmp_path / it for it in "ab"]
+    deployment = Deployment(tmp_path)
+    homes = [tmp_path / name for name in "ab"]
 
     def take_part(server):
         sites = [
             deployment.joining(home.name, partial(Aimed, aim), out=home)
             for home, aim in zip(homes, AIMS, strict=True)
         ]
-        assert all(it.result(240) for it in (*sites, server))
-        assert [aim_of(fednpg.load(it)) for it in homes] == pytest.approx(AIMS, abs=0.2)
+        assert all(thread.result(240) for thread in (*sites, server))
+        assert [aim_of(fednpg.load(home)) for home in homes] == pytest.approx(AIMS, abs=0.2)
 
     take_part(deployment.serving(iterations=30, steps=128, personal=True, **CALM))
     assert not (deployment.run / "private").exists()

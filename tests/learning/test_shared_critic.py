@@ -1,3 +1,5 @@
+"""The shared critic's fit: by itself against dense solutions, and within a federation."""
+
 import jax
 import numpy as np
 import pytest
@@ -19,13 +21,14 @@ TARGETS = 50 + 20 * np.sin(STATES[:, 0]) * STATES[:, 1].astype(float)
 
 
 def fits(critic, state):
-    """The fit after each step, with the message that led to it."""
-    fit, targets = Fit(critic, state, 1), Targets(STATES, 1, None)
+    """Yield the fit after each step of one iteration, with a single agent."""
+    fit = Fit(critic, state, iteration=1)
+    targets = Targets(STATES, thinning=1, random=None)
     targets.returns = TARGETS
     for step in critic.steps(1):
         message = step.message(fit, step.term(fit, targets))
         fit = step.apply(fit, message)
-        yield fit, message
+        yield fit
 
 
 def error(critic, state):
@@ -36,28 +39,35 @@ def error(critic, state):
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 def test_its_direction_and_step_are_the_dense_solutions(activation):
     critic = SharedCritic(3, Learning(critic_hidden=(6, 5), activation=activation))
-    *_, (warm, _) = fits(critic, critic.initial)
-    _, (descended, _), (moved, _), *_ = fits(critic, warm.state)
-    mlp, state = critic.mlp, descended.state
+    *_, warm = fits(critic, critic.initial)
+    _, descended, moved, *_ = fits(critic, warm.state)
+    mlp = critic.mlp
+    state = descended.state
+    start = state.parameters.astype(float)
+    inputs = STATES.astype(float)
+
+    def values(parameters):
+        return mlp.apply(mlp.unflatten(parameters), inputs, jax.numpy)[:, 0]
+
     with float64():
-        start, inputs = state.parameters.astype(float), STATES.astype(float)
-        values = lambda it: mlp.apply(mlp.unflatten(it), inputs, jax.numpy)[:, 0]  # noqa: E731
         jacobian = np.array(jax.jacfwd(values)(start))
         residuals = state.scale.scaled(TARGETS) - np.array(values(start))
     gradient = jacobian.T @ residuals / len(STATES)
 
+    # The direction solves each layer's damped Kronecker system.
     blocks = zip(state.factors[::2], state.factors[1::2], mlp.matrices(gradient), strict=True)
     expected = np.concatenate(
         [
-            np.linalg.solve(np.kron(a, g) + DAMPING * np.eye(it.size), it.ravel())
-            for a, g, it in blocks
+            np.linalg.solve(np.kron(a, g) + DAMPING * np.eye(block.size), block.ravel())
+            for a, g, block in blocks
         ]
     )
     np.testing.assert_allclose(descended.direction, expected, atol=0.03 * np.abs(expected).max())
 
-    layer_of = np.concatenate([np.full(it.size, at) for at, it in enumerate(mlp.matrices(start))])
+    # The move is the least-squares combination of the candidates, with structural damping.
+    layer_of = np.repeat(range(3), [block.size for block in mlp.matrices(start)])
     candidates = np.array(
-        [*(descended.direction * (layer_of == at) for at in range(3)), *state.steps]
+        [*(descended.direction * (layer_of == layer) for layer in range(3)), *state.steps]
     )
     effects = jacobian @ candidates.T
     # The root mean square by which each candidate moves the hidden units' inputs.
@@ -67,10 +77,10 @@ def test_its_direction_and_step_are_the_dense_solutions(activation):
             np.hstack(
                 [
                     (rows @ block[:-1] + block[-1]).ravel() / np.sqrt(block.shape[1])
-                    for rows, block in zip(hidden, mlp.matrices(it), strict=False)
+                    for rows, block in zip(hidden, mlp.matrices(candidate), strict=False)
                 ]
             )
-            for it in candidates
+            for candidate in candidates
         ]
     )
     penalty = np.sqrt(STRUCTURAL_DAMPING * max(1, np.mean(residuals**2))) * moves.T
@@ -80,12 +90,14 @@ def test_its_direction_and_step_are_the_dense_solutions(activation):
 
 
 def test_thinned_samples_stand_for_the_whole_batch():
-    whole, thin = (Federation(steps=2048, thinning=it, normalise=False, bits=32) for it in (1, 4))
+    whole = Federation(steps=2048, thinning=1, normalise=False, bits=32)
+    thin = Federation(steps=2048, thinning=4, normalise=False, bits=32)
     whole.iterate(1)
     thin.iterate(1)
-    ours, theirs = (it.agents[0] for it in (thin, whole))
+    ours = thin.agents[0]
+    theirs = whole.agents[0]
     vector = ours.problem.gradient
-    assert [len(it) for it in ours.fitted.rows] == [1024, 1024]
+    assert [len(rows) for rows in ours.fitted.rows] == [1024, 1024]
     assert vector.tobytes() == theirs.problem.gradient.tobytes()
     moved = ours.problem.parameters + 0.01 * vector
     assert ours.problem.measure(moved) == pytest.approx(theirs.problem.measure(moved), rel=0.1)
@@ -98,10 +110,12 @@ def test_thinned_samples_stand_for_the_whole_batch():
 
 def test_its_factors_are_the_second_moments_and_its_error_falls():
     critic = SharedCritic(3, Learning(critic_hidden=(16, 16)))
-    state, errors = critic.initial, []
+    state = critic.initial
+    errors = []
     for _ in range(8):
-        *_, (fit, _) = fits(critic, state)
-        errors.append(error(critic, state := fit.state))
+        *_, fit = fits(critic, state)
+        state = fit.state
+        errors.append(error(critic, state))
     rows = np.column_stack([STATES, np.ones(len(STATES))])
     np.testing.assert_allclose(state.factors[0], rows.T @ rows / len(rows), atol=1e-3)
     assert (np.diff(errors[1:]) < 0).all()  # from when the last layer has weights
@@ -114,7 +128,8 @@ def test_under_a_time_limit_it_learns_the_value_of_going_on(bits):
         lambda: Counter(length=8, truncates=True, blind=True), gamma=0.9, bits=bits
     )
     federation.iterate(40)
-    critic, mlp = federation.server.shared.critic, federation.spec.critic.mlp
+    critic = federation.server.shared.critic
+    mlp = federation.spec.critic.mlp
     states = federation.agents[0].problem.inputs
     outputs = mlp.apply(mlp.unflatten(critic.parameters), states)
     np.testing.assert_allclose(critic.scale.unscaled(outputs), 10, rtol=0.02)
@@ -126,15 +141,18 @@ def test_quantised_factors_stay_near_the_true_ones(bits):
     federation = Federation(agents=1, steps=256, bits=bits, critic_hidden=(32, 32))
     federation.iterate(40)
     factors = federation.server.shared.critic.factors
-    assert [it[-1, -1] for it in factors[::2]] == pytest.approx([1] * 3, abs=0.1)  # the bias's
-    assert max(np.abs(it).max() for it in factors[2::2]) < 1.3  # of tanh's values
+    assert [a[-1, -1] for a in factors[::2]] == pytest.approx([1] * 3, abs=0.1)  # the bias's
+    assert max(np.abs(a).max() for a in factors[2::2]) < 1.3  # of tanh's values
 
 
 def test_its_steps_ride_on_the_policys_exchanges_and_its_bytes_are_counted():
-    shared, own = Federation(), Federation(critic="own")
-    (with_it,), (without,) = shared.iterate(1), own.iterate(1)
+    shared = Federation()
+    own = Federation(critic="own")
+    (with_it,) = shared.iterate(1)
+    (without,) = own.iterate(1)
     assert len(own.traffic) == len(shared.traffic)
-    terms = 2 * sum(shared.spec.codec.size(it.uplink.slots) for it in shared.spec.critic.steps(1))
+    spec = shared.spec
+    terms = 2 * sum(spec.codec.size(step.uplink.slots) for step in spec.critic.steps(1))
     assert with_it.traffic.up - without.traffic.up == pytest.approx(terms, abs=20)
 
 
@@ -162,7 +180,7 @@ def test_a_fit_whose_numbers_cannot_be_sent_leaves_the_critic_and_training_goes_
         (outcome,) = federation.iterate(1)
     assert outcome.step.size > 0
     assert federation.server.shared.critic.steps is before.critic.steps
-    assert not any(it.repaired or it.left_out for it in federation.iterate(2))
+    assert not any(later.repaired or later.left_out for later in federation.iterate(2))
 
 
 def test_an_agent_refuses_a_step_too_many():
