@@ -145,7 +145,7 @@ class Late(Target):
         return observation, 1.0, not self.left, False, info
 
 
-def test_a_figure_that_too_few_agents_have_is_held_over():
+def test_a_statistic_that_too_few_agents_have_is_held_over():
     envs = [Late, Late, lambda: Late(first=64, cost=3.0)]
     federation = Federation(envs, agents=3, secure=True, info="cost")
     federation.min_sites = 3

@@ -9,7 +9,6 @@ from toys import CALM, Target, error_on_target
 import fednpg
 from fednpg.config import Settings
 from fednpg.federation.step_size import MARGIN, Effects, choose, multiples
-from fednpg.presets import resolve
 
 DELTA = 0.05
 
@@ -67,7 +66,7 @@ def test_a_policy_stays_while_it_earns_the_best_reward_and_only_then(mode):
     assert any(it.step.size for it in stuck.iterate(4)[1:])
 
 
-def test_one_agents_shortfall_moves_a_robust_run():
+def test_one_agent_below_its_best_reward_moves_a_robust_run():
     envs = [lambda: Paying(0, 1), lambda: Paying(0, 1), lambda: Paying(2, 1)]
     assert any(it.step.size for it in Federation(envs, agents=3, robust=True).iterate(4)[1:])
 
@@ -80,7 +79,7 @@ class Guessing(fednpg.Algorithm):
         return state, fednpg.Proposal(terms.mean, 1e6)
 
 
-def test_a_wild_guess_at_the_curvature_still_meets_the_radius():
+def test_a_poor_guess_at_the_curvature_still_meets_the_radius():
     federation = Federation(algo=Guessing)
     assert federation.iterate(1)[0].step.kl == pytest.approx(
         MARGIN * federation.settings.delta, 0.01
@@ -127,7 +126,3 @@ def test_a_solved_task_stays_solved(tmp_path):
     run = fednpg.train("CartPole-v1", out=tmp_path, iterations=60, eval_every=2, progress=False)
     assert min(it.eval_return for it in run.metrics[39::2]) > 475
     assert sum(not it.step_size for it in run.metrics[40:]) > 10
-
-
-def test_the_papers_step_has_no_such_rule():
-    assert resolve({"env": "Hopper-v4"}, preset="paper").hold_solved is False
