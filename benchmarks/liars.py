@@ -6,7 +6,7 @@ import numpy as np
 
 from fednpg import trees
 from fednpg.aggregation.pipeline import Aggregation
-from fednpg.federation.statistics import Census, Report, Units
+from fednpg.federation.statistics import AgentCounts, Report, Units
 from fednpg.federation.step_size import Effects
 from fednpg.learning.moments import Increments
 
@@ -45,7 +45,7 @@ def huge_weight(reply, others, random):
     asked = reply.asked
     if is_report(reply):
         asked = asked._replace(advantages=trees.scaled(asked.advantages, 1000))
-    elif not isinstance(asked, Census | Units):
+    elif not isinstance(asked, AgentCounts | Units):
         asked = trees.scaled(asked, 1000)
     return reply._replace(asked=asked, critic=trees.scaled(reply.critic, 1000))
 

@@ -37,7 +37,7 @@ def note(*words):
 
 def odd_handle(agent, request):
     reply = handle(agent, request)
-    iteration, report = agent.replica.shared.iteration, messages.kind(reply) is messages.Census
+    iteration, report = agent.replica.shared.iteration, messages.kind(reply) is messages.Counts
     if how == "die" and [messages.kind(request).__name__, str(iteration)] == details:
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "late" and report and iteration >= 3:
@@ -53,7 +53,7 @@ def odd_handle(agent, request):
 
 def odd_send(stream, reply):
     stream.reports = getattr(stream, "reports", 0) + (
-        reply[3] == messages.KINDS.index(messages.Census)
+        reply[3] == messages.KINDS.index(messages.Counts)
     )
     if stream.reports >= 3 and (kind := messages.kind(reply).__name__) not in dropped:
         dropped.append(kind)

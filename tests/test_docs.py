@@ -70,7 +70,7 @@ def test_the_deployment_guide_runs_on_four_terminals(tmp_path):
         code for kind, code in blocks("docs/deployment.md") if kind == "sh"
     )
     lines = terminals.replace("7070", str(free_port())).splitlines()
-    assert run("sh", certify + together(lines) + "".join(others), tmp_path).count("Census") == 3
+    assert run("sh", certify + together(lines) + "".join(others), tmp_path).count("Counts") == 3
     assert len((tmp_path / "runs/sites/metrics.jsonl").read_text().splitlines()) == 10
     assert (tmp_path / "runs/north/policy.safetensors").exists()
 

@@ -133,7 +133,7 @@ def test_an_episode_leaves_no_trace_in_a_later_batch():
             reply = federation.clients[0].handle(
                 messages.pack(messages.stamp(iteration, 0), request)
             )
-        assert isinstance(messages.unpack(reply), messages.Census)
+        assert isinstance(messages.unpack(reply), messages.Counts)
         return reply
 
     shared = one_agent(searching=False).server.shared
@@ -188,7 +188,7 @@ def test_a_lost_site_does_not_reduce_it(totals):
     federation.minimum, lost, means = 2, [], totals()
 
     def lose(replies):
-        if 3 in replies and messages.kind(replies[3]) is messages.Census:
+        if 3 in replies and messages.kind(replies[3]) is messages.Counts:
             lost.extend([2, 3])
         return {agent: it for agent, it in replies.items() if agent not in lost}
 

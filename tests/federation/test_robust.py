@@ -30,7 +30,7 @@ from fednpg.aggregation.robust import (
 from fednpg.combinations import byzantine, quorum
 from fednpg.federation.cohort import TooFewAgents
 from fednpg.federation.returns import means
-from fednpg.federation.statistics import Census, Report, Units
+from fednpg.federation.statistics import AgentCounts, Report, Units
 from fednpg.learning.moments import Increments
 from fednpg.policy.features import Normaliser
 from fednpg.presets import resolve
@@ -171,46 +171,46 @@ def test_three_far_liars_give_a_near_one_no_more_than_an_honest_agents_weight(ag
 
 def test_lies_leave_the_variance_of_features_in_raw_units_and_the_logged_means():
     random, units = np.random.default_rng(0), np.array([1e-6, 1, 1e6])
-    figures = Layout(lambda it: it.reshape(-1, 2), (Slot(6, 32, unlike=True, paired=True),))
-    layout = joined(lambda *it: it, figures, Increments.layout(1, Normaliser.initial(3, True)))
+    tally_layout = Layout(lambda it: it.reshape(-1, 2), (Slot(6, 32, unlike=True, paired=True),))
+    layout = joined(lambda *it: it, tally_layout, Increments.layout(1, Normaliser.initial(3, True)))
     terms = []
     for agent, steps in enumerate(random.integers(200, 2000, 7)):
         seen, ended = units * random.normal(1e5, 1, (steps, 3)), agent + 1.0
-        figures = np.array([ended, 9 * ended, 0, 0, ended, ended / 2])
+        tally = np.array([ended, 9 * ended, 0, 0, ended, ended / 2])
         sums = Increments(steps, 0, seen.sum(axis=0), (seen**2).sum(axis=0), np.zeros(3))
         if agent < 2:  # within the honest spread of the squares, but not of the variance
             sums = sums._replace(second=sums.second * (1 + 1e-7))
-            figures = np.array([150, 1e9, 0, 0, 150, -1e9])
-        terms.append(trees.leaves((figures, sums)))
-    figures, (samples, _, first, second, *_) = layout.tree(robust_totals(terms, layout.slots, 512))
+            tally = np.array([150, 1e9, 0, 0, 150, -1e9])
+        terms.append(trees.leaves((tally, sums)))
+    tally, (samples, _, first, second, *_) = layout.tree(robust_totals(terms, layout.slots, 512))
     assert np.sqrt(second / samples - (first / samples) ** 2) == pytest.approx(units, rel=0.1)
-    assert figures[0, 0] == 7
-    assert means(figures, "ab") == (pytest.approx(9), pytest.approx({"b": 0.5}))
+    assert tally[0, 0] == 7
+    assert means(tally, "ab") == (pytest.approx(9), pytest.approx({"b": 0.5}))
 
 
-def false_census(reply, others, random):
+def false_counts(reply, others, random):
     """It asks for every comparison, and has huge rewards and features."""
-    if isinstance(asked := reply.asked, Census):
-        return reply._replace(asked=Census(1, 1, 1, 1, 1, asked.holding))
+    if isinstance(asked := reply.asked, AgentCounts):
+        return reply._replace(asked=AgentCounts(1, 1, 1, 1, 1, asked.with_new_episodes))
     if isinstance(asked, Units):
         return reply._replace(asked=Units(np.array([1, 60.0]), asked.magnitudes + 1e6))
     return reply
 
 
 @pytest.mark.parametrize("rewarded", [1, 2, 5])
-def test_a_false_census_sets_no_unit_and_costs_no_agent_its_place(rewarded):
+def test_false_counts_set_no_unit_and_cost_no_agent_its_place(rewarded):
     envs = [Target] * rewarded + [partial(Target, scale=0)] * (7 - rewarded)
     federation = Federation(envs, agents=7, **WIDE)
-    with liars.told(false_census, (5, 6)):
+    with liars.told(false_counts, (5, 6)):
         outcomes = federation.iterate(11)  # the normaliser is not due to move in the last
     assert not any(it.left_out for it in outcomes)
     assert [it.state.unit.size for it in federation.agents[:5]] == [1] * 5
     assert federation.server.shared.normaliser.scale[0] == SPREAD
 
 
-def test_a_false_census_does_not_keep_an_agent_from_converting_its_unit():
+def test_false_counts_do_not_keep_an_agent_from_converting_its_unit():
     federation = Federation([Target] * 6 + [partial(Target, scale=80)], agents=7, **WIDE)
-    with liars.told(false_census, (0, 1)):
+    with liars.told(false_counts, (0, 1)):
         federation.iterate(4)
     assert federation.agents[6].state.unit.size == pytest.approx(80, rel=0.4)
 
@@ -219,9 +219,9 @@ def test_a_liars_return_counts_for_nothing_before_most_honest_episodes_end():
     def boast(reply, *_):
         if not isinstance(reply.asked, Report):
             return reply
-        counts = reply.asked.counts._replace(agents=1, episodes=20)
+        progress = reply.asked.progress._replace(agents=1, episodes=20)
         tally = np.array([[1, 1e6], [1, 1e6]])
-        return reply._replace(asked=reply.asked._replace(tally=tally, counts=counts))
+        return reply._replace(asked=reply.asked._replace(tally=tally, progress=progress))
 
     federation = Federation(partial(Target, length=300), agents=7, **WIDE | {"steps": 64})
     with liars.told(boast, (6,)):

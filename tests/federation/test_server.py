@@ -60,7 +60,7 @@ def test_a_bad_report_is_named_and_counts_as_no_report(algo, fault):
 
 
 @pytest.mark.parametrize(
-    "lost", [messages.Census, messages.Report, messages.Answer, messages.Measure]
+    "lost", [messages.Counts, messages.Report, messages.Answer, messages.Measure]
 )
 @pytest.mark.parametrize("participation", [1, 0.5])
 def test_the_duals_sum_to_zero_again_after_a_reply_is_lost(lost, participation):

@@ -129,7 +129,7 @@ def test_a_site_may_hang_up_at_every_exchange_in_turn(spawn, tmp_path):
     site = deployment.join("c", SLOWLY, odd="drop")
     for name in "ab":
         deployment.joining(name, env_args={"pause": 0.0003}, patience=1)
-    kinds = "Census", "Report", "Contribution", "Answer", "Measure"
+    kinds = "Counts", "Report", "Contribution", "Answer", "Measure"
     for kind in kinds:
         says(site, f"dropped at {kind}")
     deployment.next_iteration(lambda it: len(it.agents) == 3 and not it.skipped)

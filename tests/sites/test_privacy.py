@@ -67,7 +67,7 @@ def test_a_site_refuses_before_it_takes_a_step_and_the_server_knows_why(tmp_path
     server = deployment.serving(agents=1, steps=2, iterations=2)
     site = deployment.joining("a", log=tmp_path / "sent.jsonl", min_sites=1)
     assert "batches of 2 steps, under this site's --min-steps of 64" in str(site.exception(60))
-    assert "Census" not in (tmp_path / "sent.jsonl").read_text()
+    assert "Counts" not in (tmp_path / "sent.jsonl").read_text()
     assert "will leave: the server asks for batches of 2 steps" in caplog.text
     assert all(it.result(120) for it in (deployment.joining("b", min_steps=2, min_sites=1), server))
 
@@ -122,5 +122,5 @@ def test_under_epsilon_a_replys_time_tells_nothing_or_the_site_leaves(tmp_path):
     slow = deployment.joining("a", min_sites=1, reply_after=0.2, env_args={"pause": 0.1})
     assert "--reply-after is 0.2" in str(slow.exception(120))
     sent = deployment.joining("b", min_sites=1).result(120)
-    assert sent.messages["Census"] == 2
+    assert sent.messages["Counts"] == 2
     assert server.result(60).metrics[-1].seconds >= 2 * CONSENT["reply_after"]

@@ -125,7 +125,7 @@ def test_a_bad_message_is_named_and_left_out(spawn, tmp_path):
     def behave(stream, agent, reports, last=lambda reply: reply, copies=1):
         while reports:
             reply = agent.handle(stream.receive())
-            reports -= messages.kind(reply) is messages.Census
+            reports -= messages.kind(reply) is messages.Counts
             for _ in range(copies):
                 stream.send(reply if reports else last(reply))
 

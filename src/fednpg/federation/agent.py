@@ -1,4 +1,7 @@
-"""An agent: its collector, its critic, its own state, and the local work of an iteration."""
+"""An agent: its collector, its critic, its own state, and the local work of an iteration.
+
+`round.py` calls these methods in order, and does all the sending.
+"""
 
 import logging
 import math
@@ -39,13 +42,28 @@ UNIT_NOTICE = (
     "agent %d: its rewards seem to be in another unit than the federation's, "
     "so it multiplies them by %.2g. A stake this far from the others' is taken for a unit too"
 )
+COMMON_UNIT_NOTICE = (
+    "agent %d: its rewards are now near the federation's, and count as they are paid"
+)
 
 log = logging.getLogger(__name__)
 
 
 class AgentState(NamedTuple):
+    """What an agent carries from one iteration to the next. The names are keys in checkpoints.
+
+    Attributes:
+        algorithm: The state of the algorithm's agent half, such as ADMM's dual.
+        increments: The sums of its observations since the normaliser last moved.
+        rewards: What it remembers of its rewards.
+        unit: What it divides its rewards by.
+        offset: What it adds to the shared critic's values.
+        episodes: What it remembers of its episodes' returns.
+        code: Under `--personal`, its private additions to the policy's and the critic's weights.
+    """
+
     algorithm: object
-    increments: Increments  # of the moments, since the normaliser last moved
+    increments: Increments
     rewards: RewardsSeen
     unit: Unit
     offset: Offset
@@ -55,111 +73,169 @@ class AgentState(NamedTuple):
 
 @dataclass
 class Work:
-    """The batch in hand, for a site's own metrics."""
+    """What a site's own metrics need to know of the batch in hand.
 
-    tally: Array  # of its episodes
-    steps: int  # that are new
-    effect: Effect = field(default_factory=Effect)  # of the step, on this batch
-    line: Line | None = None  # the last sizes that it measured
+    Attributes:
+        tally: The counts and the sums of its episodes, as `returns.py` describes them.
+        steps: How many of its steps are new.
+        effect: The gain and the KL of the iteration's step, on this batch.
+        line: The last step sizes that were measured on it.
+    """
+
+    tally: Array
+    steps: int
+    effect: Effect = field(default_factory=Effect)
+    line: Line | None = None
 
 
 class Agent:
+    """One learner of the federation, with all that it keeps to itself.
+
+    Attributes:
+        index: Its number in the run.
+        spec: What every party builds alike from the settings.
+        collector: The source of its batches.
+        state: What it carries from one iteration to the next.
+        work: What it knows of the batch in hand, if there is one.
+        warned_of_outliers: Whether it has warned of an observation far beyond the usual.
+        cloned: Whether its logs went into the first policy.
+        logged_features: A sample of its logs' features, kept until its first live batch.
+    """
+
     def __init__(
         self, index: int, spec: Spec, collector: Collector, seed: int | None, min_steps: int = 1
     ) -> None:
-        """`seed` fixes its own critic and its algorithm's draws. None keeps them secret."""
-        self.index, self.spec, self.collector = index, spec, collector
-        self._seed, self._min_steps = seed, min_steps
-        learning, features = spec.learning, spec.network.features
+        """Make an agent that has yet to sample.
+
+        `seed` fixes the draws of its own critic and of its algorithm, and None keeps them secret.
+        `min_steps` is the fewest steps in a batch of whole episodes.
+        """
+        learning = spec.learning
+        self.index = index
+        self.spec = spec
+        self.collector = collector
+        self._seed = seed
+        self._min_steps = min_steps
         self._steps = learning.steps_of(index)
         self._critic = _critic_of(spec, index, seed)
         self.state = AgentState(
             algorithm=spec.method.agent_state,
-            increments=Increments.none(features.width),
+            increments=Increments.none(spec.network.features.width),
             rewards=RewardsSeen(),
             unit=Unit(),
             offset=Offset(),
-            episodes=EpisodeLog.empty(1 + len(learning.measured)),
+            episodes=EpisodeLog.empty(spec.tally_rows),
             code=Code.zero(spec.network.size) if learning.personal else Nothing(),
         )
         self.work: Work | None = None
-        self.warned = False  # of an observation far beyond the usual
-        self.cloned = False  # whether its logs went into the first policy
-        self.logged: Array | None = None  # some of their features, until its first batch
-        self._pull = Pull() if learning.agents > 1 else None  # None too once it has said so
-        self._cramped = frozenset[int]()  # the actions that it has named for their narrow band
-        self._latest = 0  # the last iteration that it sampled for
+        self.warned_of_outliers = False
+        self.cloned = False
+        self.logged_features: Array | None = None
+        # This is the evidence that the agent needs a code. It is dropped once the agent has warned.
+        self._pull = Pull() if learning.agents > 1 else None
+        self._warned_actions = frozenset[int]()  # It has warned that these keep to a narrow band.
+        self._last_sampled = 0  # This is the last iteration that it sampled for.
 
     def keep(self, **fields: object) -> None:
-        """Replace fields of its state."""
+        """Replace some fields of the agent's state."""
         self.state = self.state._replace(**fields)  # type: ignore[arg-type]
-
-    def behaviour(self, shared: SharedState) -> Behaviour:
-        """The policy that it acts on."""
-        return replace(self.spec.behaviour(shared), parameters=self.own(shared.parameters))
-
-    def own(self, parameters: Array) -> Array:
-        """Common parameters, with its code."""
-        return parameters + self.code.policy if self.code else parameters
 
     @property
     def code(self) -> Code | None:
-        """Its private weights, in a run with `personal`."""
+        """The agent's private weights under `--personal`, and otherwise None."""
         return self.state.code if isinstance(self.state.code, Code) else None
 
+    def own_parameters(self, parameters: Array) -> Array:
+        """Add the agent's code, if it has one, to the shared policy's parameters."""
+        return parameters + self.code.policy if self.code else parameters
+
+    def behaviour(self, shared: SharedState) -> Behaviour:
+        """Give the policy that the agent acts on, which is the shared one with its code."""
+        parameters = self.own_parameters(shared.parameters)
+        return replace(self.spec.behaviour(shared), parameters=parameters)
+
+    # Sampling.
+
     def sample(self, shared: SharedState) -> Batch:
-        if wanted := self.spec.learning.episodes:
-            episodes, steps, most = [], 0, self.spec.most_steps(self.index)
-            for episode in self.episodes(shared, wanted, self._min_steps):
-                if (steps := steps + len(episode.rewards)) > most:
-                    raise InputError(f"{wanted:,} episodes pass a batch's limit of {most:,} steps")
-                episodes.append(episode)
-            return Batch.joined(episodes)
-        batch = self.collector.collect(self.behaviour(shared), self._steps, self._draws(shared))
-        self.work = Work(batch.tally, batch.new_steps)
+        """Take the iteration's batch: a number of steps, or of whole episodes with `--episodes`."""
+        episodes = self.spec.learning.episodes
+        if episodes:
+            return self._batch_of_episodes(shared, episodes)
+        behaviour = self.behaviour(shared)
+        batch = self.collector.collect(behaviour, self._steps, self._start_batch(shared))
+        self.work = Work(tally=batch.tally, steps=batch.new_steps)
         return batch
 
-    def compare_with_logs(self, seen: Array) -> None:
-        """Refuse demos whose features do not fit those of its first live batch."""
-        logged, self.logged = self.logged, None
-        if logged is not None:
-            check_units(logged, seen[:, : logged.shape[1]])
+    def _batch_of_episodes(self, shared: SharedState, count: int) -> Batch:
+        limit = self.spec.most_steps(self.index)
+        episodes = []
+        steps = 0
+        for episode in self.episodes(shared, count, self._min_steps):
+            steps += len(episode.rewards)
+            if steps > limit:
+                raise InputError(f"{count:,} episodes pass a batch's limit of {limit:,} steps")
+            episodes.append(episode)
+        return Batch.joined(episodes)
 
     def episodes(self, shared: SharedState, count: int, steps: int = 0) -> Iterator[Batch]:
-        """So many, and more until they have so many steps."""
-        self.work = work = Work(np.zeros_like(self.state.episodes.latest), 0)
-        for episode in self.collector.episodes(self.behaviour(shared), self._draws(shared)):
+        """Yield at least `count` episodes, and go on until they hold `steps` steps."""
+        work = Work(tally=np.zeros_like(self.state.episodes.latest), steps=0)
+        self.work = work
+        for episode in self.collector.episodes(self.behaviour(shared), self._start_batch(shared)):
             work.tally = work.tally + episode.tally
             work.steps += episode.new_steps
             yield episode
-            if work.tally[0, 0] >= count and work.steps >= steps:
+            ended, _ = work.tally[0]  # The first row is the count and the sum of the returns.
+            if ended >= count and work.steps >= steps:
                 return
 
-    def minibatches(self, again: bool) -> np.random.Generator:
-        """For cloning. As with batches, a second attempt must not repeat the first one's."""
-        return Stream.DEMOS.generator(None if again else self._seed, self.index, 1)
+    def _start_batch(self, shared: SharedState) -> int:
+        """Give the number of the random stream that a new batch is drawn from.
 
-    def _draws(self, shared: SharedState) -> int:
-        """Which stream a batch is drawn from: the iteration's, unless it is sampled anew."""
-        if shared.iteration > self._latest:
-            self._latest = shared.iteration
+        That is the iteration's number, unless the agent has sampled for this iteration before.
+        Such a second attempt must share nothing with the first, or the two attempts' sums could
+        differ by just an absent agent's term. So the agent then takes a secret stream, and forgets
+        the statistics that it has gathered.
+        """
+        if shared.iteration > self._last_sampled:
+            self._last_sampled = shared.iteration
             return shared.iteration
-        # If anything recurred, an iteration's two sums could differ by an absent agent's term.
-        nothing = Increments.none(len(shared.normaliser.mean))
-        self.keep(increments=nothing, episodes=EpisodeLog.empty(len(self.state.episodes.latest)))
+        self.keep(
+            increments=Increments.none(len(shared.normaliser.mean)),
+            episodes=EpisodeLog.empty(self.spec.tally_rows),
+        )
         return secrets.randbits(62)
 
+    def cloning_generator(self, again: bool) -> np.random.Generator:
+        """Give the generator that draws minibatches from the agent's logs.
+
+        As with batches, a second attempt (`again`) must not repeat the draws of the first.
+        """
+        seed = None if again else self._seed
+        return Stream.DEMOS.generator(seed, self.index, 1)
+
+    def compare_with_logs(self, live_features: Array) -> None:
+        """Refuse logs whose features do not fit those of the agent's first live batch."""
+        logged = self.logged_features
+        self.logged_features = None
+        if logged is not None:
+            check_units(logged, live_features[:, : logged.shape[1]])
+
+    # Advantages, and the surrogate.
+
     def compare_unit(self, gap: float) -> None:
-        """Take the unit of reward that `Unit.compared` gives, and say so if that is news."""
+        """Update the agent's unit of reward, and warn if the unit has changed much.
+
+        `gap` is the logarithm of the spread of its rewards, less the federation's mean of those.
+        """
         before = self.state.unit
         after = before.compared(gap)
-        if after == before._replace(comparisons=after.comparisons):
-            self.keep(unit=after)
+        self.keep(unit=after)
+        if after.log_size == before.log_size:
             return
-        self.keep(unit=after, offset=Offset())  # the offset was in the former unit
+        self.keep(offset=Offset())  # The offset was in the former unit.
         if not after.log_size:
-            text = "agent %d: its rewards are now near the federation's, and count as they are paid"
-            log.warning(text, self.index)
+            log.warning(COMMON_UNIT_NOTICE, self.index)
         elif abs(after.log_size - before.log_size) > math.log(2):
             log.warning(UNIT_NOTICE, self.index, 1 / after.size)
 
@@ -168,7 +244,7 @@ class Agent:
         return self._critic.begin(shared, batch, self._adjustments())
 
     def estimate(self, shared: SharedState, batch: Batch, targets: Targets | None) -> Estimate:
-        """Have the critic estimate that batch's advantages, in the federation's unit of reward."""
+        """Estimate a normalised batch's advantages, in the federation's unit of reward."""
         return self._critic.estimate(shared, batch, self._adjustments(), targets)
 
     def _adjustments(self) -> Adjustments:
@@ -181,89 +257,120 @@ class Agent:
     def surrogate(
         self, shared: SharedState, estimate: Estimate, request: Contribute, weight: int
     ) -> Surrogate:
-        """With the advantages normalised. Their gap to the others' also corrects its values."""
-        learning, network, batch = self.spec.learning, self.spec.network, estimate.batch
-        normalisation = Normalisation(request.centre, request.scale)
-        advantages = normalisation.applied(estimate.advantages, trace_shares(batch, learning))
+        """Build the batch's surrogate objective, with the advantages normalised as `request` says.
+
+        `weight` is for how many steps the batch counts. The gap between the batch's mean advantage
+        and the federation's also corrects the offset that the agent adds to its values.
+        """
+        learning = self.spec.learning
+        network = self.spec.network
         bounds = self.spec.spaces.action_map.draw_bounds
+        batch = estimate.batch
+
+        normalisation = Normalisation(centre=request.centre, scale=request.scale)
+        advantages = normalisation.applied(estimate.advantages, trace_shares(batch, learning))
         if learning.standardise and normalisation.scale:
             mean = float(estimate.advantages.mean())
             self.keep(offset=self.state.offset.after(batch, mean, normalisation, estimate.slope))
-            own = self.own(shared.parameters)
+            own = self.own_parameters(shared.parameters)
             advantages += bonuses(network, own, batch, bounds, learning, shared.iteration)
-        for action in set(actions_in_narrow_band(batch, bounds).tolist()) - self._cramped:
+
+        for action in set(actions_in_narrow_band(batch, bounds).tolist()) - self._warned_actions:
             log.warning(NARROW_NOTICE, self.index, action)
-            self._cramped |= {action}
+            self._warned_actions |= {action}
+
         return Surrogate(
             network,
             shared.parameters,
             batch,
             advantages,
-            Stream.LOCAL_UPDATE.generator(self._seed, self.index, shared.iteration),
-            1.0 if learning.std_rate is None else learning.std_rate,
-            learning.padded_length(self.index, len(batch.rewards)),
-            learning.thinning or 1,
-            weight / self._steps,
-            self.code.policy if self.code else None,
+            random=Stream.LOCAL_UPDATE.generator(self._seed, self.index, shared.iteration),
+            std_rate=1.0 if learning.std_rate is None else learning.std_rate,
+            length=learning.padded_length(self.index, len(batch.rewards)),
+            thinning=learning.thinning or 1,
+            share=weight / self._steps,
+            code=self.code.policy if self.code else None,
         )
 
+    # The code, under `--personal`.
+
     def personalise(self, problem: Surrogate, common: Array, size: float) -> Array:
-        """Its code's part of the direction, beside the `common` one. It weighs the evidence too."""
+        """Give the direction of the agent's code, beside a step of `size` along `common`.
+
+        This also adds the batch to the code's evidence that the agent differs from the others.
+        """
         assert self.code is not None
         code, direction = self.code.directed(problem, common, size)
         self.keep(code=code)
         return direction
 
     def move_code(self, policy: Array) -> None:
-        """Replace the policy's part of its code."""
+        """Replace the policy's part of the agent's code."""
         assert self.code is not None
         self.keep(code=self.code._replace(policy=policy))
 
-    def fit_code(self, shared: SharedState, targets: Targets, heard: tuple[bytes, ...]) -> None:
-        """Fit the critic's part of its code to what the shared critic leaves of its targets."""
+    def fit_code(
+        self, shared: SharedState, targets: Targets, fit_messages: tuple[bytes, ...]
+    ) -> None:
+        """Fit the critic's part of the code to what the shared critic leaves of the targets."""
         assert self.code is not None
-        self.keep(code=self.code.fitted(self.spec.states.fit(shared, heard), targets))
+        fit = self.spec.states.fit(shared, fit_messages)
+        self.keep(code=self.code.fitted(fit, targets))
 
     def watch_for_pull(self, problem: Surrogate, step: Array, question: Array | None) -> None:
-        """With no code, it looks for the signs that it needs one, and says so once."""
-        if self._pull is None or self._latest % WATCH_EVERY:
+        """Warn once if the agent's gradients keep pulling away from the others'.
+
+        An agent with no code does this, to find whether it needs one. `question` is the last
+        vector that the server asked about, which for some algorithms is the mean gradient.
+        """
+        if self._pull is None or self._last_sampled % WATCH_EVERY:
             return
         algo = self.spec.learning.algo
         mean_gradient = question if kind_of(algo).asks_gradient else None
         self._pull = self._pull.extended(problem, step, mean_gradient)
-        if self._pull.lasting(self._latest, algo):
+        if self._pull.lasting(self._last_sampled, algo):
             log.warning("agent %d: %s", self.index, PULL_NOTICE)
             self._pull = None
 
+    # The step.
+
     def measure(self, problem: Surrogate, direction: Array, probe: Probe) -> Effects:
-        """The gain and the KL on its batch, at each size that the probe asks for."""
-        sizes = (probe.size * multiples(bool(probe.aim))).astype(np.float32)
-        effects = Effects.of(*problem.measure_each(problem.parameters + sizes[:, None] * direction))
+        """Measure the gain and the KL on this batch, at each size that the probe asks for."""
+        sizes = (probe.size * multiples(ladder=bool(probe.aim))).astype(np.float32)
+        gains, kls = problem.measure_each(problem.parameters + sizes[:, None] * direction)
+        effects = Effects.of(gains, kls)
         if self.work:
-            line = Line(probe.size, effects)
+            # The chosen size comes only with the next update, so until then the agent guesses it.
+            line = Line(size=probe.size, effects=effects)
+            likely_size = line.size_for(probe.aim) if probe.aim else probe.size
             self.work.line = line
-            self.work.effect = line.at(line.size_for(probe.aim) if probe.aim else probe.size)
+            self.work.effect = line.at(likely_size)
         return effects
 
-    def stepped(self, size: float) -> None:
-        """The size that was chosen for its last batch's step."""
+    def note_step_size(self, size: float) -> None:
+        """Note the size that the server chose for the last batch's step, for a site's metrics."""
         if self.work and self.work.line:
             self.work.effect = self.work.line.at(size)
 
     def follow(self, earlier: SharedState, shared: SharedState) -> None:
-        """Drop what belongs to an earlier shared state."""
+        """Go from one shared state to a later one, and drop what held only for the earlier."""
         if shared.restarts != earlier.restarts:
             self.keep(algorithm=self.spec.method.restarted(self.state.algorithm))
         if not all(map(np.array_equal, shared.normaliser, earlier.normaliser)):
             self.keep(increments=Increments.none(len(shared.normaliser.mean)))
 
+    # Checkpoints.
+
     def frozen(self) -> "Agent":
-        """A copy that later iterations do not change."""
+        """Give a copy of the agent that later iterations do not change."""
         past = copy(self)
-        past.collector, past._critic, past.work = copy(self.collector), copy(self._critic), None
+        past.collector = copy(self.collector)
+        past._critic = copy(self._critic)
+        past.work = None
         return past
 
     def save(self) -> Saved:
+        """Give the agent's part of a checkpoint."""
         return {
             "collector": self.collector.save(),
             "critic": self._critic.save(),
@@ -271,7 +378,10 @@ class Agent:
         }
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
-        """It pauses after each step that it replays, and says if the replay fails."""
+        """Take up what `save` gave, and replay any episode that was in progress.
+
+        It yields None after each step that it replays, and a notice if the replay fails.
+        """
         self._critic.restore(saved.get("critic", {}))
         self.state = trees.restored(self.state, saved["state"])
         if self.state.unit.log_size:
@@ -280,6 +390,7 @@ class Agent:
 
 
 def _critic_of(spec: Spec, agent: int, seed: int | None) -> Critic:
+    """Make the agent's own critic, or its view of the shared one."""
     features = spec.network.features
     if spec.learning.critic == "own":
         return OwnCritic(features, spec.learning, agent, seed)

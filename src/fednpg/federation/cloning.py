@@ -1,13 +1,16 @@
 """Behaviour cloning, before iteration 1: once for an agent that has logs, and once for the server.
 
 The natural gradient with every advantage at 1 is a Gauss-Newton step on the logs' likelihood. The
-server solves for it by conjugate gradients on pooled products (Martens, 2010), since a mean of
-local solutions fails where each agent has logged other states.
+server solves for it by conjugate gradients on pooled Fisher products (Martens, 2010), since a mean
+of local solutions fails where each agent has logged other states.
+
+As in `round.py`, each `yield from server...` on the agent's side meets one call of `agents...` on
+the server's. A draw is a continuous action before it is mapped to the environment's bounds.
 """
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,159 +27,283 @@ from fednpg.federation.spec import Spec
 from fednpg.learning import conjugate_gradients, moments
 from fednpg.learning.moments import Increments, Moments
 from fednpg.models.mlp import MLP
+from fednpg.policy.features import Normaliser
 
 if TYPE_CHECKING:
     from fednpg.federation.agent import Agent
+    from fednpg.learning.surrogate import Surrogate
 
-STEPS, CG_STEPS = 30, 12
+STEPS = 30  # The fit takes this many Gauss-Newton steps.
+CG_STEPS = 12  # Each of them takes this many steps of conjugate gradients.
+
 # A clone that sees its history from the start learns to copy its last action, which in smooth logs
 # is nearly right, and then fails on its own (Wen et al., 2020). So the first STEPS steps see only
 # the present observation, and these further ones fit what that leaves unexplained.
 HISTORY_STEPS = 15
-# Each size of a step that is tried, and its factor on the damping, as in Levenberg-Marquardt.
-SIZES = {0.0: 4.0, 0.25: 2.0, 0.5: 1.0, 1.0: 0.3}
-LEAST_STD = 0.05  # of a draw; at twice this, the clone of a poor gait already falls early
-SMOOTHING = 0.05  # the share of logged options that a random legal one replaces
-# The logs' moments count as so many iterations', since a move of the normaliser changes the clone.
+
+# Each step tries these sizes. The best one's factor then scales the damping, as in the method of
+# Levenberg and Marquardt.
+DAMPING_FACTORS = {0.0: 4.0, 0.25: 2.0, 0.5: 1.0, 1.0: 0.3}
+SIZES = tuple(DAMPING_FACTORS)
+FIRST_DAMPING = 0.1
+LEAST_DAMPING = 1e-5
+
+# This is the floor of a draw's deviation. At twice this, the clone of a poor gait falls early.
+LEAST_STD = 0.05
+SMOOTHING = 0.05  # A random legal option replaces this share of the logged discrete actions.
+
+MOMENT_MINIBATCHES = 8  # The observations' moments are measured on this many minibatches.
+# Those moments count as this many iterations', since a move of the normaliser changes the clone.
 NORMALISER_ITERATIONS = 50
-CRITIC_ITERATIONS, RAMP_ITERATIONS = 4, 10
+
+CRITIC_ITERATIONS = 4  # After cloning, the policy stays for this long while the critic is fitted.
+RAMP_ITERATIONS = 10  # Then η takes this long to rise to its full size.
 
 log = logging.getLogger(__name__)
+
+
+class _Minibatch(NamedTuple):
+    """Some logged steps: their rows of features, their actions, and their action masks."""
+
+    rows: Array
+    choices: Array
+    legal: Array
 
 
 def agent_clone(
     agent: "Agent", logs: Logs, random: np.random.Generator, server: AgentChannel
 ) -> Conversation[None]:
-    from fednpg.learning.surrogate import Surrogate  # it loads JAX
+    """Take an agent's part in fitting the first policy. `random` draws minibatches of its logs."""
+    spec = agent.spec
+    network = spec.network
 
-    spec, network, first = agent.spec, agent.spec.network, agent.spec.states.initial.normaliser
-    steps, vector = spec.learning.steps_of(agent.index), exact(network.size, unlike=False)
-
-    def drawn() -> tuple[Array, Array, Array]:
-        chosen = random.integers(len(logs.choices), size=steps)
-        rows = network.features.packed(logs.seen(chosen, spec.spaces, network.history))
-        return rows, logs.choices[chosen], logs.legal[chosen]
-
-    def likelihood(parameters: Array, step: int) -> Surrogate:
-        (rows, choices, legal), noise = drawn(), network.noise(parameters, steps, random)
-        if legal.size:
-            network.forbid(noise, legal)
-        swapped = random.random(choices.shape) < SMOOTHING
-        swapped[:, : network.draws] = False
-        choices = np.where(swapped, network.mode(noise), choices).astype("f")
-        ones = np.ones(steps, "f")
-        inputs = network.features.normalised(rows, shared.normaliser)
-        if network.history.length and step < STEPS:
-            inputs[:, network.history.features :] = 0
-        batch = Batch(
-            observations=inputs, choices=choices, rewards=ones, legal=legal, ends=ones > 0
-        )
-        return Surrogate(network, parameters, batch, ones, random, std_rate=0.0)
-
-    # 1. Find its weight: that of a batch, or of shorter logs, and never most of a secure sum.
-    seen = np.vstack([network.features.measured(drawn()[0], at) for at in range(8)])
-    if not logs.live:
-        agent.logged = seen[:, : spec.spaces.features].copy()
-    seen *= spec.learning.normalise  # or else the server is to learn nothing of them
-    server.weight = min(len(logs.choices), steps) if server.linear else steps
-    magnitudes = moments.magnitudes(seen, first)
-    all_magnitudes, weights = yield from server.all_reduce(magnitudes, exact(len(magnitudes)))
-    if server.aggregation.hides and weights > server.weight:
-        server.weight = min(server.weight, weights - server.weight)
-
-    # 2. Pool the observations' moments, for the normaliser.
-    own = Increments.none(len(first.mean)).extended(seen, first)
-    own = own.without(moments.outlying(magnitudes, all_magnitudes, first))
-    own = trees.scaled(own, server.weight / len(seen))
-    shared = _first_state(spec, (yield from server.all_reduce(own, Increments.layout(1, first)))[0])
+    # 1 and 2. Find the agent's weight, and pool the observations' moments for the normaliser.
+    increments = yield from _agent_moments(agent, logs, random, server)
+    shared = _first_state(spec, increments)
 
     # 3. Fit the policy. A step's sizes are tried on another minibatch than gave its direction.
     parameters = shared.parameters
-    for step in range(_steps(spec)):
-        problem = likelihood(parameters, step)
-        other = likelihood(parameters, step)
-        request, _ = yield from server.mean(problem.gradient, vector)
-        while isinstance(request, Question):
-            question = spec.codec.decode(request.payload, vector, ())
-            request, _ = yield from server.mean(problem.fisher(question), vector)
-        direction = spec.codec.decode(expected(Totals, request).payload, vector, ())
-        tried = [parameters + size * direction for size in SIZES]
-        gains = np.fmax([other.log_ratios(it).mean() for it in tried], -1e6) * server.weight
-        parameters = tried[(yield from server.all_reduce(gains, exact(len(SIZES))))[0].argmax()]
+    for step in range(_step_count(spec)):
+        problem = _likelihood(agent, logs, random, parameters, shared.normaliser, step)
+        held_out = _likelihood(agent, logs, random, parameters, shared.normaliser, step)
+        direction = yield from _agent_direction(spec, problem, server)
+        candidates = [parameters + size * direction for size in SIZES]
+        mean_log_ratios = [held_out.log_ratios(candidate).mean() for candidate in candidates]
+        gains = np.fmax(mean_log_ratios, -1e6) * server.weight  # The floor also replaces a NaN.
+        total_gains, _ = yield from server.all_reduce(gains, exact(len(SIZES)))
+        parameters = candidates[total_gains.argmax()]
 
-    # 4. Say how far the logged draws lie from the fit's.
-    outputs = network.outputs(parameters, other.inputs)[:, : network.draws]
-    misses = np.mean((other.choices[:, : network.draws] - outputs) ** 2, axis=0)
+    # 4. Say how far the logged draws lie from the fitted ones.
+    fitted = network.outputs(parameters, held_out.inputs)[:, : network.draws]
+    squared_errors = np.mean((held_out.choices[:, : network.draws] - fitted) ** 2, axis=0)
     agent.cloned = True
-    yield from server.mean(misses, exact(network.draws))
+    yield from server.mean(squared_errors, exact(network.draws))
+
+
+def _agent_moments(
+    agent: "Agent", logs: Logs, random: np.random.Generator, server: AgentChannel
+) -> Conversation[Increments]:
+    """Set the agent's weight, and give the sums of all agents' logged observations."""
+    spec = agent.spec
+    normaliser = spec.states.initial.normaliser
+    observations = np.vstack(
+        [
+            spec.network.features.measured(_draw_minibatch(agent, logs, random).rows, number)
+            for number in range(MOMENT_MINIBATCHES)
+        ]
+    )
+    if not logs.live:
+        agent.logged_features = observations[:, : spec.spaces.features].copy()
+    if not spec.learning.normalise:
+        observations = np.zeros_like(observations)  # The server is then to learn nothing of them.
+
+    # The weight is that of a batch, or of shorter logs. It is never most of a secure sum.
+    steps = spec.learning.steps_of(agent.index)
+    server.weight = min(len(logs.choices), steps) if server.linear else steps
+    magnitudes = moments.magnitudes(observations, normaliser)
+    total_magnitudes, total_weight = yield from server.all_reduce(
+        magnitudes, exact(len(magnitudes))
+    )
+    if server.aggregation.hides and total_weight > server.weight:
+        server.weight = min(server.weight, total_weight - server.weight)
+
+    own = Increments.none(len(normaliser.mean)).extended(observations, normaliser)
+    own = own.without(moments.outlying(magnitudes, total_magnitudes, normaliser))
+    own = trees.scaled(own, server.weight / len(observations))
+    total, _ = yield from server.all_reduce(own, Increments.layout(1, normaliser))
+    return total
+
+
+def _agent_direction(spec: Spec, problem: "Surrogate", server: AgentChannel) -> Conversation[Array]:
+    """Send the gradient and any Fisher products, and give the direction that the server finds."""
+    vector = exact(spec.network.size, unlike=False)
+    request, _ = yield from server.mean(problem.gradient, vector)
+    while isinstance(request, Question):
+        question = spec.codec.decode(request.payload, vector, ())
+        request, _ = yield from server.mean(problem.fisher(question), vector)
+    return spec.codec.decode(expected(Totals, request).payload, vector, ())
+
+
+def _draw_minibatch(agent: "Agent", logs: Logs, random: np.random.Generator) -> _Minibatch:
+    """Draw as many logged steps as the agent has in a batch, with replacement."""
+    spec = agent.spec
+    chosen = random.integers(len(logs.choices), size=spec.learning.steps_of(agent.index))
+    rows = spec.network.features.packed(logs.seen(chosen, spec.spaces, spec.network.history))
+    return _Minibatch(rows=rows, choices=logs.choices[chosen], legal=logs.legal[chosen])
+
+
+def _likelihood(
+    agent: "Agent",
+    logs: Logs,
+    random: np.random.Generator,
+    parameters: Array,
+    normaliser: Normaliser,
+    step: int,
+) -> "Surrogate":
+    """Draw a minibatch for this step of the fit, and give its surrogate with all advantages 1."""
+    from fednpg.learning.surrogate import Surrogate  # It loads JAX, which a server does without.
+
+    network = agent.spec.network
+    minibatch = _draw_minibatch(agent, logs, random)
+    count = len(minibatch.choices)
+
+    # A few discrete actions are replaced at random, so that the clone still explores.
+    noise = network.noise(parameters, count, random)
+    if minibatch.legal.size:
+        network.forbid(noise, minibatch.legal)
+    replaced = random.random(minibatch.choices.shape) < SMOOTHING
+    replaced[:, : network.draws] = False
+    choices = np.where(replaced, network.mode(noise), minibatch.choices).astype(np.float32)
+
+    inputs = network.features.normalised(minibatch.rows, normaliser)
+    if network.history.length and step < STEPS:
+        inputs[:, network.history.features :] = 0
+
+    ones = np.ones(count, np.float32)
+    batch = Batch(
+        observations=inputs,
+        choices=choices,
+        rewards=ones,
+        legal=minibatch.legal,
+        ends=np.ones(count, bool),
+    )
+    return Surrogate(network, parameters, batch, advantages=ones, random=random, std_rate=0.0)
 
 
 def server_clone(
     spec: Spec, agents: ServerChannel, log_std: float | None
 ) -> tuple[SharedState, Moments]:
-    """The shared state that the run starts from, and the moments behind its normaliser.
+    """Take the server's part in fitting the first policy.
 
-    `log_std` is the user's own floor, in place of ours.
+    Give the shared state that the run starts from, and the moments behind its normaliser.
+    `log_std` is the user's own floor for the exploration, which replaces `LEAST_STD`.
     """
-    network, vector = spec.network, exact(spec.network.size, unlike=False)
+    network = spec.network
 
-    def product(question: Array) -> Array:
-        return agents.mean(Question(b"", spec.codec.encode(question, vector, ())), vector).mean
+    # 1 and 2. Total the agents' weights, and pool the observations' moments for the normaliser.
+    request, increments = _server_moments(spec, agents)
+    shared = _first_state(spec, increments)
 
-    # 1 and 2. The weights, and the normaliser.
-    magnitudes = exact(3 * network.features.width)
-    request, _ = agents.totals(agents.sum(None, magnitudes).sum, magnitudes)
-    increments = Increments.layout(1, spec.states.initial.normaliser)
-    pooled = agents.sum(request, increments, lambda who, it: it.check(len(who) * MAX_STEPS))
-    request, total = agents.totals(pooled.sum, increments)
-    shared = _first_state(spec, total)
+    # 3. Fit the policy.
+    request, parameters = _server_fit(spec, agents, request, shared.parameters)
 
-    # 3. The policy.
-    parameters, damping = shared.parameters, 0.1
-    for _ in range(_steps(spec)):
-        gradient = agents.mean(request, vector).mean
-        direction = conjugate_gradients.solve(product, gradient, damping, CG_STEPS).astype("f")
-        request = replace(request, payload=spec.codec.encode(direction, vector, ()))
-        request, gains = agents.totals(agents.sum(request, sizes := exact(len(SIZES))).sum, sizes)
-        size = list(SIZES)[gains.argmax()]
-        parameters, damping = parameters + size * direction, max(damping * SIZES[size], 1e-5)
-
-    # 4. Its exploration: what the fit leaves unexplained, or else the floor.
+    # 4. Set its exploration to what the fit leaves unexplained, or else to the floor.
     variances = agents.mean(request, exact(network.draws)).mean
-    worst = np.sqrt(variances.max(initial=0))
-    left = f": a deviation of up to {worst:.2g} is unexplained, where the actions' bounds are ±1"
-    log.info("the clone is fitted%s", left * bool(network.draws))
+    if network.draws:
+        log.info(
+            "the clone is fitted: a deviation of up to %.2g is unexplained, "
+            "where the actions' bounds are ±1",
+            np.sqrt(variances.max(initial=0)),
+        )
+    else:
+        log.info("the clone is fitted")
     floor = LEAST_STD if log_std is None else np.exp(log_std)
     network.log_std(parameters)[:] = np.log(np.maximum(variances, floor**2)) / 2
-    samples = NORMALISER_ITERATIONS * sum(map(spec.learning.steps_of, range(spec.learning.agents)))
-    return replace(shared, parameters=parameters), Moments.behind(shared.normaliser, samples)
+
+    steps_per_iteration = sum(map(spec.learning.steps_of, range(spec.learning.agents)))
+    behind = Moments.behind(shared.normaliser, NORMALISER_ITERATIONS * steps_per_iteration)
+    return replace(shared, parameters=parameters), behind
 
 
-def paced(settings: Settings, shared: SharedState) -> Settings:
-    """η rises from zero, since a step on an unfitted critic's advantages would undo the clone."""
-    pace = min(max((shared.iteration - CRITIC_ITERATIONS) / RAMP_ITERATIONS, 0.0), 1.0)
-    return settings.model_copy(update={"eta": pace * settings.eta})
+def _server_moments(spec: Spec, agents: ServerChannel) -> tuple[Totals, Increments]:
+    """Give the sums of all agents' logged observations, after the request that carries them."""
+    magnitudes_layout = exact(3 * spec.network.features.width)
+    magnitudes = agents.sum(None, magnitudes_layout).sum
+    request, _ = agents.totals(magnitudes, magnitudes_layout)
+
+    layout = Increments.layout(1, spec.states.initial.normaliser)
+    total = agents.sum(request, layout, lambda senders, term: term.check(len(senders) * MAX_STEPS))
+    return agents.totals(total.sum, layout)
+
+
+def _server_fit(
+    spec: Spec, agents: ServerChannel, request: Totals, parameters: Array
+) -> tuple[Totals, Array]:
+    """Run the Gauss-Newton steps, starting with `request`. Give the next request, and θ."""
+    vector = exact(spec.network.size, unlike=False)
+    gains_layout = exact(len(SIZES))
+
+    def product(question: Array) -> Array:
+        payload = spec.codec.encode(question, vector, ())
+        return agents.mean(Question(critic=b"", payload=payload), vector).mean
+
+    damping = FIRST_DAMPING
+    for _ in range(_step_count(spec)):
+        gradient = agents.mean(request, vector).mean
+        direction = conjugate_gradients.solve(product, gradient, damping, CG_STEPS)
+        direction = direction.astype(np.float32)
+
+        request = replace(request, payload=spec.codec.encode(direction, vector, ()))
+        total = agents.sum(request, gains_layout).sum
+        request, gains = agents.totals(total, gains_layout)
+
+        size = SIZES[gains.argmax()]
+        parameters = parameters + size * direction
+        damping = max(damping * DAMPING_FACTORS[size], LEAST_DAMPING)
+    return request, parameters
+
+
+def ramped(settings: Settings, iteration: int) -> Settings:
+    """Give the settings for an iteration of a cloned run, in which η rises from zero.
+
+    A full step on an unfitted critic's advantages would undo the clone.
+    """
+    progress = (iteration - CRITIC_ITERATIONS) / RAMP_ITERATIONS
+    share = min(max(progress, 0.0), 1.0)
+    return settings.model_copy(update={"eta": share * settings.eta})
 
 
 def exact(length: int, unlike: bool = True) -> Layout[Array]:
-    """Whatever `bits` says, for conjugate gradients do not bear quantisation."""
+    """Give the layout of an array that travels in 32 bits, whatever the run's `bits` is.
+
+    Conjugate gradients do not bear quantisation. `unlike` says that the entries differ in scale.
+    """
     return Layout(np.asarray, (Slot(length, 32, unlike=unlike),))
 
 
-def _steps(spec: Spec) -> int:
+def _step_count(spec: Spec) -> int:
     return STEPS + HISTORY_STEPS if spec.network.history.length else STEPS
 
 
 def _first_state(spec: Spec, total: Increments) -> SharedState:
-    shared, network = spec.states.initial, spec.network
-    normaliser, parameters = shared.normaliser, shared.parameters.copy()
-    network.log_std(parameters)[:] = 0  # so that the fit of the draws is one by least squares
+    """Give the shared state that the fit starts from. `total` sums the logged observations."""
+    network = spec.network
+    shared = spec.states.initial
+    normaliser = shared.normaliser
+    parameters = shared.parameters.copy()
+    network.log_std(parameters)[:] = 0  # This makes the fit of the draws one by least squares.
+
+    constant = np.zeros(network.features.width, bool)
     if spec.learning.normalise:
-        seen = Moments.behind(normaliser, 0.0).extended(total, 1, normaliser)
-        normaliser = normaliser.moved_to(seen.mean, seen.spread)
-        if isinstance(network.model, MLP):
-            # Nothing fits the weights of a feature that is constant in the logs, and it may vary.
-            network.model.matrices(parameters)[0][:-1][seen.spread == 0] = 0
-    if network.history.length and isinstance(network.model, MLP):
-        network.model.matrices(parameters)[0][network.history.features : -1] = 0
+        logged = Moments.behind(normaliser, 0.0).extended(total, 1, normaliser)
+        normaliser = normaliser.moved_to(logged.mean, logged.spread)
+        constant = logged.spread == 0
+
+    if isinstance(network.model, MLP):
+        # This is a view of `parameters`. The first layer's last row is its bias.
+        input_weights = network.model.matrices(parameters)[0][:-1]
+        # Nothing fits the weights of a feature that is constant in the logs, but it may vary later.
+        input_weights[constant] = 0
+        if network.history.length:
+            input_weights[network.history.features :] = 0
     return replace(shared, parameters=parameters, normaliser=normaliser)

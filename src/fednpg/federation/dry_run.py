@@ -1,4 +1,4 @@
-"""Work on made-up batches: to compile an agent's, and to try the user's algorithm."""
+"""Iterations on made-up batches, to compile an agent's functions or to try the user's algorithm."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,9 +19,25 @@ from fednpg.federation.server import Server
 from fednpg.federation.spec import Spec
 from fednpg.policy.spaces import Spaces
 
+_EPISODE_STEPS = 8  # A made-up batch goes through this many states, again and again.
+_TRIAL_ITERATIONS = 3
+_TRIAL_SETTINGS = {
+    "agents": 1,
+    "steps": (64,),
+    "episodes": None,
+    "secure": False,
+    "robust": False,
+    "info": (),
+}
+
 
 class Direct(Transport):
-    """To clients in this process, with nothing between them and the server but bytes."""
+    """A transport to clients in this process, which still get and give only bytes.
+
+    Attributes:
+        clients: The clients, in the order of their agents' numbers.
+        refused: Each agent that was refused or expelled, with the reason. Neither raises.
+    """
 
     def __init__(self, clients: Sequence[Client]) -> None:
         self.clients = list(clients)
@@ -31,7 +47,7 @@ class Direct(Transport):
         return list(range(len(self.clients)))
 
     def exchange(self, requests: Mapping[int, bytes]) -> dict[int, bytes]:
-        return {agent: self.clients[agent].handle(it) for agent, it in requests.items()}
+        return {agent: self.clients[agent].handle(request) for agent, request in requests.items()}
 
     def refuse(self, agent: int, reason: str) -> None:
         self.refused.append((agent, reason))
@@ -41,24 +57,25 @@ class Direct(Transport):
 
 
 class _MadeUp(Collector):
-    """Batches in the shapes of real ones."""
+    """A collector of random batches, in the shapes of real ones."""
 
     def __init__(self, spaces: Spaces) -> None:
         self._spaces = spaces
 
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
-        network, random = behaviour.network, np.random.default_rng(iteration)
-        states = network.first_rows(random.integers(2, size=(8, self._spaces.features)) * 1.0)
-        rows = states[np.arange(steps) % 8]
-        choices = network.mode(network.noise(behaviour.parameters, steps, random)).astype("f")
-        rewards, ends = random.normal(size=steps), np.arange(steps)[::-1] % 8 == 0
-        legal = np.ones((steps, sum(network.groups) * self._spaces.masked), bool)
+        network = behaviour.network
+        random = np.random.default_rng(iteration)
+        features = random.integers(2, size=(_EPISODE_STEPS, self._spaces.features)).astype(float)
+        rows = network.first_rows(features)[np.arange(steps) % _EPISODE_STEPS]
+        noise = network.noise(behaviour.parameters, steps, random)
+        steps_left = np.arange(steps)[::-1]
+        mask_width = sum(network.groups) if self._spaces.masked else 0
         return Batch(
             observations=rows,
-            choices=choices,
-            rewards=rewards,
-            legal=legal,
-            ends=ends,
+            choices=network.mode(noise).astype(np.float32),
+            rewards=random.normal(size=steps),
+            legal=np.ones((steps, mask_width), bool),
+            ends=steps_left % _EPISODE_STEPS == 0,
             final_observations=rows[:0],
         )
 
@@ -67,44 +84,55 @@ class _MadeUp(Collector):
 
 
 def warm_up(agent: Agent) -> None:
-    """Compile what an iteration runs, so that no deadline and no metric counts that."""
-    spec, twin = agent.spec, agent.frozen()
-    shared, steps = spec.states.initial, spec.learning.steps_of(agent.index)
-    agent.collector.warm_up(spec.behaviour(shared))
-    if not isinstance(spec.method, Algorithm):  # only an algorithm works on a surrogate
-        return
+    """Compile what an iteration runs at this agent, so that no deadline or metric counts that."""
+    spec = agent.spec
+    shared = spec.states.initial
     behaviour = spec.behaviour(shared)
-    batch = _MadeUp(spec.spaces).collect(behaviour, steps, 0)
+    steps = spec.learning.steps_of(agent.index)
+    twin = agent.frozen()  # The work is done on a copy, so that the agent's state stays as it is.
+
+    agent.collector.warm_up(behaviour)
+    if not isinstance(spec.method, Algorithm):  # The method of a private run has no surrogate.
+        return
+
+    batch = _MadeUp(spec.spaces).collect(behaviour, steps, iteration=0)
     batch = batch.normalised(spec.network.features, shared.normaliser)
-    if targets := twin.targets(shared, batch):
+    targets = twin.targets(shared, batch)
+    if targets:
         targets.linearised(spec.states.fit(shared, ()))
     estimate = twin.estimate(shared, batch, targets)
-    problem = twin.surrogate(shared, estimate, Contribute(b"", 0.0, 1.0), steps)
+    problem = twin.surrogate(shared, estimate, Contribute(critic=b"", centre=0.0, scale=1.0), steps)
+
+    vector = shared.parameters  # Any vector of this shape serves as a question, or a direction.
     state, _ = spec.algorithm.contribute(twin.state.algorithm, shared, problem, agent.index)
     if spec.algorithm.answers:
-        spec.algorithm.answer(state, shared, problem, shared.parameters)
-    for aim in (0.0, 1.0):
-        twin.measure(problem, shared.parameters, Probe(b"", 0.0, b"", aim))
+        spec.algorithm.answer(state, shared, problem, vector)
+    for aim in (0.0, 1.0):  # One size and a ladder of sizes are compiled separately.
+        twin.measure(problem, vector, Probe(critic=b"", size=0.0, broadcast=b"", aim=aim))
     if spec.learning.personal:
-        twin.personalise(problem, shared.parameters, 1.0)
+        twin.personalise(problem, vector, size=1.0)
 
 
 def try_out(spec: Spec) -> bool:
-    """Refuse an algorithm of the user's that breaks the contract, in three plain iterations.
+    """Run the user's algorithm for a few iterations, and raise if it breaks the contract.
 
-    It gives whether the KL radius sizes the algorithm's steps.
+    The trial has one agent and plain sums. A built-in algorithm needs none. The result says
+    whether the KL radius sizes the algorithm's steps.
     """
-    if not isinstance(algorithm := spec.method, Guarded):
+    algorithm = spec.method
+    if not isinstance(algorithm, Guarded):
         return True
     spec = copy(spec)
-    alone = {"agents": 1, "steps": (64,), "episodes": None, "secure": False, "robust": False}
-    spec.learning = spec.learning.model_copy(update=alone | {"info": ()})
+    spec.learning = spec.learning.model_copy(update=_TRIAL_SETTINGS)
     settings = Settings.model_construct(**spec.learning.values(), delta=0.01)
-    server = Server(settings, spec, Direct([Client(0, spec, _MadeUp(spec.spaces), 0)]))
+    client = Client(index=0, spec=spec, collector=_MadeUp(spec.spaces), seed=0)
+    server = Server(settings, spec, Direct([client]))
+
     steps = []
     with algorithm.on_trial():
-        for _ in range(3):
-            with suppress(TooFewAgents):  # a term was not finite; made-up numbers may be to blame
+        for _ in range(_TRIAL_ITERATIONS):
+            # This error means that a term was not finite, and the made-up numbers may be to blame.
+            with suppress(TooFewAgents):
                 steps.append(server.iterate().step)
         algorithm.restarted(algorithm.agent_state)
     return not steps or any(step.has_radius for step in steps)

@@ -1,7 +1,8 @@
-"""Every message between the server and an agent, and its bytes.
+"""Every message between the server and an agent, and how it is written as bytes.
 
-A message is a three-byte stamp that a reply repeats, one byte for its kind, and its fields as a
-MessagePack array. Numbers are checked as a message is read.
+The server sends requests, and an agent replies to each. A message has three parts: a three-byte
+stamp that the reply repeats, one byte for its kind, and its fields as a MessagePack array. The
+fields' types and ranges are checked as a message is read.
 """
 
 import struct
@@ -14,97 +15,140 @@ from pydantic.dataclasses import dataclass
 from fednpg.errors import InputError
 
 PROTOCOL_VERSION = 4
-MAX_KEY_BYTES = 16 << 10
+MAX_KEY_BYTES = 16 << 10  # This bounds a signed public key.
 STAMP_BYTES = 3
-DIGEST_BYTES = 4
-POST = 2**16 - 1  # the number in the stamp of a post, and of a `Ready`
+DIGEST_BYTES = 4  # A `Begin` carries this much of the shared state's hash.
+
+# A post is a request whose reply the server does not wait for. This is the number in its stamp,
+# and in that of a `Ready`.
+POST = 2**16 - 1
 
 Bytes = Annotated[bytes, Strict()]
-Number = Annotated[float, Strict()]  # travels as a float32
+Number = Annotated[float, Strict()]  # It travels as a float32.
 Count = Annotated[int, Strict(), Field(ge=0)]
+Flag = Annotated[bool, Strict()]
 _CHECKED = ConfigDict(allow_inf_nan=False, extra="forbid")
 
 
 class Update(NamedTuple):
-    """All that takes the shared state from one iteration to the next."""
+    """All that takes the shared state from one iteration to the next.
+
+    Checkpoints store an update's fields by position, so their order must not change.
+
+    Attributes:
+        size: The step size.
+        normaliser: The normaliser's encoded move. It is empty if the normaliser stays.
+        restart: Whether every agent restarts its algorithm, because an agent was lost.
+        last_fit_message: The message that ends the shared critic's fit, or empty if there is none.
+        messages: What the server sent during the iteration: the algorithm's broadcast, and then
+            the fit's earlier messages. It is empty if there was no broadcast. It is None for an
+            agent that took part, since that agent holds the messages already.
+    """
 
     size: Number
-    normaliser: Bytes  # empty if it does not move
-    restart: Annotated[bool, Strict()]
-    ending: Bytes  # the last message of the shared critic's fit; empty if there is none
-    # The broadcast, then the fit's earlier messages. Empty if there was no broadcast, and None
-    # for an agent that took part, and so holds them.
-    heard: tuple[Bytes, ...] | None
+    normaliser: Bytes
+    restart: Flag
+    last_fit_message: Bytes
+    messages: tuple[Bytes, ...] | None
 
 
 class Position(NamedTuple):
-    """Of an agent's replica."""
+    """How far an agent's copy of the shared state has come.
+
+    Attributes:
+        iteration: The iteration whose shared state the agent holds.
+        took_part: Whether the agent took part in that iteration, and so holds its messages.
+    """
 
     iteration: Count
-    heard: Annotated[bool, Strict()]  # whether it took part, and so holds the update's messages
+    took_part: Flag
+
+
+# Requests that stand by themselves.
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Begin:
-    """Apply these updates, check the digest, then sample."""
+    """A request to apply some updates to the shared state, and then to sample a batch.
+
+    Attributes:
+        updates: The updates that the agent lacks, with the oldest first.
+        digest: The start of the hash that the shared state must then have.
+        participants: Under secure aggregation, the packed list of who is in the sums. It is None
+            if the agent is only to take the new policy, and to sample with it at its own pace.
+    """
 
     updates: tuple[Update, ...]
     digest: Bytes
-    # Under secure aggregation, who is in the sums. None if the agent is only to take the new
-    # policy, and sample with it at its own pace.
     participants: Bytes | None = b""
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Resync:
-    """Take this shared state whole, then sample."""
+    """A request to take the shared state whole, and then to sample a batch.
+
+    Attributes:
+        snapshot: The shared state.
+        position: Where the agent's copy should be, or None if the server does not rely on that.
+        participants: As in a `Begin`.
+    """
 
     snapshot: Bytes
-    position: Position | None  # where the agent should be, if the server relies on that
+    position: Position | None
     participants: Bytes | None = b""
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Clone:
-    """Before iteration 1, begin to fit the policy to the logs."""
+    """A request to begin behaviour cloning on the agent's logs. It comes before iteration 1."""
 
     participants: Bytes
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class NewKey:
-    """Take a new key for secure aggregation, and give its public half, signed."""
+    """A request to make a new key for secure aggregation, and to send its public half, signed."""
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class PeerKeys:
-    keys: tuple[tuple[Count, Bytes], ...]  # each after its agent's number
+    """A request to take some agents' signed public keys. Each key follows its agent's number."""
+
+    keys: tuple[tuple[Count, Bytes], ...]
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Grids:
-    """Send the vectors of the last term, on these grids."""
+    """A request, under secure aggregation, for the last term's vectors, rounded to these grids."""
 
     steps: Bytes
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Finish:
-    """The run has ended, with this shared state."""
+    """The news that the run has ended, with its final shared state."""
 
     snapshot: Bytes
 
 
+# Requests about the batch in hand.
+
+
 @dataclass(frozen=True, config=_CHECKED)
 class Proceed:
-    """A request about the batch in hand. Alone, it only carries the critic's fit on."""
+    """A request about the batch in hand. A plain `Proceed` only carries the critic's fit on.
 
-    critic: Bytes  # the fit's next message, to which the reply adds a term; empty if there is none
+    Attributes:
+        critic: The next message of the shared critic's fit, or empty if there is none. The reply
+            has the agent's next term of that fit.
+    """
+
+    critic: Bytes
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Totals(Proceed):
-    """The total of the last terms, and of the agents' weights."""
+    """A request that brings back the total of the agents' weights, and that of their last terms."""
 
     weight: Count
     payload: Bytes
@@ -112,7 +156,7 @@ class Totals(Proceed):
 
 @dataclass(frozen=True, config=_CHECKED)
 class Contribute(Proceed):
-    """Send the algorithm's term, with the advantages normalised so."""
+    """A request for the algorithm's term, with the advantages normalised by these two numbers."""
 
     centre: Number
     scale: Annotated[Number, Field(ge=0)]
@@ -120,55 +164,80 @@ class Contribute(Proceed):
 
 @dataclass(frozen=True, config=_CHECKED)
 class Question(Proceed):
+    """A request for the algorithm's answer to an encoded vector."""
+
     payload: Bytes
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Multiply(Question):
-    """Send the Fisher matrix times this vector, in place of the algorithm's answer."""
+    """A request for the Fisher matrix times the vector, in place of the algorithm's answer."""
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Probe(Proceed):
-    """Try this step size. An iteration's first has the broadcast."""
+    """A request to measure the gain and the KL of a step.
+
+    Attributes:
+        size: The step size to try.
+        broadcast: The algorithm's broadcast, which gives the direction. Only an iteration's first
+            probe has it.
+        aim: The KL that the server aims at, or zero. With an aim, the agent also tries some
+            multiples of the size.
+    """
 
     size: Annotated[Number, Field(ge=0)]
     broadcast: Bytes
-    aim: Annotated[Number, Field(ge=0)] = 0.0  # if a KL is aimed at, try some sizes round it too
+    aim: Annotated[Number, Field(ge=0)] = 0.0
+
+
+# What an agent sends.
 
 
 @dataclass(frozen=True, config=_CHECKED)
 class Terms:
-    """All that an agent ever sends about its data. Each kind of request has its own subclass."""
+    """A reply with encoded terms of a sum, which are all that an agent ever sends about its data.
+
+    The subclass names what the payload holds, and a site's log of its messages shows that name.
+    """
 
     payload: Bytes
 
 
-class Census(Terms): ...
+class Counts(Terms):
+    """The first reply about a new batch. Under `--epsilon` it holds the batch's one noised sum."""
 
 
-class Report(Terms): ...
+class Report(Terms):
+    """Statistics of the batch, such as its returns. In behaviour cloning it holds other sums."""
 
 
-class Contribution(Terms): ...
+class Contribution(Terms):
+    """The algorithm's term."""
 
 
-class Answer(Terms): ...
+class Answer(Terms):
+    """The answer to a `Question`."""
 
 
-class Measure(Terms): ...
+class Measure(Terms):
+    """The gains and the KLs that a `Probe` asked for."""
 
 
-class Fitting(Terms): ...
+class Fitting(Terms):
+    """A term of the shared critic's fit, with nothing beside it."""
 
 
-class Vectors(Terms): ...
+class Vectors(Terms):
+    """The vectors that `Grids` asked for."""
 
 
-class SignedKey(Terms): ...
+class SignedKey(Terms):
+    """The public key that `NewKey` asked for."""
 
 
-class Noted(Terms): ...
+class Noted(Terms):
+    """An acknowledgement, whose payload is empty."""
 
 
 @dataclass(frozen=True, config=_CHECKED)
@@ -178,16 +247,17 @@ class OutOfSync:
 
 @dataclass(frozen=True, config=_CHECKED)
 class Ready:
-    """From a site at its own pace, unasked, whenever the `Level` of its steps changes."""
+    """What a site at its own pace sends unasked, whenever the `Level` of its buffer changes."""
 
     level: Annotated[Count, Field(le=2)]
 
 
 Request = Begin | Resync | Clone | Proceed | NewKey | PeerKeys | Grids | Finish
 Message = Request | Terms | OutOfSync | Ready
+
 REPLIES: dict[type[Request], type[Terms]] = {
-    Begin: Census,
-    Resync: Census,
+    Begin: Counts,
+    Resync: Counts,
     Clone: Report,
     Totals: Report,
     Contribute: Contribution,
@@ -200,34 +270,41 @@ REPLIES: dict[type[Request], type[Terms]] = {
     PeerKeys: Noted,
     Finish: Noted,
 }
+
+# A kind travels as its index here, so a change of this order needs a new `PROTOCOL_VERSION`.
 KINDS: tuple[type[Message], ...] = (*REPLIES, *dict.fromkeys(REPLIES.values()), OutOfSync, Ready)
 
 
 def stamp(iteration: int, number: int) -> bytes:
+    """Make the stamp of an exchange, from its iteration and its number within that iteration."""
     return struct.pack("<BH", iteration % 2**8, number)
 
 
 def number_of(stamp: bytes) -> int:
+    """Read the exchange's number from a stamp."""
     return int.from_bytes(stamp[1:], "little")
 
 
 def pack(stamp: bytes, message: Message) -> bytes:
+    """Write a message as bytes, with this stamp."""
+    kind_byte = bytes([KINDS.index(type(message))])
     fields: bytes = msgpack.packb(list(vars(message).values()), use_single_float=True)
-    return stamp + bytes([KINDS.index(type(message))]) + fields
+    return stamp + kind_byte + fields
 
 
 def kind(data: bytes) -> type[Message]:
+    """Give the class of a packed message, without reading its fields."""
     if len(data) <= STAMP_BYTES or data[STAMP_BYTES] >= len(KINDS):
         raise InputError("a message is of no known kind")
     return KINDS[data[STAMP_BYTES]]
 
 
 def unpack(data: bytes) -> Message:
+    """Read what `pack` wrote. Raise an `InputError` if it is not a valid message."""
     expected = kind(data)
+    body = memoryview(data)[STAMP_BYTES + 1 :]
     try:
-        fields = msgpack.unpackb(
-            memoryview(data)[STAMP_BYTES + 1 :], use_list=False, max_array_len=2**16, max_map_len=0
-        )
+        fields = msgpack.unpackb(body, use_list=False, max_array_len=2**16, max_map_len=0)
         return expected(*fields)
     except ValidationError as error:
         first = error.errors()[0]

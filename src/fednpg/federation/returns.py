@@ -3,8 +3,8 @@
 Each of those is a mean over agents, of each agent's latest mean over episodes. A mean over all
 episodes would count an agent for more the sooner its episodes end.
 
-A *tally* has a row for the return and then one for each entry of `info`. A row is a count and a
-sum: of episodes at an agent, and of agents in a report.
+A *tally* is an array with a row for the return, and then one for each entry of `info`. A row is a
+count and a sum. At an agent they are over episodes, and in a report they are over agents.
 """
 
 from collections.abc import Sequence
@@ -16,41 +16,60 @@ from fednpg.arrays import Array
 from fednpg.collectors.steps import Batch
 from fednpg.config import MAX_EPISODE_STEPS
 
+RETURN = 0  # This row of a tally is the return's.
+COUNT = 0  # This column of a tally has the counts.
+
 
 class EpisodeLog(NamedTuple):
-    """What an agent remembers of the episodes that it has ended."""
+    """What an agent remembers of the episodes that it has ended. The names are keys in checkpoints.
 
-    unreported: Array  # the tally of those since it last reported each row
-    latest: Array  # for each row, 1 and the mean that it last reported, or zeros
-    steps: float = 0.0  # that it has taken
+    Attributes:
+        unreported: The tally of the episodes since it last reported each row.
+        latest: A tally whose rows have 1 and the mean that it last reported, or else zeros.
+        steps: How many steps it has taken.
+    """
+
+    unreported: Array
+    latest: Array
+    steps: float = 0.0
 
     @classmethod
     def empty(cls, rows: int) -> "EpisodeLog":
-        return cls(np.zeros((rows, 2)), np.zeros((rows, 2)))
+        """Make the log of an agent that has taken no step, for tallies of this many rows."""
+        return cls(unreported=np.zeros((rows, 2)), latest=np.zeros((rows, 2)))
 
     @property
-    def has_news(self) -> Array:
+    def has_new_episodes(self) -> Array:
         """For each row, whether an episode has added to it since it was last reported."""
-        return np.asarray(self.unreported[:, 0] > 0)
+        return np.asarray(self.unreported[:, COUNT] > 0)
 
     @property
-    def awaited(self) -> bool:
+    def awaits_first_return(self) -> bool:
         """Whether its first episode has yet to end, in a task that does not seem endless."""
-        has_return = self.has_news[0] or self.latest[0, 0]
+        has_return = self.has_new_episodes[RETURN] or self.latest[RETURN, COUNT]
         return not has_return and self.steps < MAX_EPISODE_STEPS
 
     def extended(self, batch: Batch) -> "EpisodeLog":
-        return EpisodeLog(self.unreported + batch.tally, self.latest, self.steps + batch.new_steps)
+        """Give the log with a batch's episodes and steps added."""
+        return self._replace(
+            unreported=self.unreported + batch.tally, steps=self.steps + batch.new_steps
+        )
 
     def reported(self, released: Array) -> "EpisodeLog":
-        """The log once the `released` rows are reported. Their new episodes become the latest."""
-        renewed = (released & self.has_news)[:, None]
-        counts = np.maximum(self.unreported[:, :1], 1)
-        latest = np.where(renewed, self.unreported / counts, self.latest)
-        return EpisodeLog(self.unreported * ~renewed, latest, self.steps)
+        """Give the log once the `released` rows are reported. Their new episodes set `latest`."""
+        renewed = (released & self.has_new_episodes)[:, None]
+        counts = np.maximum(self.unreported[:, COUNT, None], 1)
+        return self._replace(
+            unreported=self.unreported * ~renewed,
+            latest=np.where(renewed, self.unreported / counts, self.latest),
+        )
 
 
 def means(tally: Array, keys: Sequence[str] = ()) -> tuple[float | None, dict[str, float]]:
-    """The mean return, and the mean of each entry of `info` that the tally has."""
-    first, *rest = (total / count if count else None for count, total in tally.tolist())
-    return first, {key: mean for key, mean in zip(keys, rest, strict=False) if mean is not None}
+    """Give a tally's mean return or None, and the mean of each entry of `info` that it counts.
+
+    `keys` names the rows after the first.
+    """
+    mean_return, *others = (total / count if count else None for count, total in tally.tolist())
+    info = {key: mean for key, mean in zip(keys, others, strict=False) if mean is not None}
+    return mean_return, info

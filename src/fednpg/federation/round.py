@@ -21,27 +21,30 @@ from fednpg.federation import statistics, step_size
 from fednpg.federation.channel import AgentChannel, Conversation, ServerChannel, expected
 from fednpg.federation.messages import Contribute, Multiply, Probe, Question
 from fednpg.federation.spec import Spec
-from fednpg.federation.statistics import Logged
+from fednpg.federation.statistics import BatchStatistics
 from fednpg.federation.step_size import Effects, Step
 from fednpg.learning.moments import Moments
 
-if TYPE_CHECKING:  # it loads JAX and Numba, which a server does without
+if TYPE_CHECKING:  # The agent loads JAX and Numba, which a server does without.
     from fednpg.federation.agent import Agent
 
 
 def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Conversation[None]:
-    spec, algorithm = agent.spec, agent.spec.algorithm
+    """Take an agent's part in an iteration: yield each reply, and be sent the next request."""
+    spec = agent.spec
+    algorithm = spec.algorithm
 
     # 1. Sample a batch under the shared policy, and find how it compares with the others'.
     batch = agent.sample(shared)
     normalised = batch.normalised(spec.network.features, shared.normaliser)
-    server.fit_critic(targets := agent.targets(shared, normalised), steps=1)
-    census = yield from statistics.agent_census(agent, shared, batch, server)
+    targets = agent.targets(shared, normalised)
+    server.fit_critic(targets, steps=1)  # The fit's first step needs no rewards.
+    counts = yield from statistics.agent_counts(agent, shared, batch, server)
 
     # 2. Estimate its advantages, and normalise them by the whole federation's.
     estimate = agent.estimate(shared, normalised, targets)
     server.fit_critic(targets)
-    request = yield from statistics.agent_report(agent, shared, estimate, census, server)
+    request = yield from statistics.agent_report(agent, shared, estimate, counts, server)
     problem = agent.surrogate(shared, estimate, expected(Contribute, request), server.weight)
 
     # 3. Solve for the direction, with the server: send a term, and answer any questions.
@@ -60,26 +63,26 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     # 4. Update the algorithm's state, such as ADMM's dual, now that the direction is known.
     request = expected(Probe, request)
     broadcast = spec.states.received(shared, request.broadcast)
-    sent = Sent(term, answer, problem.share if server.linear else 0.0)
+    sent = Sent(term=term, answer=answer, share=problem.share if server.linear else 0.0)
     agent.keep(algorithm=algorithm.settle(state, sent, broadcast.message))
 
-    # 5. With a code, find that part of the direction too, and fit the code of the critic.
+    # 5. Under `--personal`, add the direction of the agent's code, and fit its critic's code.
     direction = broadcast.direction
-    start = agent.code
-    if start:
-        own = agent.personalise(problem, direction, request.size)
-        direction = direction + own
+    code = agent.code
+    if code:
+        code_direction = agent.personalise(problem, direction, request.size)
+        direction = direction + code_direction
         if targets:
-            agent.fit_code(shared, targets, server.heard)
+            agent.fit_code(shared, targets, server.fit_messages)
     else:
         agent.watch_for_pull(problem, request.size * direction, question)
 
-    # 6. Size the step: measure the sizes that the server tries. The last moves the code.
+    # 6. Size the step: measure the sizes that the server tries. The last one moves the code.
     while isinstance(request, Probe):
         effects = agent.measure(problem, direction, request)
-        if start and not request.aim:
-            agent.move_code(start.policy + np.float32(request.size) * own)
-        layout = Effects.layout(bool(request.aim))
+        if code and not request.aim:
+            agent.move_code(code.policy + np.float32(request.size) * code_direction)
+        layout = Effects.layout(ladder=bool(request.aim))
         request = yield from server.sum(trees.scaled(effects, server.weight), layout)
 
     # 7. The step itself comes as an update, with the next iteration's first request.
@@ -88,13 +91,22 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
 
 @dataclass(frozen=True)
 class Decision:
-    """What the server makes of an iteration. The shared state moves only if it is adopted."""
+    """What the server makes of an iteration. The shared state moves only if it is adopted.
 
-    logged: Logged
+    Attributes:
+        statistics: What the metrics say of the batches.
+        step: The step to take.
+        broadcast: The algorithm's encoded broadcast, or empty if there is none.
+        normaliser: The normaliser's encoded move, or empty if it stays.
+        algorithm: The next state of the algorithm's server half.
+        moments: The moments of all observations so far.
+    """
+
+    statistics: BatchStatistics
     step: Step
-    broadcast: bytes  # empty if there is none
-    normaliser: bytes  # empty if it does not move
-    algorithm: object  # the server half's next state
+    broadcast: bytes
+    normaliser: bytes
+    algorithm: object
     moments: Moments
 
 
@@ -106,45 +118,67 @@ def server_round(
     moments: Moments,
     agents: ServerChannel,
 ) -> Decision:
-    """`state` is that of the algorithm's server half, and `moments` are of all past batches."""
+    """Take the server's part in an iteration, once the agents have sampled.
+
+    `state` is that of the algorithm's server half, and `moments` are of all past batches.
+    """
     algorithm = spec.algorithm
 
     # 1. The agents have sampled. Count their steps.
     agents.fit_critic(steps=1)
-    request, census, samples = statistics.server_census(spec, agents)
+    request, counts, samples = statistics.server_counts(spec, agents)
 
     # 2. They estimate their advantages. Pool those, the returns and the moments.
     agents.fit_critic()
-    report = statistics.server_report(spec, shared, request, census, samples, agents)
-    moments, normaliser = report.moved(moments, shared)
+    report = statistics.server_report(spec, shared, request, counts, samples, agents)
+    moments, normaliser = report.update_moments(moments, shared)
 
     # 3. Solve for the direction.
     def ask(vector: Array, fisher: bool = False) -> Pooled[Array]:
-        return agents.mean(agents.question(vector, Multiply if fisher else Question), spec.vector)
+        question = agents.question(vector, Multiply if fisher else Question)
+        return agents.mean(question, spec.vector)
 
-    terms = agents.mean(Contribute(b"", *report.normalisation), algorithm.uplink(shared.iteration))
-    after, proposal = algorithm.combine(state, shared, terms, ask)
-    if not (broadcast := spec.states.broadcast(shared, proposal.broadcast)):
-        step = Step(skipped="the direction is too large or not finite")
-        return Decision(report.logged, step, b"", normaliser, state, moments)
+    normalisation = report.normalisation
+    contribute = Contribute(critic=b"", centre=normalisation.centre, scale=normalisation.scale)
+    terms = agents.mean(contribute, algorithm.uplink(shared.iteration))
+    next_state, proposal = algorithm.combine(state, shared, terms, ask)
+    broadcast = spec.states.broadcast(shared, proposal.broadcast)
+    if not broadcast:
+        return Decision(
+            statistics=report.statistics,
+            step=Step(skipped="the direction is too large or not finite"),
+            broadcast=b"",
+            normaliser=normaliser,
+            algorithm=state,
+            moments=moments,
+        )
 
     # 4 to 6. Size the step. The direction travels with the first sizes that are tried.
-    unsent = [broadcast]
+    unsent = broadcast
 
     def probe(size: float, aim: float) -> Effects:
-        request = Probe(b"", size, unsent.pop() if unsent else b"", float(np.float32(aim)))
-        return agents.mean(request, Effects.layout(bool(request.aim)), Effects.check).mean
+        nonlocal unsent
+        request = Probe(critic=b"", size=size, broadcast=unsent, aim=float(np.float32(aim)))
+        unsent = b""
+        return agents.mean(request, Effects.layout(ladder=bool(request.aim)), Effects.check).mean
 
-    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, census.solved)
-    if settings.personal:  # each code takes the same step as θ, so its agent must hear the size
-        probe(step.size, 0.0)
+    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, counts.solved)
+    if settings.personal:  # Each code takes the same step as θ, so its agent needs the size now.
+        probe(step.size, aim=0.0)
     if proposal.curvature and step.size:
-        after = algorithm.measured(after, 2 * step.kl / step.size**2 / proposal.curvature)
+        true_curvature = 2 * step.kl / step.size**2
+        next_state = algorithm.measured(next_state, true_curvature / proposal.curvature)
 
     # 7. The caller applies the update, as each agent will.
     agents.finish_critic()
-    step = replace(step, metrics=proposal.metrics)
-    return Decision(report.logged, step, broadcast, normaliser, after, moments)
+    return Decision(
+        statistics=report.statistics,
+        step=replace(step, metrics=proposal.metrics),
+        broadcast=broadcast,
+        normaliser=normaliser,
+        algorithm=next_state,
+        moments=moments,
+    )
 
 
 class Round(NamedTuple):
@@ -154,4 +188,4 @@ class Round(NamedTuple):
     server: Callable[[Settings, Spec, SharedState, object, Moments, ServerChannel], Decision]
 
 
-ROUND = Round(agent_round, server_round)
+ROUND = Round(agent=agent_round, server=server_round)

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -26,161 +26,216 @@ from fednpg.federation.cohort import (
     TooFewAgents,
     Traffic,
     Transport,
+    describe_losses,
 )
 from fednpg.federation.messages import POST, Clone, Finish, Update, stamp
 from fednpg.federation.pace import Pacer
 from fednpg.federation.private_round import round_of
+from fednpg.federation.round import Decision
 from fednpg.federation.secure_cohort import CORRUPT, MAX_STRIKES, FaultIsolation, KeyExchange
 from fednpg.federation.spec import Spec
-from fednpg.federation.statistics import Logged
+from fednpg.federation.statistics import BatchStatistics
 from fednpg.federation.step_size import Step
 from fednpg.federation.sync import CatchUp
 from fednpg.learning.moments import Moments
 from fednpg.policy.saved import Policy
 from fednpg.streams import Stream
 
+_POLL_SECONDS = 0.05
+
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome(Logged):
+class Outcome(BatchStatistics):
+    """What a completed iteration gives to the metrics, beside the statistics of its batches.
+
+    Attributes:
+        iteration: The iteration's number.
+        step: The step that it took.
+        left_out: The agents that failed in it, each with the reason.
+        repaired: The agents that were out of sync, and so were sent the shared state whole.
+        traffic: Its bytes, with those of any attempts that did not count.
+        distrusted: Under `--robust`, the agents that are distrusted, each with the reason.
+    """
+
     iteration: int
     step: Step
     left_out: dict[int, str]
     repaired: list[int]
     traffic: Traffic
-    distrusted: dict[int, str]  # under `--robust`, and why
+    distrusted: dict[int, str]
 
 
 class ServerState(NamedTuple):
+    """What the server alone carries between iterations. The names are keys in checkpoints.
+
+    Attributes:
+        algorithm: The state of the algorithm's server half.
+        moments: The moments of all observations so far.
+        restart_due: Whether an agent was lost since the last update, so that the algorithm must
+            restart.
+        reputation: Under `--robust`, how far each agent is trusted.
+        guesses: Under secure aggregation, the bytes of the guesses of how large vectors will be.
+    """
+
     algorithm: object
     moments: Moments
-    restart_due: bool  # an agent was lost since the last update
+    restart_due: bool
     reputation: Reputation | Nothing
-    guesses: Array = np.zeros(0, np.uint8)  # the bytes of a secure sum's
+    guesses: Array = np.zeros(0, np.uint8)
 
 
 class Server:
+    """What drives the agents through a run, one call of `iterate` for each iteration.
+
+    Attributes:
+        shared: The shared state, which the next iteration starts from.
+        state: What the server alone carries between iterations.
+    """
+
     def __init__(
         self, settings: Settings, spec: Spec, transport: Transport, start: Policy | None = None
     ) -> None:
-        self._settings, self._spec, self._transport = settings, spec, transport
+        """Make the server of a run that starts from the policy `start`, or else from the seed."""
+        self._settings = settings
+        self._spec = spec
+        self._transport = transport
+
         self.shared = spec.states.initial
+        samples = 0.0
         if start is not None:
             self.shared = replace(
                 self.shared, parameters=start.parameters, normaliser=start.normaliser
             )
-        seen = Moments.behind(self.shared.normaliser, start.samples if start else 0.0)
-        reputation = Aggregation(spec.learning).reputation()
-        self.state = ServerState(spec.method.server_state, seen, False, reputation)
+            samples = start.samples
+        self.state = ServerState(
+            algorithm=spec.method.server_state,
+            moments=Moments.behind(self.shared.normaliser, samples),
+            restart_due=False,
+            reputation=Aggregation(spec.learning).reputation(),
+        )
         for warning in overruled(settings):
             log.warning(warning)
+
         self._catch_up = CatchUp(spec.states, settings.agents, from_seed=start is None)
-        self._traffic = Traffic()  # with that of any attempts that did not count
-        self._keys, self._isolation = KeyExchange(transport), FaultIsolation()
-        self._cloned = False
+        self._keys = KeyExchange(transport)
+        self._isolation = FaultIsolation()
         self._pacer = Pacer(transport, settings.timeout)
+        self._traffic = Traffic()  # This counts the bytes since the last completed iteration.
+        self._cloned = False
 
     def policy(self) -> Policy:
+        """Give the shared policy as it is now."""
         policy = self._spec.policy(self.shared, self.state.moments.samples)
         return replace(policy, wrappers=self._settings.wrapper)
 
+    # Behaviour cloning.
+
     def clone(self, log_std: float | None) -> Policy:
-        """Before iteration 1, fit the policy to the agents' logs. Those with none sit this out."""
-        spec, transport = self._spec, self._transport
-        holders = transport.with_demos()
+        """Fit the policy to the agents' logs before iteration 1, and give it.
+
+        Agents with no logs sit this out. `log_std` is the user's floor for the exploration, if any.
+        """
+        agents = self._spec.learning.agents
+        holders = self._transport.with_demos()
         for _ in range(MAX_STRIKES):
-            self._await_holders(holders)
+            self._wait_for_holders(holders)
             cohort = self._cohort(sorted(holders))
-            asked = holders.values() if cohort.aggregation.hides else ()
-            cohort.needed = needed = max([smallest_cohort(self._settings), *asked])
-            if len(holders) < needed:
-                why = (
-                    f"only {len(holders)} of the agents have demos, and a sum needs {needed}, by "
-                    "--min-sites or --robust; give demos to more of them, or to none"
-                )
-                if transport.remote and len(holders) >= smallest_cohort(self._settings):
-                    why += f", or have those sites consent with --min-sites {len(holders)}"
-                for agent in transport.available() if transport.remote else ():
-                    transport.expel(agent, why)  # which is how a site hears a reason
-                raise InputError(why)
-            log.info("cloning the demos of %d of %d agents", len(holders), spec.learning.agents)
+            cohort.needed = smallest_cohort(self._settings)
+            if cohort.aggregation.hides:  # Each site has a smallest secure sum that it joins.
+                cohort.needed = max([cohort.needed, *holders.values()])
+            if len(holders) < cohort.needed:
+                self._refuse_to_clone(len(holders), cohort.needed)
+
+            log.info("cloning the demos of %d of %d agents", len(holders), agents)
             try:
-                listed = self._keys.list_participants(cohort) if cohort.aggregation.hides else b""
-                first = cohort.deliver(dict.fromkeys(cohort.members, Clone(listed)))
-                agents = ServerChannel(spec, cohort, self.shared, first)
-                self.shared, seen = cloning.server_clone(spec, agents, log_std)
+                replies = cohort.deliver_to_all(Clone(self._list_participants(cohort)))
+                channel = ServerChannel(self._spec, cohort, self.shared, replies)
+                self.shared, moments = cloning.server_clone(self._spec, channel, log_std)
             except (TooFewAgents, Incomplete, CorruptSum):
-                log.warning("cloning failed: %s", str(TooFewAgents(cohort.lost)) or CORRUPT)
+                log.warning("cloning failed: %s", describe_losses(cohort.lost) or CORRUPT)
                 continue
             finally:
                 self._keys.forget(cohort.lost)
-            self.state, self._cloned = self.state._replace(moments=seen), True
-            self._catch_up.forget(range(spec.learning.agents))
+
+            self.state = self.state._replace(moments=moments)
+            self._cloned = True
+            self._catch_up.forget(range(agents))  # No agent can derive the clone from the seed.
             return self.policy()
         raise AgentError(f"cloning failed {MAX_STRIKES} times, so the run has not started")
 
-    def _await_holders(self, holders: Collection[int]) -> None:
-        """Under secure aggregation, two fits that differed by a site would give its terms away."""
+    def _wait_for_holders(self, holders: Collection[int]) -> None:
+        """Wait until all these holders of logs are present, or raise an `AgentError`.
+
+        Under secure aggregation, two fits that differed by a site would give its terms away.
+        """
         deadline = time.monotonic() + self._settings.timeout
-        while absent := sorted(set(holders) - set(self._transport.with_demos())):
+        while True:
+            absent = set(holders) - set(self._transport.with_demos())
+            if not absent:
+                return
             if time.monotonic() > deadline:
                 raise AgentError(
-                    f"agent {absent[0]} was lost during the fit to the demos, and has not come "
+                    f"agent {min(absent)} was lost during the fit to the demos, and has not come "
                     "back, so the run has not started. A fit without it would give its terms "
                     "away; start again with the same sites"
                 )
-            time.sleep(0.05)
+            time.sleep(_POLL_SECONDS)
+
+    def _refuse_to_clone(self, holders: int, needed: int) -> NoReturn:
+        """Raise an `InputError`, since too few agents have logs, and tell any sites why."""
+        reason = (
+            f"only {holders} of the agents have demos, and a sum needs {needed}, by "
+            "--min-sites or --robust; give demos to more of them, or to none"
+        )
+        if self._transport.remote:
+            if holders >= smallest_cohort(self._settings):
+                reason += f", or have those sites consent with --min-sites {holders}"
+            for agent in self._transport.available():
+                self._transport.expel(agent, reason)  # Only an expelled site is told a reason.
+        raise InputError(reason)
+
+    # An iteration.
 
     def iterate(self) -> Outcome:
-        """Raises `TooFewAgents` if it cannot. The same iteration may then be tried again."""
+        """Run one iteration, and move the shared state on.
+
+        If a secure sum fails, the agents sample anew in another attempt. If too few agents are
+        left, this raises `TooFewAgents`, and the same iteration may then be tried again.
+        """
         lost: dict[int, str] = {}
         for _ in range(self._settings.agents + MAX_STRIKES):
             drawn = self._draw()
             needed = self._needed(drawn)
             asked = self._isolation.narrowed(drawn, needed)
-            cohort = self._cohort(self._pacer.cohort(asked, needed, self._post, self._lose))
+            ready = self._pacer.wait_for_batches(asked, needed, self._post, self._forget)
+            cohort = self._cohort(ready)
             try:
                 outcome = self._attempt(cohort)
-                self._isolation.completed(cohort.members)
-                return replace(outcome, left_out=lost | outcome.left_out)
             except Incomplete:
                 expelled = self._isolation.failed(cohort.lost, cohort.silent)
             except CorruptSum:
-                if len(drawn) == needed:
+                if len(drawn) == needed:  # No agent can sit out, so no search can find the culprit.
                     raise TooFewAgents(dict.fromkeys(drawn, CORRUPT)) from None
                 expelled = self._isolation.corrupted(cohort.members)
-            text = "a secure sum failed, so the agents sample iteration %d anew"
-            log.warning(text, self.shared.iteration)
+            else:
+                self._isolation.completed(cohort.members)
+                return replace(outcome, left_out=lost | outcome.left_out)
+
+            log.warning(
+                "a secure sum failed, so the agents sample iteration %d anew", self.shared.iteration
+            )
             lost |= cohort.lost | expelled
             for agent, reason in expelled.items():
                 self._transport.expel(agent, reason)
         raise TooFewAgents(lost or dict.fromkeys(drawn, CORRUPT))
 
-    def finish(self) -> None:
-        """Hand the final policy to agents of other owners."""
-        if self._transport.remote:
-            present = self._transport.available()
-            self._cohort(present).aside(dict.fromkeys(present, Finish(self.shared.snapshot())))
-
-    def save(self) -> Saved:
-        """Later iterations change nothing in what this returns."""
-        return {
-            "shared": trees.saved(self.shared.blocks()),
-            "state": trees.saved(self.state),
-            "catch_up": self._catch_up.save(),
-            "cloned": int(self._cloned),
-        }
-
-    def restore(self, saved: Saved) -> None:
-        self.shared = self._spec.states.from_saved(saved["shared"])
-        self.state = trees.restored(self.state, saved["state"])
-        self._catch_up.restore(saved["catch_up"])
-        self._cloned = bool(saved.get("cloned"))
-
     def _draw(self) -> list[int]:
-        available, settings = self._transport.available(), self._settings
-        self._lose(sorted(self._catch_up.active() - set(available)))
+        """Forget the agents that have left, and draw the iteration's agents from the rest."""
+        settings = self._settings
+        available = self._transport.available()
+        self._forget(sorted(self._catch_up.active() - set(available)))
         self._keys.forget(set(range(settings.agents)) - set(available))
         if len(available) < self._transport.minimum:
             raise TooFewAgents({})
@@ -188,54 +243,70 @@ class Server:
         random = Stream.SELECTION.generator(settings.seed, self.shared.iteration)
         return sorted(random.choice(available, count, replace=False).tolist())
 
+    def _needed(self, drawn: list[int]) -> int:
+        """Give the fewest of the drawn agents that an attempt goes on with."""
+        quorum = min(self._transport.minimum, len(drawn))
+        return max(quorum, smallest_cohort(self._settings))
+
     def _post(self, agents: list[int]) -> None:
+        """Bring some agents up to date without waiting, so that they sample at their own pace."""
         if agents:
             posts = self._catch_up.posts(self.shared, agents)
-            self._transport.post(self._traffic.packed(posts, stamp(self.shared.iteration, POST)))
+            packed = self._traffic.pack_and_count(posts, stamp(self.shared.iteration, POST))
+            self._transport.post(packed)
+
+    def _forget(self, agents: list[int]) -> None:
+        """Assume nothing more of these agents' state. The algorithm then restarts everywhere."""
+        if agents:
+            self.state = self.state._replace(restart_due=True)
+            self._catch_up.forget(agents)
 
     def _cohort(self, drawn: list[int]) -> Cohort:
-        past = self.state.reputation, self.state.guesses.tobytes()
-        aggregation = Aggregation(self._spec.learning, None, None, *past)
-        iteration, needed = self.shared.iteration, self._needed(drawn)
-        return Cohort(self._transport, aggregation, iteration, drawn, needed, self._traffic)
+        aggregation = Aggregation(
+            self._spec.learning,
+            reputation=self.state.reputation,
+            guesses=self.state.guesses.tobytes(),
+        )
+        return Cohort(
+            self._transport,
+            aggregation,
+            iteration=self.shared.iteration,
+            drawn=drawn,
+            needed=self._needed(drawn),
+            traffic=self._traffic,
+        )
 
-    def _needed(self, drawn: list[int]) -> int:
-        return max(min(self._transport.minimum, len(drawn)), smallest_cohort(self._settings))
+    def _list_participants(self, cohort: Cohort) -> bytes:
+        """Exchange keys, and give who is in the secure sums. Other runs get empty bytes."""
+        return self._keys.list_participants(cohort) if cohort.aggregation.hides else b""
 
     def _attempt(self, cohort: Cohort) -> Outcome:
-        shared, spec = self.shared, self._spec
-        play = round_of(spec).server
-        settings = cloning.paced(self._settings, shared) if self._cloned else self._settings
+        """Run the iteration with this cohort, and adopt its result unless it raises."""
+        spec = self._spec
+        shared = self.shared
+        settings = self._settings
+        if self._cloned:
+            settings = cloning.ramped(settings, shared.iteration)
         try:
             replies, repaired = self._begin(cohort)
             agents = ServerChannel(spec, cohort, shared, replies)
-            decision = play(settings, spec, shared, *self.state[:2], agents)
+            decision = round_of(spec).server(
+                settings, spec, shared, self.state.algorithm, self.state.moments, agents
+            )
         except (TooFewAgents, Incomplete, CorruptSum):
-            self._lose(list(cohort.drawn))
+            self._forget(list(cohort.drawn))
             raise
         finally:
             self._keys.forget(cohort.lost)
 
-        broadcast = decision.broadcast
-        self._lose(list(cohort.lost if broadcast else cohort.drawn))
-        heard, ending = ((broadcast, *agents.heard), agents.unsent) if broadcast else ((), b"")
-        restart = bool(self.state.restart_due)
-        update = Update(decision.step.size, decision.normaliser, restart, ending, heard)
-        self._catch_up.record(shared.iteration, update, cohort.members if broadcast else [])
-        self.shared = spec.states.advance(shared, update)
-        state = spec.method.server_state if restart else decision.algorithm
-        reputation = cohort.aggregation.reputation()
-        seen, past = decision.moments, self.state
-        if isinstance(past.reputation, Reputation):
-            f = byzantine(spec.learning)
-            seen = seen._replace(
-                samples=past.reputation.remembered(past.moments.samples, seen.samples, f)
-            )
-        guesses = np.frombuffer(cohort.aggregation.guesses(), np.uint8)
-        self.state = ServerState(state, seen, False, reputation, guesses)
-        traffic, self._traffic = self._traffic, Traffic()
+        self._advance_shared_state(decision, agents)
+        self.state = self._next_state(decision, cohort.aggregation)
+
+        traffic = self._traffic
+        self._traffic = Traffic()
+        reputation = self.state.reputation
         return Outcome(
-            **vars(decision.logged),
+            **vars(decision.statistics),
             iteration=shared.iteration,
             step=decision.step,
             left_out=cohort.lost,
@@ -245,17 +316,80 @@ class Server:
         )
 
     def _begin(self, cohort: Cohort) -> tuple[dict[int, bytes], list[int]]:
-        """The first replies, and the agents that had to be sent the state whole for them."""
-        listed = self._keys.list_participants(cohort) if cohort.aggregation.hides else b""
-        called = cohort.members
-        replies = cohort.deliver(self._catch_up.requests(self.shared, called, listed))
-        repaired = [agent for agent in called if cohort.lost.get(agent) == OUT_OF_SYNC]
+        """Ask the cohort to sample. Give the replies, and the agents that were out of sync.
+
+        Those agents are asked once more, with the shared state whole.
+        """
+        participants = self._list_participants(cohort)
+        asked = cohort.members
+        replies = cohort.deliver(self._catch_up.requests(self.shared, asked, participants))
+        repaired = [agent for agent in asked if cohort.lost.get(agent) == OUT_OF_SYNC]
         if repaired:
-            self._lose(repaired)
-            replies |= cohort.deliver(self._catch_up.requests(self.shared, repaired, listed))
+            self._forget(repaired)
+            replies |= cohort.deliver(self._catch_up.requests(self.shared, repaired, participants))
         return replies, repaired
 
-    def _lose(self, agents: list[int]) -> None:
-        if agents:
-            self.state = self.state._replace(restart_due=True)
-            self._catch_up.forget(agents)
+    def _advance_shared_state(self, decision: Decision, agents: ServerChannel) -> None:
+        """Make the iteration's update, keep it for the agents, and apply it."""
+        cohort = agents.cohort
+        if decision.broadcast:
+            self._forget(list(cohort.lost))
+            completed = cohort.members
+            messages: tuple[bytes, ...] = (decision.broadcast, *agents.fit_messages)
+            last_fit_message = agents.unsent_fit_message
+        else:
+            # With no broadcast, every agent was left in the middle of the iteration.
+            self._forget(list(cohort.drawn))
+            completed = []
+            messages = ()
+            last_fit_message = b""
+        update = Update(
+            size=decision.step.size,
+            normaliser=decision.normaliser,
+            restart=bool(self.state.restart_due),
+            last_fit_message=last_fit_message,
+            messages=messages,
+        )
+        self._catch_up.record(self.shared.iteration, update, completed)
+        self.shared = self._spec.states.advance(self.shared, update)
+
+    def _next_state(self, decision: Decision, aggregation: Aggregation) -> ServerState:
+        """Give the server's own state after an iteration whose update has been made."""
+        past = self.state
+        moments = decision.moments
+        if isinstance(past.reputation, Reputation):
+            liars = byzantine(self._spec.learning)
+            samples = past.reputation.remembered(past.moments.samples, moments.samples, liars)
+            moments = moments._replace(samples=samples)
+        return ServerState(
+            algorithm=self._spec.method.server_state if past.restart_due else decision.algorithm,
+            moments=moments,
+            restart_due=False,
+            reputation=aggregation.reputation(),
+            guesses=np.frombuffer(aggregation.guesses(), np.uint8),
+        )
+
+    # The end of a run, and checkpoints.
+
+    def finish(self) -> None:
+        """Hand the final policy to the agents, if they have other owners."""
+        if self._transport.remote:
+            present = self._transport.available()
+            requests = dict.fromkeys(present, Finish(self.shared.snapshot()))
+            self._cohort(present).deliver_uncounted(requests)
+
+    def save(self) -> Saved:
+        """Give the server's part of a checkpoint. Later iterations change nothing in it."""
+        return {
+            "shared": trees.saved(self.shared.blocks()),
+            "state": trees.saved(self.state),
+            "catch_up": self._catch_up.save(),
+            "cloned": int(self._cloned),
+        }
+
+    def restore(self, saved: Saved) -> None:
+        """Take up what `save` gave."""
+        self.shared = self._spec.states.from_saved(saved["shared"])
+        self.state = trees.restored(self.state, saved["state"])
+        self._catch_up.restore(saved["catch_up"])
+        self._cloned = bool(saved.get("cloned"))

@@ -1,7 +1,8 @@
 """The shared state as a replicated state machine.
 
-θ is never sent in the normal course. Everyone starts from the seed and applies the same updates,
-in arithmetic that is the same on every CPU.
+The shared state is θ, the normaliser, the shared critic and whatever the algorithm carries. It is
+never sent in the normal course. Everyone starts from the seed and applies the same updates, in
+arithmetic that is the same on every CPU.
 """
 
 from dataclasses import replace
@@ -25,24 +26,45 @@ from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
 
-WIDE_LOG_STD = -1.3
-_BROADCAST, _CRITIC = 0, 2  # for the codec's keys
+WIDE_LOG_STD = -1.3  # A policy explores widely while its mean log deviation is above this.
+
+# The codec's random draws follow a key. Each kind of the server's messages has its own part in it.
+BROADCAST_KEY = 0
+QUESTION_KEY = 1
+CRITIC_KEY = 2
 
 
 class Received(NamedTuple):
-    """A broadcast as everyone decodes it."""
+    """An algorithm's broadcast, as everyone decodes it.
+
+    Attributes:
+        message: The decoded broadcast.
+        parameters: θ before the step.
+        direction: The direction that the broadcast gives.
+        carried: What the algorithm carries into the next iteration.
+    """
 
     message: object
-    parameters: Array  # before the step
+    parameters: Array
     direction: Array
-    carried: object  # the algorithm's next
+    carried: object
 
     def stepped(self, size: float) -> Array:
-        """Line 13 of the paper, in float32."""
+        """Give θ after a step of this size. This is line 13 of the paper, in float32."""
         return self.parameters + np.float32(size) * self.direction
 
 
 class StateMachine:
+    """The first shared state of a run, and the rules by which messages change it.
+
+    `advance`, `received` and `fit` are cached forms of the private methods with those names. So a
+    worker's agents do this work, and hold its results, once between them.
+
+    Attributes:
+        initial: The shared state of iteration 1, as the seed gives it.
+        fit_steps: How many messages a whole fit of the shared critic has, or 0 with no such critic.
+    """
+
     def __init__(
         self,
         learning: Learning,
@@ -51,61 +73,72 @@ class StateMachine:
         critic: SharedCritic | None,
         codec: Codec,
     ) -> None:
-        self._method, self._critic, self._codec = method, critic, codec
         self._network = network
+        self._method = method
+        self._critic = critic
+        self._codec = codec
         self._keeps_outputs = learning.keep_outputs and method.can_keep_outputs
         self.fit_steps = STEPS if critic else 0
-        parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
-        assert learning.log_std is not None  # a run chooses it before it starts
-        network.log_std(parameters)[:] = learning.log_std
-        network.model.check(network.unflatten(parameters).weights)
-        normaliser = Normaliser.initial(network.features.width, will_move=learning.normalise)
-        first_critic = critic.initial if critic else Nothing()
-        self.initial: SharedState = Shared(1, parameters, normaliser, first_critic, method.carried)
-        # A worker's agents then do this work, and hold its results, once between them.
+        self.initial: SharedState = Shared(
+            iteration=1,
+            parameters=_initial_parameters(learning, network),
+            normaliser=Normaliser.initial(network.features.width, will_move=learning.normalise),
+            critic=critic.initial if critic else Nothing(),
+            carried=method.carried,
+        )
         self.advance = lru_cache(maxsize=4)(self._advance)
         self.received = lru_cache(maxsize=2)(self._received)
         self.fit = lru_cache(maxsize=self.fit_steps + 1)(self._fit)
 
     def _advance(self, shared: SharedState, update: Update) -> SharedState:
+        """Apply an iteration's update, and give the shared state of the next iteration."""
         after = replace(
             shared, iteration=shared.iteration + 1, restarts=shared.restarts + update.restart
         )
-        if update.heard:
-            broadcast = self.received(shared, update.heard[0])
-            after = replace(after, carried=broadcast.carried)
+        if update.messages:
+            broadcast, *fit_messages = update.messages
+            received = self.received(shared, broadcast)
+            after = replace(after, carried=received.carried)
             if update.size:
-                after = replace(after, parameters=broadcast.stepped(update.size))
-            if update.ending:
-                after = replace(
-                    after, critic=self.fit(shared, (*update.heard[1:], update.ending)).state
-                )
+                after = replace(after, parameters=received.stepped(update.size))
+            if update.last_fit_message:
+                fit = self.fit(shared, (*fit_messages, update.last_fit_message))
+                after = replace(after, critic=fit.state)
         if update.normaliser:
-            target = moments.decode(update.normaliser, shared.normaliser)
-            after = self._renormalised(after, shared.normaliser.moved_to(*target))
+            mean, std = moments.decode(update.normaliser, shared.normaliser)
+            after = self._renormalised(after, shared.normaliser.moved_to(mean, std))
         return after
 
     def _renormalised(self, shared: SharedState, new: Normaliser) -> SharedState:
-        """Each MLP keeps its outputs, but for a policy that still explores widely.
+        """Take a new normaliser, and change each MLP's first layer so that it keeps its outputs.
 
-        Such a policy learns faster if a move of the normaliser changes its outputs.
+        A policy that still explores widely is left as it is. It learns faster if a move of the
+        normaliser changes its outputs.
         """
-        parameters, critic, old = shared.parameters, shared.critic, shared.normaliser
         network = self._network
-        wide = network.draws and network.log_std(parameters).mean(dtype=float) > WIDE_LOG_STD
-        if isinstance(network.model, MLP) and self._keeps_outputs and not wide:
+        old = shared.normaliser
+
+        parameters = shared.parameters
+        log_std = network.log_std(parameters)
+        explores_widely = network.draws and log_std.mean(dtype=float) > WIDE_LOG_STD
+        if isinstance(network.model, MLP) and self._keeps_outputs and not explores_widely:
             parameters = old.carried_to(new, network.model, parameters)
+
+        critic = shared.critic
         if self._critic and isinstance(critic, CriticState) and not network.features.pixels:
-            carried = old.carried_to(new, self._critic.mlp, critic.parameters)
-            critic = critic._replace(parameters=carried)
+            weights = old.carried_to(new, self._critic.mlp, critic.parameters)
+            critic = critic._replace(parameters=weights)
         return replace(shared, parameters=parameters, normaliser=new, critic=critic)
 
     # The messages that an update is made of.
 
     def broadcast(self, shared: SharedState, message: object) -> bytes:
-        """Empty if agents would refuse it, as too large or not finite."""
+        """Encode the algorithm's broadcast.
+
+        The result is empty if agents would refuse it, as too large or not finite.
+        """
         layout = self._method.downlink(shared.iteration)
-        payload = self._codec.encode(message, layout, (shared.iteration, _BROADCAST))
+        payload = self._codec.encode(message, layout, (shared.iteration, BROADCAST_KEY))
         try:
             self.received(shared, payload)
         except InputError:
@@ -113,46 +146,67 @@ class StateMachine:
         return payload
 
     def _received(self, shared: SharedState, payload: bytes) -> Received:
+        """Decode the algorithm's broadcast, and find the direction that it gives."""
         layout = self._method.downlink(shared.iteration)
-        message = self._codec.decode(payload, layout, (shared.iteration, _BROADCAST))
-        return Received(message, shared.parameters, *self._method.direction(shared, message))
+        message = self._codec.decode(payload, layout, (shared.iteration, BROADCAST_KEY))
+        direction, carried = self._method.direction(shared, message)
+        return Received(
+            message=message, parameters=shared.parameters, direction=direction, carried=carried
+        )
 
     def fit_message(self, shared: SharedState, step: int, message: object) -> bytes:
+        """Encode the server's message for this step of the shared critic's fit."""
         assert self._critic is not None
         layout = self._critic.steps(shared.iteration)[step].downlink
-        return self._codec.encode(message, layout, (shared.iteration, _CRITIC, step))
+        return self._codec.encode(message, layout, (shared.iteration, CRITIC_KEY, step))
 
-    def _fit(self, shared: SharedState, heard: tuple[bytes, ...]) -> Fit:
-        """The critic's fit after these messages."""
-        critic, state = self._critic, shared.critic
-        if not (critic and isinstance(state, CriticState)) or len(heard) > self.fit_steps:
+    def _fit(self, shared: SharedState, fit_messages: tuple[bytes, ...]) -> Fit:
+        """Give the shared critic's fit as it stands after these messages."""
+        critic = self._critic
+        state = shared.critic
+        if not (critic and isinstance(state, CriticState)) or len(fit_messages) > self.fit_steps:
             raise InputError("a message is for a step that the critic's fit does not have")
-        if not heard:
-            return Fit(critic, state, shared.iteration)
-        at = len(heard) - 1
-        step = critic.steps(shared.iteration)[at]
-        message = self._codec.decode(heard[at], step.downlink, (shared.iteration, _CRITIC, at))
-        return step.apply(self.fit(shared, heard[:at]), message)
+        if not fit_messages:
+            return Fit(critic=critic, state=state, iteration=shared.iteration)
+        earlier = fit_messages[:-1]
+        step = critic.steps(shared.iteration)[len(earlier)]
+        key = shared.iteration, CRITIC_KEY, len(earlier)
+        message = self._codec.decode(fit_messages[-1], step.downlink, key)
+        return step.apply(self.fit(shared, earlier), message)
 
     # The state whole.
 
     @cached_property
     def snapshot_size(self) -> int:
+        """How many bytes a snapshot of the shared state has."""
         return len(self.initial.snapshot())
 
     def from_snapshot(self, snapshot: bytes) -> SharedState:
+        """Read what `Shared.snapshot` gave. Raise an `InputError` if it cannot be this run's."""
         if len(snapshot) != self.snapshot_size:
             raise InputError(
                 f"a snapshot has {len(snapshot):,} bytes instead of {self.snapshot_size:,}"
             )
-        arrays, offset, blocks = [], 0, self.initial.blocks()
-        for like in map(np.asarray, trees.leaves(blocks)):
-            flat = np.frombuffer(snapshot, like.dtype, like.size, offset)
+        template = self.initial.blocks()
+        arrays = []
+        offset = 0
+        for like in map(np.asarray, trees.leaves(template)):
+            flat = np.frombuffer(snapshot, like.dtype, count=like.size, offset=offset)
             arrays.append(flat.reshape(like.shape).copy())
             offset += like.nbytes
         if not all(np.isfinite(array).all() for array in arrays):
             raise InputError("a snapshot holds NaN or infinity")
-        return Shared(**trees.rebuilt(blocks, arrays))  # type: ignore[arg-type]
+        return Shared(**trees.rebuilt(template, arrays))  # type: ignore[arg-type]
 
     def from_saved(self, saved: Saved) -> SharedState:
+        """Read a shared state from a checkpoint."""
         return Shared(**trees.restored(self.initial.blocks(), saved))  # type: ignore[arg-type]
+
+
+def _initial_parameters(learning: Learning, network: PolicyNetwork) -> Array:
+    """Draw the first θ from the run's seed, and check that the model accepts it."""
+    parameters = network.flatten(network.init(Stream.POLICY.generator(learning.seed)))
+    assert learning.log_std is not None  # A run chooses it before it starts.
+    network.log_std(parameters)[:] = learning.log_std
+    network.model.check(network.unflatten(parameters).weights)
+    return parameters

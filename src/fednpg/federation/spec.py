@@ -18,68 +18,116 @@ from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Spaces
 
-MAX_SAMPLE_NUMBERS = 250_000_000  # steps × the network's total width, in one agent's batch
-MAX_BATCHES = 16  # whose steps a site keeps at its own pace; older ones are dropped
-MAX_TOTAL_PARAMETERS = 2 * 10**9  # agents × d
+MAX_SAMPLE_NUMBERS = 250_000_000  # This bounds a batch's steps times the network's total width.
+MAX_BATCHES = 16  # A site at its own pace keeps this many batches' steps, and drops older ones.
+MAX_TOTAL_PARAMETERS = 2 * 10**9  # This bounds the agents times the policy's parameters.
 
 
 class Spec:
-    """A worker's agents share one, and so the work that its parts cache."""
+    """The parts of a run that the server and every agent build alike.
+
+    A worker's agents share one, and so they share the work that its parts cache.
+
+    Attributes:
+        learning: The settings that every party knows.
+        spaces: The environment's spaces.
+        network: The policy's network.
+        method: The run's algorithm, or under `--epsilon` the private method that replaces it.
+        critic: The shared critic, or None if each agent has its own.
+        codec: What encodes the server's messages.
+        vector: The layout of a vector with one entry for each of the policy's parameters.
+        states: The first shared state, and the rules by which it changes.
+    """
 
     def __init__(self, learning: Learning, spaces: Spaces) -> None:
+        """Build the parts. Raise an `InputError` if the settings clash, or ask for too much."""
         check_combination(learning)
-        self.learning, self.spaces = learning, spaces
-        self.network = network = PolicyNetwork.build(spaces, learning)
-        self._most_steps = self._checked_size()
+        network = PolicyNetwork.build(spaces, learning)
+        _check_total_parameters(learning, network)  # Both checks come before any weight is made.
+        self._step_limit = _checked_step_limit(learning, network)
         if kind_of(learning.algo).needs_layers:
-            network.mlp(learning.algo)
+            network.mlp(learning.algo)  # This raises unless the network is an MLP.
+
+        self.learning = learning
+        self.spaces = spaces
+        self.network = network
         self.method = build_method(learning, network)
-        shares = learning.critic == "shared"
-        self.critic = SharedCritic(network.history.width, learning) if shares else None
+        self.critic: SharedCritic | None = None
+        if learning.critic == "shared":
+            self.critic = SharedCritic(network.history.width, learning)
         self.codec = Codec(learning.bits or 32, learning.seed)
         self.vector: Layout[Array] = vectors(np.asarray, network.size)
         self.states = StateMachine(learning, network, self.method, self.critic, self.codec)
 
     @property
     def algorithm(self) -> AnyAlgorithm:
+        """The `method` of a run that is not private."""
         assert isinstance(self.method, Algorithm)
         return self.method
 
+    @property
+    def tally_rows(self) -> int:
+        """How many statistics an episode has: its return, and each logged entry of `info`."""
+        return 1 + len(self.learning.measured)
+
     def most_steps(self, agent: int) -> int:
-        """In a batch."""
+        """Give the most steps that a batch of this agent may have."""
         if self.learning.episodes:
-            return self._most_steps
+            return self._step_limit
         batches = MAX_BATCHES if self.learning.own_pace else 1
-        return min(self._most_steps, batches * self.learning.steps_of(agent))
+        return min(self._step_limit, batches * self.learning.steps_of(agent))
 
     def weight(self, agent: int, steps: int) -> int:
-        """For how many steps a batch of so many counts. A fast site's long batch counts as one."""
-        return steps if self.learning.episodes else min(steps, self.learning.steps_of(agent))
+        """Say for how many steps this agent's batch of `steps` steps counts in a mean.
+
+        A fast site's long batch counts only as one of the usual length.
+        """
+        if self.learning.episodes:
+            return steps
+        return min(steps, self.learning.steps_of(agent))
 
     def most_weight(self, agent: int) -> int:
+        """Give the largest weight that a batch of this agent may have."""
         return self.weight(agent, self.most_steps(agent))
 
     def behaviour(self, shared: SharedState) -> Behaviour:
-        return Behaviour(self.network, shared.parameters, shared.normaliser)
+        """Give a shared state's policy, in the form that a collector acts on."""
+        return Behaviour(
+            network=self.network, parameters=shared.parameters, normaliser=shared.normaliser
+        )
 
     def policy(self, shared: SharedState, samples: float) -> Policy:
-        """`samples` is how many observations the normaliser stands for."""
-        parts = shared.parameters, shared.normaliser, samples, shared.iteration - 1
-        return Policy(self.spaces, self.network, *parts)
+        """Give a shared state's policy, in the form that is saved and handed to the user.
 
-    def _checked_size(self) -> int:
-        """Before any weight is made. It gives the most steps that a batch may have."""
-        learning, network = self.learning, self.network
-        if learning.agents * network.size > MAX_TOTAL_PARAMETERS:
-            raise InputError(
-                f"{learning.agents:,} agents with d = {network.size:,} pass the limit of "
-                f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
-            )
-        breadth = max(network.breadth, network.history.width + sum(learning.critic_hidden) + 1)
-        most, asked = MAX_SAMPLE_NUMBERS // breadth, learning.episodes or max(learning.steps)
-        if asked > most:
-            raise InputError(
-                f"{asked:,} steps through layers that hold {breadth:,} numbers pass the "
-                f"limit of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
-            )
-        return min(most, MAX_STEPS)
+        `samples` is how many observations its normaliser stands for.
+        """
+        return Policy(
+            spaces=self.spaces,
+            network=self.network,
+            parameters=shared.parameters,
+            normaliser=shared.normaliser,
+            samples=samples,
+            iterations=shared.iteration - 1,
+        )
+
+
+def _check_total_parameters(learning: Learning, network: PolicyNetwork) -> None:
+    if learning.agents * network.size > MAX_TOTAL_PARAMETERS:
+        raise InputError(
+            f"{learning.agents:,} agents with d = {network.size:,} pass the limit of "
+            f"{MAX_TOTAL_PARAMETERS:,} for agents × d"
+        )
+
+
+def _checked_step_limit(learning: Learning, network: PolicyNetwork) -> int:
+    """Give the most steps that any batch may have, and refuse settings that ask for more."""
+    critic_breadth = network.history.width + sum(learning.critic_hidden) + 1
+    breadth = max(network.breadth, critic_breadth)
+    limit = MAX_SAMPLE_NUMBERS // breadth
+    asked = learning.episodes or max(learning.steps)  # Each episode has at least one step.
+    if asked > limit:
+        raise InputError(
+            f"{asked:,} steps through layers that hold {breadth:,} numbers pass the "
+            f"limit of {MAX_SAMPLE_NUMBERS:,} numbers in a batch"
+        )
+    return min(limit, MAX_STEPS)

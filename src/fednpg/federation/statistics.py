@@ -1,8 +1,14 @@
 """What agents pool about their batches before any gradient is taken, under every algorithm.
 
-First comes a census: how many steps there are, and how many agents have episodes to log. From
-its total each agent finds its weight, and what it may report. If any agent is unsure of its units,
-all then compare theirs. Last comes the report: returns to log, advantages' sums, and moments.
+It takes two or three sums:
+
+1. The counts: how many steps there are, and how many agents have episodes to log. From the total,
+   each agent finds its weight, and what it may report.
+2. The units, only if some agent is unsure of its own. All then compare the sizes of their rewards
+   and of their features.
+3. The report: the returns to log, the advantages' sums, and the observations' moments.
+
+As in `round.py`, each `agent_` function here meets the `server_` function of the same name.
 """
 
 import logging
@@ -13,6 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fednpg.aggregation.layout import NOTHING, Layout, Nothing, Slot, joined
+from fednpg.aggregation.pipeline import Total
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array
 from fednpg.collectors.steps import Batch
@@ -20,7 +27,7 @@ from fednpg.combinations import byzantine, smallest_cohort
 from fednpg.errors import InputError
 from fednpg.federation.channel import AgentChannel, Conversation, Reply, ServerChannel
 from fednpg.federation.messages import Proceed, Totals
-from fednpg.federation.returns import means
+from fednpg.federation.returns import COUNT, RETURN, means
 from fednpg.federation.spec import Spec
 from fednpg.learning import moments
 from fednpg.learning.calibration import AdvantageSums, Normalisation, log_spread
@@ -30,218 +37,365 @@ if TYPE_CHECKING:
     from fednpg.federation.agent import Agent
     from fednpg.learning.critics import Estimate
 
-_FLAG = Slot(None, 16, plain=True)  # a total over 2,048 is rounded, which does no harm
+# An agent sends 0 or 1 in such a slot. A total over 2,048 is rounded, which does no harm.
+_FLAG = Slot(None, 16, plain=True)
 
 log = logging.getLogger(__name__)
 
 
-class Census(NamedTuple):
-    """Each field counts agents."""
+# The counts, and the units.
 
-    rewarded: float  # that have seen their reward change, and so have a unit of reward
-    could_gain: float  # whose batch did not earn the best reward at every step
-    undecided: float  # whose unit of reward is due to be compared
-    unscaled: float  # with a feature whose size the normaliser, which is due to move, does not fit
-    awaited: float  # whose first episode has yet to end
-    holding: Array  # under secure aggregation, with new episodes for each row of the tally
+
+class AgentCounts(NamedTuple):
+    """How many agents are in each of some conditions. In one agent's term, each is 0 or 1.
+
+    Attributes:
+        reward_varied: Those that have seen their reward change, and so have a unit of reward.
+        could_gain: Those whose batch did not earn the best reward at every step.
+        unit_due: Those whose unit of reward is due to be compared.
+        unfitted: Those with a feature whose size the normaliser does not fit, when it is due to
+            move.
+        awaiting_return: Those whose first episode has yet to end.
+        with_new_episodes: Under secure aggregation, those with unreported episodes, for the return
+            and for each entry of `info`. Otherwise it is empty.
+    """
+
+    reward_varied: float
+    could_gain: float
+    unit_due: float
+    unfitted: float
+    awaiting_return: float
+    with_new_episodes: Array
 
     @staticmethod
-    def layout(spec: Spec) -> "Layout[Census]":
-        rows = (1 + len(spec.learning.measured)) * bool(spec.learning.secure)
-        return Layout(Census, (*[_FLAG] * 5, Slot(rows, 32, unlike=True)))
-
-    def has_every_return(self, spec: Spec) -> bool:
-        """Whether the mean over agents can be had. No liars can hold it back."""
-        return self.awaited <= byzantine(spec.learning)
+    def layout(spec: Spec) -> "Layout[AgentCounts]":
+        """Give the layout of the counts in this run."""
+        rows = spec.tally_rows if spec.learning.secure else 0
+        return Layout(AgentCounts, (_FLAG, _FLAG, _FLAG, _FLAG, _FLAG, Slot(rows, 32, unlike=True)))
 
     @property
     def solved(self) -> bool:
         """Whether every step earned the best reward, in a task that is known to have worse."""
-        return self.rewarded > 0 and not self.could_gain
+        return self.reward_varied > 0 and not self.could_gain
+
+    def has_every_return(self, spec: Spec) -> bool:
+        """Say whether every agent has a return, but for as many as may be liars that delay it."""
+        return self.awaiting_return <= byzantine(spec.learning)
 
     def compares_rewards(self, spec: Spec, threshold: int) -> bool:
-        """Among enough agents to hide each one's unit, and to outvote any liars."""
+        """Say whether the agents compare their units of reward in this iteration.
+
+        That takes enough agents to hide each one's unit, and to outvote any liars. `threshold` is
+        the fewest that must add to a statistic in a secure sum.
+        """
         fewest = max(2, threshold, smallest_cohort(spec.learning))
-        return self.undecided > 0 and self.rewarded >= fewest
+        return self.unit_due > 0 and self.reward_varied >= fewest
 
     @staticmethod
-    def check(agents: Sequence[int], census: "Census") -> None:
-        if not {*map(float, (*census[:-1], *census.holding))} <= {*range(len(agents) + 1)}:
-            raise InputError("a census counts more agents than there are")
+    def check(agents: Sequence[int], counts: "AgentCounts") -> None:
+        """Raise an `InputError` unless each count is a whole number of these agents."""
+        possible = set(range(len(agents) + 1))
+        if not possible.issuperset(np.hstack(counts).tolist()):
+            raise InputError("a reply counts more agents than there are")
 
 
 class Units(NamedTuple):
-    spreads: Array  # how many have a typical spread of rewards, and the sum of its logarithms
-    magnitudes: Array  # of the features
+    """What agents compare, to find whose rewards or features are in other units than most.
+
+    Attributes:
+        spreads: How many agents have a spread of rewards, and the sum of its logarithms.
+        magnitudes: The three sums for each feature that `moments.magnitudes` gives. It is empty
+            unless some agent has a feature that the normaliser does not fit.
+    """
+
+    spreads: Array
+    magnitudes: Array
 
     @staticmethod
-    def layout(spec: Spec, census: Census) -> "Layout[Units]":
-        features = spec.network.features.width * bool(census.unscaled)
+    def layout(spec: Spec, counts: AgentCounts) -> "Layout[Units]":
+        """Give the layout of the units in an iteration with these total counts."""
+        features = spec.network.features.width if counts.unfitted else 0
         spreads = Slot(2, 32, unlike=True, paired=True)
         magnitudes = Slot(3 * features, 32, unlike=True)
         return Layout(Units, (spreads, magnitudes))
 
 
-def agent_census(
+def agent_counts(
     agent: "Agent", shared: SharedState, batch: Batch, server: AgentChannel
-) -> Conversation[Census]:
-    """It sets the agent's weight and unit of reward, and gives the cohort's total."""
-    spec, learning, normaliser = agent.spec, agent.spec.learning, shared.normaliser
-    steps = server.weight = spec.weight(agent.index, len(batch.rewards))
-    seen = spec.network.features.measured(batch.observations[-steps:], shared.iteration)
-    agent.compare_with_logs(seen)
+) -> Conversation[AgentCounts]:
+    """Send a new batch's counts, set the agent's weight and units, and give the cohort's total."""
+    spec = agent.spec
+    learning = spec.learning
+    steps = spec.weight(agent.index, len(batch.rewards))
+    server.weight = steps
+
+    # Add the batch to what the agent remembers.
+    observations = spec.network.features.measured(batch.observations[-steps:], shared.iteration)
+    agent.compare_with_logs(observations)
     spread = log_spread(batch)
-    rewards, unit = agent.state.rewards.after(batch, spread), agent.state.unit
+    rewards = agent.state.rewards.after(batch, spread)
     episodes = agent.state.episodes.extended(batch)
-    agent.keep(episodes=episodes, rewards=rewards)
-    # An agent compares its unit once, and again from time to time for as long as it has its own.
-    due = not unit.comparisons or (unit.log_size != 0 and moments.due(shared.iteration))
+    agent.keep(rewards=rewards, episodes=episodes)
     if learning.normalise:
-        agent.keep(increments=agent.state.increments.extended(seen, normaliser))
-    magnitudes = np.zeros(3 * spec.network.features.width)  # a liar's census can ask at any time
-    if _moving(spec, shared) and server.linear:  # a robust total needs no outlier left out
-        magnitudes = moments.magnitudes(seen, normaliser)
-    own = Census(
-        rewarded=rewards.varied,
+        agent.keep(increments=agent.state.increments.extended(observations, shared.normaliser))
+
+    # A robust total needs no outlier left out, so only a linear one needs the magnitudes.
+    if _normaliser_is_due(spec, shared) and server.linear:
+        magnitudes = moments.magnitudes(observations, shared.normaliser)
+    else:  # A liar's counts can ask for them at any time, and then these zeros are sent.
+        magnitudes = np.zeros(3 * spec.network.features.width)
+
+    own = AgentCounts(
+        reward_varied=rewards.varied,
         could_gain=rewards.could_gain(batch),
-        undecided=learning.standardise and spread is not None and due,
-        unscaled=bool(magnitudes.any() and moments.unfitted(magnitudes, normaliser).any()),
-        awaited=episodes.awaited,
-        holding=episodes.has_news if learning.secure else np.empty(0),
+        unit_due=learning.standardise and spread is not None and _unit_is_due(agent, shared),
+        unfitted=bool(magnitudes.any() and moments.unfitted(magnitudes, shared.normaliser).any()),
+        awaiting_return=episodes.awaits_first_return,
+        with_new_episodes=episodes.has_new_episodes if learning.secure else np.empty(0),
     )
-    total, all_steps = yield from server.all_reduce(own, Census.layout(spec))
+    total, total_steps = yield from server.all_reduce(own, AgentCounts.layout(spec))
 
-    if (keys := server.aggregation.keys) and (summed := len(keys.participants.agents)) > 1:
-        # No agent may be more than half of a sum, or the sum would all but be its term. A cap
-        # gives the largest batch's length away, and with whole episodes that can be a return.
-        all_steps = min(all_steps, sum(map(spec.most_weight, keys.participants.agents)))
-        capped = all_steps // summed if learning.episodes else min(steps, all_steps - steps)
-        server.weight = max(1, capped)
-
-    compares = total.compares_rewards(spec, server.aggregation.threshold)
-    if compares or total.unscaled:
-        spreads = np.array([1.0, rewards.log_spread - unit.log_size]) * rewards.varied * compares
-        units = Units(spreads, magnitudes if total.unscaled else np.empty(0))
-        units, _ = yield from server.all_reduce(units, Units.layout(spec, total))
-        count, log_spreads = units.spreads
-        if compares and own.undecided and count > 1:
-            agent.compare_unit(rewards.log_spread - log_spreads / count)
-        if own.unscaled:
-            outlying = moments.outlying(magnitudes, units.magnitudes, normaliser)
-            agent.keep(increments=agent.state.increments.without(outlying))
+    keys = server.aggregation.keys
+    if keys and len(keys.participants.agents) > 1:
+        server.weight = _secure_weight(spec, steps, total_steps, keys.participants.agents)
+    yield from _compare_units(agent, shared, own, total, magnitudes, server)
     return total
 
 
-def server_census(spec: Spec, agents: ServerChannel) -> tuple[Totals, Census, int]:
-    """It gives the request that carries the last total, the census, and the cohort's steps."""
-    total = agents.sum(None, Census.layout(spec), Census.check).sum
-    request, census = agents.totals(total, Census.layout(spec))
-    if census.compares_rewards(spec, agents.cohort.threshold) or census.unscaled:
-        layout = Units.layout(spec, census)
-        request, _ = agents.totals(agents.sum(request, layout).sum, layout)
-    return request, census, round(total.weight)
+def _unit_is_due(agent: "Agent", shared: SharedState) -> bool:
+    """Say whether to compare the unit of reward: once, and now and then while it differs."""
+    unit = agent.state.unit
+    if not unit.comparisons:
+        return True
+    return unit.log_size != 0 and moments.due(shared.iteration)
 
 
-class Counts(NamedTuple):
-    """Of what is new since the last report."""
+def _secure_weight(spec: Spec, steps: int, total_steps: int, participants: Sequence[int]) -> int:
+    """Give a batch's weight in secure sums, which is never more than half of the total.
 
-    agents: float  # that have ended an episode
+    With more, the sum would all but be that agent's term. A cap gives the largest batch's length
+    away, though, and with whole episodes that can be a return. So then all batches count alike.
+    """
+    total_steps = min(total_steps, sum(map(spec.most_weight, participants)))
+    if spec.learning.episodes:
+        return max(1, total_steps // len(participants))
+    return max(1, min(steps, total_steps - steps))
+
+
+def _compare_units(
+    agent: "Agent",
+    shared: SharedState,
+    own: AgentCounts,
+    total: AgentCounts,
+    magnitudes: Array,
+    server: AgentChannel,
+) -> Conversation[None]:
+    """Exchange the units if the total counts call for it, and act on where this agent differs."""
+    compares_rewards = total.compares_rewards(agent.spec, server.aggregation.threshold)
+    if not (compares_rewards or total.unfitted):
+        return
+
+    rewards = agent.state.rewards
+    spreads = np.zeros(2)
+    if compares_rewards and rewards.varied:
+        spreads = np.array([1.0, rewards.log_spread - agent.state.unit.log_size])
+    term = Units(spreads=spreads, magnitudes=magnitudes if total.unfitted else np.empty(0))
+    units, _ = yield from server.all_reduce(term, Units.layout(agent.spec, total))
+
+    count, sum_of_log_spreads = units.spreads
+    if compares_rewards and own.unit_due and count > 1:
+        agent.compare_unit(rewards.log_spread - sum_of_log_spreads / count)
+    if own.unfitted:
+        outlying = moments.outlying(magnitudes, units.magnitudes, shared.normaliser)
+        agent.keep(increments=agent.state.increments.without(outlying))
+
+
+def server_counts(spec: Spec, agents: ServerChannel) -> tuple[Totals, AgentCounts, int]:
+    """Total the counts in the agents' first replies, and then their units if the counts say so.
+
+    Give the request that carries the last total back, the total counts, and the cohort's steps.
+    """
+    layout = AgentCounts.layout(spec)
+    total = agents.sum(None, layout, AgentCounts.check).sum
+    request, counts = agents.totals(total, layout)
+    if counts.compares_rewards(spec, agents.cohort.threshold) or counts.unfitted:
+        units_layout = Units.layout(spec, counts)
+        units = agents.sum(request, units_layout).sum
+        request, _ = agents.totals(units, units_layout)
+    return request, counts, round(total.weight)
+
+
+# The report.
+
+
+class Progress(NamedTuple):
+    """What is new since the last report.
+
+    Attributes:
+        agents: How many agents have ended an episode.
+        episodes: How many episodes they have ended.
+        steps: One number, the new steps, if sites sample at their own pace. Otherwise it is empty,
+            since all steps are new.
+    """
+
+    agents: float
     episodes: float
-    steps: Array  # at their own pace, the agents' new steps; otherwise empty, since all are new
+    steps: Array
 
     @staticmethod
-    def layout(spec: Spec) -> "Layout[Counts]":
-        steps = Slot(int(bool(spec.learning.own_pace)), 32, unlike=True)
+    def layout(spec: Spec) -> "Layout[Progress]":
+        """Give the layout of the progress in this run."""
         agents = Slot(None, 32, name="agents")
         episodes = Slot(None, 32, counted_by="agents")
-        return Layout(Counts, (agents, episodes, steps))
+        steps = Slot(1 if spec.learning.own_pace else 0, 32, unlike=True)
+        return Layout(Progress, (agents, episodes, steps))
 
 
 class Report(NamedTuple):
-    tally: Array  # for the return, and then each entry of `info`: a count of agents, and a sum
-    counts: Counts
-    advantages: AdvantageSums | Nothing  # without `standardise`, nothing
-    increments: Increments | Nothing  # only when the normaliser is due to move
+    """An agent's statistics of its batch, or their total over the cohort.
+
+    Attributes:
+        tally: A row for the return, and then one for each entry of `info`. Each has a count of
+            agents, and the sum of those agents' means.
+        progress: What is new since the last report.
+        advantages: The sums that standardise the advantages, or `Nothing` without `standardise`.
+        increments: The observations' sums when the normaliser is due to move, and else `Nothing`.
+    """
+
+    tally: Array
+    progress: Progress
+    advantages: AdvantageSums | Nothing
+    increments: Increments | Nothing
 
     @staticmethod
     def layout(spec: Spec, shared: SharedState) -> "Layout[Report]":
-        tally = Slot(2 * (1 + len(spec.learning.measured)), 32, unlike=True, paired=True)
-        return joined(
-            Report,
-            Layout(lambda flat: flat.reshape(-1, 2), (tally,)),
-            Counts.layout(spec),
-            AdvantageSums.layout() if spec.learning.standardise else NOTHING,
-            Increments.layout(shared.iteration, shared.normaliser)
-            if _moving(spec, shared)
-            else NOTHING,
-        )
+        """Give the layout of a report in the iteration of this shared state."""
+        tally_slot = Slot(2 * spec.tally_rows, 32, unlike=True, paired=True)
+        tally = Layout(lambda flat: flat.reshape(-1, 2), (tally_slot,))
+        advantages = AdvantageSums.layout() if spec.learning.standardise else NOTHING
+        increments: Layout[Increments | Nothing] = NOTHING
+        if _normaliser_is_due(spec, shared):
+            increments = Increments.layout(shared.iteration, shared.normaliser)
+        return joined(Report, tally, Progress.layout(spec), advantages, increments)
 
-    def check(self, agents: int, most: int) -> None:
-        """As the total of so many agents, which can have taken `most` steps so far."""
-        having, sums = self.tally.T
-        new = self.counts
-        counts = np.array([*having, new.agents, new.episodes, *new.steps])
-        possible = not (counts % 1).any() and 0 <= counts.min() <= counts.max() <= most
-        if not possible or max(*having, new.agents) > agents or sums[having == 0].any():
+    @property
+    def has_outliers(self) -> bool:
+        """Whether some observation lay far beyond the usual."""
+        return isinstance(self.increments, Increments) and self.increments.wild > 0
+
+    def check(self, agents: int, most_steps: int) -> None:
+        """Raise an `InputError` unless this can be the total of so many agents.
+
+        `most_steps` is how many steps they can have taken in the run so far.
+        """
+        agents_by_row, sums = self.tally.T
+        progress = self.progress
+        counts = np.array([*agents_by_row, progress.agents, progress.episodes, *progress.steps])
+        are_whole = not (counts % 1).any()
+        are_in_range = 0 <= counts.min() <= counts.max() <= most_steps
+        too_many_agents = max(*agents_by_row, progress.agents) > agents
+        sums_of_nothing = sums[agents_by_row == 0].any()
+        if not (are_whole and are_in_range) or too_many_agents or sums_of_nothing:
             raise InputError("a report's episodes do not fit its samples and return")
         if isinstance(self.advantages, AdvantageSums) and self.advantages.squares < 0:
             raise InputError("a report's advantages are impossible")
         if isinstance(self.increments, Increments):
-            self.increments.check(most)
+            self.increments.check(most_steps)
 
 
 def agent_report(
-    agent: "Agent", shared: SharedState, estimate: "Estimate", census: Census, server: AgentChannel
+    agent: "Agent",
+    shared: SharedState,
+    estimate: "Estimate",
+    counts: AgentCounts,
+    server: AgentChannel,
 ) -> Conversation[Proceed]:
-    """Under secure aggregation, a mean is held over until it hides each agent's part.
+    """Send the agent's report, and give the server's next request. `counts` is the cohort's."""
+    spec = agent.spec
+    batch = estimate.batch
 
-    That takes enough agents with new episodes, or its change would be theirs alone. It also takes
-    every agent's first return, or the last to come would show as a jump.
-    """
-    spec, state, batch = agent.spec, agent.state, estimate.batch
-    released = np.ones(len(state.episodes.latest), bool)
-    if threshold := server.aggregation.threshold:
-        released = (census.holding >= threshold) & census.has_every_return(spec)
-    ended = state.episodes.unreported[0, 0] * released[0]
+    released = _released_rows(spec, counts, server.aggregation.threshold)
+    ended = agent.state.episodes.unreported[RETURN, COUNT] if released[RETURN] else 0.0
     new_steps = np.array([batch.new_steps] if spec.learning.own_pace else [], float)
-    agent.keep(episodes=state.episodes.reported(released))
-    tally = agent.state.episodes.latest * released[:, None]
-    report = Report(tally, Counts(ended > 0, ended, new_steps), Nothing(), Nothing())
+    episodes = agent.state.episodes.reported(released)
+    agent.keep(episodes=episodes)
+
+    advantages: AdvantageSums | Nothing = Nothing()
     if spec.learning.standardise:
-        report = report._replace(advantages=server.weighted(estimate.sums, len(batch.rewards)))
-    if features := _moving(spec, shared):
-        measured = spec.weight(agent.index, len(batch.rewards))
-        report = report._replace(increments=server.weighted(state.increments, measured))
-        agent.keep(increments=Increments.none(features))
-        if state.increments.wild and server.aggregation.hides and not agent.warned:
-            # The server cannot tell which agent it was.
-            log.warning("agent %d: %s", agent.index, moments.OUTLIER_NOTICE)
-            agent.warned = True
+        advantages = server.weighted(estimate.sums, len(batch.rewards))
+
+    increments: Increments | Nothing = Nothing()
+    if _normaliser_is_due(spec, shared):
+        measured_steps = spec.weight(agent.index, len(batch.rewards))
+        increments = server.weighted(agent.state.increments, measured_steps)
+        agent.keep(increments=Increments.none(spec.network.features.width))
+
+    report = Report(
+        tally=episodes.latest * released[:, None],
+        progress=Progress(agents=ended > 0, episodes=ended, steps=new_steps),
+        advantages=advantages,
+        increments=increments,
+    )
+    # In a secure sum the server cannot tell whose outliers they are, so the agent says so itself.
+    if report.has_outliers and server.aggregation.hides and not agent.warned_of_outliers:
+        log.warning("agent %d: %s", agent.index, moments.OUTLIER_NOTICE)
+        agent.warned_of_outliers = True
     return (yield from server.sum(report, Report.layout(spec, shared)))
 
 
-@dataclass(frozen=True)
-class Logged:
-    """What the metrics say of the batches."""
+def _released_rows(spec: Spec, counts: AgentCounts, threshold: int) -> Array:
+    """Say for each row of the tally whether it may be reported now.
 
-    participants: list[int]  # the agents whose reports were accepted
+    Under secure aggregation, a mean is held over until it hides each agent's part. That takes
+    `threshold` agents with new episodes, or its change would be theirs alone. It also takes every
+    agent's first return, or the last to come would show as a jump.
+    """
+    if not threshold:
+        return np.ones(spec.tally_rows, bool)
+    return (counts.with_new_episodes >= threshold) & counts.has_every_return(spec)
+
+
+@dataclass(frozen=True)
+class BatchStatistics:
+    """What the metrics say of an iteration's batches.
+
+    Attributes:
+        participants: The agents whose reports were accepted.
+        samples: How many new steps were taken.
+        episodes: How many episodes were reported.
+        mean_return: The mean over agents of their latest mean returns. It is None if no episode
+            was reported, or if some agent's first has yet to end.
+        info: The same mean of each logged entry of `info`.
+        agent_returns: Each agent's mean return, or None if it ended no episode. It is empty under
+            secure aggregation.
+        with_outliers: The agents that observed a value far beyond the usual. Under secure
+            aggregation it is all of them, if any did.
+    """
+
+    participants: list[int]
     samples: int
     episodes: int
-    mean_return: float | None  # over the agents; None if no episode has ended, or one is awaited
+    mean_return: float | None
     info: dict[str, float] = field(default_factory=dict)
-    # Empty under secure aggregation.
     agent_returns: dict[int, float | None] = field(default_factory=dict)
-    # The agents that observed a value far beyond the usual, or one of which did.
-    wild: list[int] = field(default_factory=list)
+    with_outliers: list[int] = field(default_factory=list)
 
 
 class PooledReport(NamedTuple):
-    logged: Logged
+    """What the server makes of the agents' reports.
+
+    Attributes:
+        statistics: What the metrics say of the batches.
+        normalisation: The centre and the scale of all the advantages.
+        increments: The observations' sums when the normaliser is due to move, and else `Nothing`.
+    """
+
+    statistics: BatchStatistics
     normalisation: Normalisation
     increments: Increments | Nothing
 
-    def moved(self, past: Moments, shared: SharedState) -> tuple[Moments, bytes]:
-        """The moments of all batches so far, and the normaliser's update if it is due."""
+    def update_moments(self, past: Moments, shared: SharedState) -> tuple[Moments, bytes]:
+        """Give the moments of all batches so far, and the normaliser's encoded move, if any."""
         if isinstance(self.increments, Nothing):
             return past, b""
         now = past.extended(self.increments, shared.iteration, shared.normaliser)
@@ -252,41 +406,60 @@ def server_report(
     spec: Spec,
     shared: SharedState,
     request: Totals,
-    census: Census,
+    counts: AgentCounts,
     samples: int,
     agents: ServerChannel,
 ) -> PooledReport:
-    def check(members: Sequence[int], report: Report) -> None:
-        report.check(len(members), shared.iteration * sum(map(spec.most_steps, members)))
+    """Ask for the agents' reports, and pool them.
 
-    def is_wild(reply: Reply[Report]) -> bool:
-        return isinstance(seen := reply.asked.increments, Increments) and seen.wild > 0
+    `request`, `counts` and `samples` are what `server_counts` gave.
+    """
+
+    def check(senders: Sequence[int], report: Report) -> None:
+        most_steps = shared.iteration * sum(map(spec.most_steps, senders))
+        report.check(len(senders), most_steps)
 
     total = agents.sum(request, Report.layout(spec, shared), check)
-    tally, new, advantages, increments = total.sum.asked
-    members = agents.cohort.members
-    terms = total.terms()
-    mean_return, info = means(tally, spec.learning.measured)
-    if not (new.episodes and census.has_every_return(spec)):
-        mean_return, info = None, {}
-    logged = Logged(
-        members,
-        round(new.steps[0]) if new.steps.size else samples,
-        round(new.episodes),
-        mean_return,
-        info,
-        {
-            agent: means(reply.asked.tally)[0] if reply.asked.counts.episodes else None
-            for agent, reply in terms.items()
-        },
-        [agent for agent in members if is_wild(terms.get(agent, total.sum))],
+    report = total.sum.asked
+    normalisation = Normalisation()
+    if isinstance(report.advantages, AdvantageSums):
+        normalisation = Normalisation.of(report.advantages, total.sum.weight)
+    return PooledReport(
+        statistics=_batch_statistics(spec, total, counts, samples, agents.cohort.members),
+        normalisation=normalisation,
+        increments=report.increments,
     )
-    if isinstance(advantages, AdvantageSums):
-        normalisation = Normalisation.of(advantages, total.sum.weight)
-        return PooledReport(logged, normalisation, increments)
-    return PooledReport(logged, Normalisation(), increments)
 
 
-def _moving(spec: Spec, shared: SharedState) -> int:
-    """How many features the normaliser is due to move in."""
-    return spec.network.features.width * (spec.learning.normalise and moments.due(shared.iteration))
+def _batch_statistics(
+    spec: Spec, total: Total[Reply[Report]], counts: AgentCounts, samples: int, members: list[int]
+) -> BatchStatistics:
+    pooled = total.sum.asked
+    progress = pooled.progress
+    # Under secure aggregation the server reads no agent's own report, so this is empty.
+    reports = {agent: reply.asked for agent, reply in total.terms().items()}
+
+    mean_return = None
+    info: dict[str, float] = {}
+    if progress.episodes and counts.has_every_return(spec):
+        mean_return, info = means(pooled.tally, spec.learning.measured)
+
+    agent_returns = {}
+    for agent, report in reports.items():
+        own_return, _ = means(report.tally)
+        agent_returns[agent] = own_return if report.progress.episodes else None
+
+    return BatchStatistics(
+        participants=members,
+        samples=round(progress.steps.item()) if progress.steps.size else samples,
+        episodes=round(progress.episodes),
+        mean_return=mean_return,
+        info=info,
+        agent_returns=agent_returns,
+        with_outliers=[agent for agent in members if reports.get(agent, pooled).has_outliers],
+    )
+
+
+def _normaliser_is_due(spec: Spec, shared: SharedState) -> bool:
+    """Say whether the normaliser moves in this iteration."""
+    return spec.learning.normalise and moments.due(shared.iteration)

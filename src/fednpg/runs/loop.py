@@ -143,7 +143,7 @@ class Loop:
         notice = OUTLIER_NOTICE
         if self.settings.secure:
             notice += ", at one of these"
-        with_outliers = set(outcome.wild)
+        with_outliers = set(outcome.with_outliers)
         announce(dict.fromkeys(with_outliers - self._warned_of_outliers, notice))
         self._warned_of_outliers |= with_outliers
 

@@ -222,7 +222,7 @@ class SiteRecord:
         batch_size = privacy_of(learning).released_size(batch_size)
         samples = (shared.iteration - 1) * learning.agents * batch_size
 
-        parameters = agent.own(shared.parameters)
+        parameters = agent.own_parameters(shared.parameters)
         self._shared = shared
         self._personal_part = trees.saved(agent.state.code)
         wrappers = validated(Settings, self._env_settings).wrapper
@@ -284,7 +284,7 @@ class SiteRecord:
                 print(json.dumps(line), file=file)
         if time.monotonic() - self._progress_shown_at >= LOG_SECONDS:
             self._progress_shown_at = time.monotonic()
-            batches = joined.messages[messages.Census.__name__]
+            batches = joined.messages[messages.Counts.__name__]
             total = f"{joined.sizes.total():,}"
             log.info("sent terms of %d batches, and %s bytes in all", batches, total)
 

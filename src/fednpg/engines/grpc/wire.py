@@ -19,7 +19,7 @@ from fednpg.federation import messages
 from fednpg.federation.cloning import exact
 from fednpg.federation.messages import MAX_KEY_BYTES, PROTOCOL_VERSION
 from fednpg.federation.spec import Spec
-from fednpg.federation.statistics import Census, Report, Units
+from fednpg.federation.statistics import AgentCounts, Report, Units
 
 SERVICE, METHOD = "fednpg.Federation", "Join"
 FRAME_BYTES = 1 << 20
@@ -95,8 +95,9 @@ class Welcome(Greeting, frozen=True):
 def largest_reply(spec: Spec) -> int:
     """An upper bound, in bytes."""
     aggregation, first = Aggregation(spec.learning), spec.states.initial
-    units = Units.layout(spec, Census(1, 1, 1, 1, 0, np.empty(0)))
-    asked = Census.layout(spec), units, Report.layout(spec, first), spec.method.largest_uplink()
+    units = Units.layout(spec, AgentCounts(1, 1, 1, 1, 0, np.empty(0)))
+    counts = AgentCounts.layout(spec)
+    asked = counts, units, Report.layout(spec, first), spec.method.largest_uplink()
     riding = [it.uplink for it in spec.critic.steps(1)] if spec.critic else []
     size = sum(max(map(aggregation.size, [*it, spec.vector])) for it in (asked, riding))
     size = max(size, aggregation.size(exact(spec.network.size, unlike=False)))
