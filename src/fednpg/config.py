@@ -329,7 +329,7 @@ class Settings(Learning):
     demos: tuple[str, ...] = ()
     """Logs as FILE.npz, or a controller as module:function, to clone: one, or one per agent."""
     target_return: float | None = None
-    """Stop when the mean training return of the last 20 episodes or more reaches this."""
+    """Stop when the agents' mean training return, over 20 episodes or more, reaches this."""
     byte_budget: int | None = Field(None, ge=1)
     """Stop after the iteration in which the bytes, up and down together, reach this."""
     eval_every: int = Field(0, ge=0)

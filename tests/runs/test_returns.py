@@ -31,6 +31,16 @@ def test_there_is_no_return_until_every_agent_has_ended_an_episode(train, secure
     assert [it.return_mean for it in run.metrics] == [None, None, -154 / 3, -154 / 3]
 
 
+def test_agents_that_are_not_drawn_still_count_in_the_return(train):
+    unequal = [partial(Paid, pay, 2) for pay in (0, 0, 0, 50)]
+    settings = {"agents": 4, "participation": 0.5, "target_return": 40, "iterations": 30}
+    run = train(unequal, **settings)
+    assert {metrics.return_mean for metrics in run.metrics} == {None, 25}
+    assert train(unequal, secure=True, **settings).stopped_by == "iterations"
+    reached = train(unequal, secure=True, **settings | {"target_return": 1})
+    assert reached.stopped_by == "target_return"
+
+
 def test_an_agent_with_an_endless_task_is_not_awaited_for_ever(train):
     run = train([Paid, partial(Paid, length=-1)], steps=4000, iterations=3)
     assert [it.return_mean for it in run.metrics] == [None, None, 5]

@@ -7,7 +7,7 @@ A *tally* is an array with a row for the return, and then one for each entry of 
 count and a sum. At an agent they are over episodes, and in a report they are over agents.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from fednpg.config import MAX_EPISODE_STEPS
 
 RETURN = 0  # This row of a tally is the return's.
 COUNT = 0  # This column of a tally has the counts.
+REMEMBERED_ITERATIONS = 20  # An agent that is not drawn still counts in the return for this long.
 
 
 class EpisodeLog(NamedTuple):
@@ -63,6 +64,43 @@ class EpisodeLog(NamedTuple):
             unreported=self.unreported * ~renewed,
             latest=np.where(renewed, self.unreported / counts, self.latest),
         )
+
+
+class LatestReports(NamedTuple):
+    """Each agent's last tally, which a server keeps if it draws only some agents in an iteration.
+
+    A mean over the drawn agents alone would swing with the draw. The names are keys in checkpoints.
+
+    Attributes:
+        tallies: The tally that each agent last reported.
+        iterations: The iteration in which it did, or 0 if it has yet to report a return.
+    """
+
+    tallies: Array
+    iterations: Array
+
+    @classmethod
+    def none(cls, agents: int, rows: int) -> "LatestReports":
+        """Make the record of agents that have reported nothing, for tallies of this many rows."""
+        return cls(tallies=np.zeros((agents, rows, 2)), iterations=np.zeros(agents, int))
+
+    def extended(self, reported: Mapping[int, Array], iteration: int) -> "LatestReports":
+        """Give the record with the tallies that some agents reported in this iteration."""
+        tallies = self.tallies.copy()
+        iterations = self.iterations.copy()
+        for agent, tally in reported.items():
+            if tally[RETURN, COUNT]:
+                tallies[agent] = tally
+                iterations[agent] = iteration
+        return LatestReports(tallies=tallies, iterations=iterations)
+
+    def total(self, agents: Sequence[int], iteration: int) -> Array:
+        """Add up these agents' recent tallies. The total is zero while it waits for a first one."""
+        heard_in = self.iterations[agents]
+        if iteration < REMEMBERED_ITERATIONS and not heard_in.all():
+            return np.zeros_like(self.tallies[0])
+        recent = heard_in > iteration - REMEMBERED_ITERATIONS
+        return np.asarray(self.tallies[agents][recent].sum(axis=0))
 
 
 def means(tally: Array, keys: Sequence[str] = ()) -> tuple[float | None, dict[str, float]]:

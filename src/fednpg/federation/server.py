@@ -31,6 +31,7 @@ from fednpg.federation.cohort import (
 from fednpg.federation.messages import POST, Clone, Finish, Update, stamp
 from fednpg.federation.pace import Pacer
 from fednpg.federation.private_round import round_of
+from fednpg.federation.returns import LatestReports, means
 from fednpg.federation.round import Decision
 from fednpg.federation.secure_cohort import CORRUPT, MAX_STRIKES, FaultIsolation, KeyExchange
 from fednpg.federation.spec import Spec
@@ -124,6 +125,7 @@ class Server:
         self._pacer = Pacer(transport, settings.timeout)
         self._traffic = Traffic()  # This counts the bytes since the last completed iteration.
         self._cloned = False
+        self._reports = LatestReports.none(settings.agents, spec.tally_rows)
 
     def policy(self) -> Policy:
         """Give the shared policy as it is now."""
@@ -306,7 +308,7 @@ class Server:
         self._traffic = Traffic()
         reputation = self.state.reputation
         return Outcome(
-            **vars(decision.statistics),
+            **vars(self._over_all_agents(decision.statistics, shared.iteration)),
             iteration=shared.iteration,
             step=decision.step,
             left_out=cohort.lost,
@@ -314,6 +316,17 @@ class Server:
             traffic=traffic,
             distrusted=reputation.named() if isinstance(reputation, Reputation) else {},
         )
+
+    def _over_all_agents(self, drawn: BatchStatistics, iteration: int) -> BatchStatistics:
+        """Have the return and the entries of `info` count the agents that were not drawn too."""
+        if not drawn.tallies or cohort_size(self._settings) == self._settings.agents:
+            return drawn
+        self._reports = self._reports.extended(drawn.tallies, iteration)
+        if drawn.mean_return is None:
+            return drawn
+        total = self._reports.total(self._transport.available(), iteration)
+        mean_return, info = means(total, self._spec.learning.measured)
+        return replace(drawn, mean_return=mean_return, info=info)
 
     def _begin(self, cohort: Cohort) -> tuple[dict[int, bytes], list[int]]:
         """Ask the cohort to sample. Give the replies, and the agents that were out of sync.
@@ -385,6 +398,7 @@ class Server:
             "state": trees.saved(self.state),
             "catch_up": self._catch_up.save(),
             "cloned": int(self._cloned),
+            "reports": trees.saved(self._reports),
         }
 
     def restore(self, saved: Saved) -> None:
@@ -393,3 +407,5 @@ class Server:
         self.state = trees.restored(self.state, saved["state"])
         self._catch_up.restore(saved["catch_up"])
         self._cloned = bool(saved.get("cloned"))
+        if "reports" in saved:
+            self._reports = trees.restored(self._reports, saved["reports"])

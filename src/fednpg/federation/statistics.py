@@ -368,6 +368,7 @@ class BatchStatistics:
         info: The same mean of each logged entry of `info`.
         agent_returns: Each agent's mean return, or None if it ended no episode. It is empty under
             secure aggregation.
+        tallies: The tally that each agent reported. It is empty under secure aggregation.
         with_outliers: The agents that observed a value far beyond the usual. Under secure
             aggregation it is all of them, if any did.
     """
@@ -378,6 +379,7 @@ class BatchStatistics:
     mean_return: float | None
     info: dict[str, float] = field(default_factory=dict)
     agent_returns: dict[int, float | None] = field(default_factory=dict)
+    tallies: dict[int, Array] = field(default_factory=dict)
     with_outliers: list[int] = field(default_factory=list)
 
 
@@ -456,6 +458,7 @@ def _batch_statistics(
         mean_return=mean_return,
         info=info,
         agent_returns=agent_returns,
+        tallies={agent: report.tally for agent, report in reports.items()},
         with_outliers=[agent for agent in members if reports.get(agent, pooled).has_outliers],
     )
 

@@ -22,7 +22,13 @@ from fednpg.policy.saved import Policy
 from fednpg.runs.checkpoint import CheckpointWriter, personal_policies, write_personal
 from fednpg.runs.evaluation import Evaluation, Evaluator, usual_trial
 from fednpg.runs.folder import RunFolder
-from fednpg.runs.metrics import RECENT_EPISODES, Metrics, assured_return, recent_return
+from fednpg.runs.metrics import (
+    RECENT_EPISODES,
+    Metrics,
+    assured_return,
+    recent_return,
+    sampled_return,
+)
 from fednpg.runs.watchers import watchers
 
 Callback = Callable[[Metrics], bool | np.bool_ | None]
@@ -53,6 +59,8 @@ def reason_to_stop(settings: Settings, history: Sequence[Metrics]) -> str:
     if settings.target_return is not None:
         if privacy_of(settings).noisy_returns:
             recent = assured_return(history, RETURN_NOISE)
+        elif settings.secure and settings.drawn < settings.agents:
+            recent = sampled_return(history)  # The server cannot remember any agent's own.
         else:
             recent = recent_return(history, at_least=RECENT_EPISODES)
         if recent is not None and recent >= settings.target_return:

@@ -4,7 +4,9 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import TypeAdapter, ValidationError
@@ -158,3 +160,12 @@ def assured_return(history: Sequence[Metrics], noise: str) -> float | None:
             count = len(bounds) + 1
             bounds.append((total - DEVIATIONS * math.sqrt(variance)) / count)
     return max(bounds, default=None)
+
+
+def sampled_return(history: Sequence[Metrics]) -> float | None:
+    """Return a lower confidence bound on the return, from means that each had only some agents."""
+    known = (metrics.return_mean for metrics in reversed(history))
+    latest = list(islice((mean for mean in known if mean is not None), RECENT_ITERATIONS))
+    if len(latest) < RECENT_ITERATIONS:
+        return None
+    return fmean(latest) - DEVIATIONS * stdev(latest) / math.sqrt(len(latest))
