@@ -2,7 +2,7 @@
 
 import cloudpickle
 
-from fednpg.engines.host import Host, Recipe
+from fednpg.engines.host import EnvRequest, Host
 from fednpg.envs.making import Source
 from fednpg.federation.dry_run import Direct
 from fednpg.federation.server import Server
@@ -21,7 +21,7 @@ class Federation(Direct):
         checks = []
         for agent, factory in enumerate(factories):
             source = cloudpickle.dumps(Source(factory, {}))
-            checks.append(self.host.open(agent, Recipe(source, settings.seed)))
+            checks.append(self.host.open(agent, EnvRequest(source, settings.seed)))
             if checks[0].players:  # a world is opened once for all
                 break
         spaces = checks[0].spaces

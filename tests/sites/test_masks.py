@@ -14,7 +14,7 @@ from fednpg import InputError
 from fednpg.aggregation.masks import Key, Masks
 from fednpg.engines.grpc.credentials import Revocations
 from fednpg.engines.grpc.engine import SitesEngine
-from fednpg.engines.grpc.signed_keys import Certified
+from fednpg.engines.grpc.signed_keys import CertifiedIdentity
 from fednpg.federation import messages
 from fednpg.federation.server import Server
 from fednpg.sites import authority
@@ -139,7 +139,7 @@ def test_a_site_may_hang_up_at_every_exchange_in_turn(spawn, tmp_path):
 
 def signer(deployment, name, told=b"these settings"):
     credentials = deployment.credentials(name)
-    return Certified(credentials, Revocations(credentials), told)
+    return CertifiedIdentity(credentials, Revocations(credentials), told)
 
 
 def test_a_key_holds_only_if_a_site_of_the_same_authority_and_settings_signed_it(tmp_path):

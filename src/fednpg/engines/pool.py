@@ -1,4 +1,8 @@
-"""Engines whose agents all belong to one owner, and live in workers that each run a `Host`."""
+"""What the local engine and the Ray engine have in common.
+
+Their agents all belong to one owner, and live in workers that each run a `Host`. The functions at
+the end are about Ray's address. They are here so that a resume can call them without Ray installed.
+"""
 
 import os
 import socket
@@ -15,7 +19,7 @@ from fednpg.collectors.demos import dealt
 from fednpg.combinations import check_world
 from fednpg.config import Settings
 from fednpg.engines.base import Engine, announce
-from fednpg.engines.host import A, Host, HostCall, Piece, R, Recipe
+from fednpg.engines.host import Argument, EnvRequest, Host, HostMethod, Progress, Result
 from fednpg.envs.checking import EnvCheck
 from fednpg.envs.episodes import Episode, Frame, Trial
 from fednpg.envs.making import Source
@@ -23,102 +27,159 @@ from fednpg.errors import FedNPGError, InputError
 from fednpg.federation.spec import Spec
 from fednpg.policy.spaces import Spaces
 
-START_SECONDS = 60.0  # a worker's imports and compilation, which `timeout` does not count
-CLOSE_SECONDS = 5.0  # for each agent to be saved or closed, once the run is ending
+# A worker gets this long for its imports and compilation, on top of the setting `timeout`.
+START_SECONDS = 60.0
+# Once a run is ending, each agent gets this long to be saved, and again to be closed.
+CLOSE_SECONDS = 5.0
+# Logging a controller's demonstrations may take as long as this many batches.
+_DEMOS_BATCHES = 8
+
+LOCAL = "local"  # This is the address at which Ray starts a new cluster on this machine.
+_CONNECT_SECONDS = 10
 
 
 class WorkerPool(Engine):
+    """An engine whose agents live in workers. A subclass has the workers, and implements `call`.
+
+    Args:
+        settings: The run's settings.
+        sources: How to make each agent's environment.
+
+    Attributes:
+        agents: The agents' numbers. In a world, `open` sets them to those of its players.
+        sources: Each agent's source, pickled.
+        env_requests: What each agent's worker is sent, to make the environment that it trains in.
+    """
+
     def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
         self.settings = settings
         self.agents = list(range(settings.agents))
-        self._halted, self._played = False, False
-        self._with_demos: list[int] = []
-        self._players, self._registered = 0, isinstance(sources[0].recipe, EnvSpec)
-        try:
-            distinct = {id(source): source for source in sources}
-            pickled = {key: cloudpickle.dumps(source) for key, source in distinct.items()}
-        except Exception as error:
-            raise InputError(
-                f"the environment's factory cannot be sent to a worker: {error}"
-            ) from error
-        self.sources = {agent: pickled[id(source)] for agent, source in enumerate(sources)}
+        self.sources = _pickled(sources)
         seed = privacy_of(settings).episode_seed(settings.seed)
-        self.recipes = {agent: Recipe(source, seed) for agent, source in self.sources.items()}
+        self.env_requests = {
+            agent: EnvRequest(source, seed) for agent, source in self.sources.items()
+        }
+        # A factory may make a PettingZoo world, but a registered Gymnasium id cannot.
+        self._may_be_world = not isinstance(sources[0].recipe, EnvSpec)
+        self._is_world = False
+        self._agents_with_demos: list[int] = []
+        self._halted = False
+        self._has_played = False
 
     @abstractmethod
     def call(
-        self, method: HostCall[A, R], arguments: Mapping[int, A], seconds: float
-    ) -> dict[int, R]:
-        """Run a method of `Host` for some agents, giving each `seconds`. Raise any `Failure`."""
+        self,
+        method: HostMethod[Argument, Result],
+        arguments: Mapping[int, Argument],
+        seconds: float,
+    ) -> dict[int, Result]:
+        """Run a method of `Host` for some agents, and return each one's result.
+
+        A `Failure` is raised as its error.
+
+        Args:
+            method: The method, such as `Host.handle`.
+            arguments: The argument of each agent for which it is to run.
+            seconds: The time that it may take for each agent.
+        """
 
     @abstractmethod
-    def stop_workers(self) -> None: ...
+    def stop_workers(self) -> None:
+        """End every worker, whatever it is doing."""
 
     def keep_one_worker(self) -> None:
-        """That of agent 0, for all agents."""
+        """Stop every worker but that of agent 0, which then holds all the agents."""
 
     def open(self, expected: Spaces | None) -> list[EnvCheck]:
-        """A factory may give a world, of which there must be only one, so agent 0 goes first."""
+        """Make and check each agent's environment, or the one world that all of them share."""
         seconds = self.settings.timeout + START_SECONDS
-        first = self.recipes[0]._replace(stored=expected)
-        checks = {} if self._registered else self.call(Host.open, {0: first}, seconds)
-        if not (checks and checks[0].players):
-            rest = {agent: it for agent, it in self.recipes.items() if agent not in checks}
+        checks: dict[int, EnvCheck] = {}
+        if self._may_be_world:
+            # A world must be made only once, so agent 0 goes first and finds out if it has one.
+            first = self.env_requests[0]._replace(stored_spaces=expected)
+            checks = self.call(Host.open, {0: first}, seconds)
+        first_is_world = 0 in checks and checks[0].players > 0
+        if not first_is_world:
+            rest = {
+                agent: request
+                for agent, request in self.env_requests.items()
+                if agent not in checks
+            }
             checks |= self.call(Host.open, rest, seconds)
-        if players := max(it.players for it in checks.values()):
-            check_world(self.settings, alike=len(set(self.sources.values())) == 1)
-            self._players, self.agents = players, list(range(players))
+
+        players = max(check.players for check in checks.values())
+        if players:
+            self._become_world(players)
             checks = dict.fromkeys(self.agents, checks[0])
-            self.keep_one_worker()
         announce({agent: check.fault for agent, check in checks.items()})
         return [checks[agent] for agent in self.agents]
 
     def open_demos(self, spaces: Spaces) -> bool:
-        own = dealt(self.settings.demos, len(self.agents), spaces, self.settings.history)
-        if self._players and any(isinstance(it, str) for it in own.values()):
+        """Give each agent its logs, or have it log its controller. Tell whether any has either."""
+        demos = dealt(self.settings.demos, len(self.agents), spaces, self.settings.history)
+        has_controller = any(isinstance(given, str) for given in demos.values())
+        if self._is_world and has_controller:
             raise InputError(
                 "a controller cannot step a world without the other players; give --demos its logs"
             )
-        self._with_demos = list(own)
-        arguments = {agent: (it, self.settings.seed) for agent, it in own.items()}
-        self.call(Host.open_demos, arguments, 8 * self.settings.timeout)  # as for so many batches
-        return bool(own)
+        self._agents_with_demos = list(demos)
+        arguments = {agent: (given, self.settings.seed) for agent, given in demos.items()}
+        self.call(Host.open_demos, arguments, _DEMOS_BATCHES * self.settings.timeout)
+        return bool(demos)
 
     def with_demos(self) -> dict[int, int]:
-        return dict.fromkeys(self._with_demos, min(self.min_sites, len(self.agents)))
+        """Return the agents that have logs, each with the smallest secure sum that it adds to."""
+        smallest_sum = min(self.min_sites, len(self.agents))
+        return dict.fromkeys(self._agents_with_demos, smallest_sum)
 
     def start(self, spec: Spec, saved: Saved) -> None:
+        """Create the agents in their workers, and warn of any whose episode does not replay."""
         arguments = {agent: (spec.learning, saved.get(str(agent), {})) for agent in self.agents}
-        announce(dict(self._stream(Host.start, arguments, START_SECONDS)))
+        notices = dict(self._run_long_job(Host.start, arguments, START_SECONDS))
+        announce(notices)
 
     def players(self) -> int:
-        """Of agent 0's environment, if that is a world. Call it just before its first `play`."""
-        if self._registered:
+        """Count the players of agent 0's environment, or return 0 if that is not a world.
+
+        This makes the environment, so call it just before agent 0's first `play`.
+        """
+        if not self._may_be_world:
             return 0
-        recipe = Recipe(self.sources[0], self.settings.seed)
-        return self.call(Host.players, {0: recipe}, self.settings.timeout + START_SECONDS)[0]
+        request = EnvRequest(self.sources[0], self.settings.seed)
+        counts = self.call(Host.players, {0: request}, self.settings.timeout + START_SECONDS)
+        return counts[0]
 
     def play(self, agent: int, trial: Trial) -> Iterator[Episode | Frame]:
-        """In a new environment like this agent's. The pool must not also train."""
-        grace, self._played = 0 if self._played else START_SECONDS, True
-        argument = Recipe(self.sources[agent], self.settings.seed), trial
-        return (result for _, result in self._stream(Host.play, {agent: argument}, grace))
+        """Yield a trial's episodes and frames, from a new environment like this agent's.
+
+        A pool that plays must not also train.
+        """
+        extra_seconds = 0 if self._has_played else START_SECONDS
+        self._has_played = True
+        request = EnvRequest(self.sources[agent], self.settings.seed)
+        results = self._run_long_job(Host.play, {agent: (request, trial)}, extra_seconds)
+        return (result for _, result in results)
 
     def available(self) -> list[int]:
+        """Return all the agents."""
         return self.agents
 
     def exchange(self, requests: Mapping[int, bytes]) -> Mapping[int, bytes]:
+        """Return each agent's reply to its request."""
         return self.call(Host.handle, requests, self.settings.timeout)
 
     def save(self, iteration: int) -> Saved:
+        """Return each agent's state before this iteration, under its number as text."""
         seconds = CLOSE_SECONDS if self._halted else self.settings.timeout + START_SECONDS
-        trees = self.call(Host.save, dict.fromkeys(self.agents, iteration), seconds)
-        return {str(agent): tree for agent, tree in trees.items()}
+        states = self.call(Host.save, dict.fromkeys(self.agents, iteration), seconds)
+        return {str(agent): state for agent, state in states.items()}
 
     def halt(self) -> None:
+        """Note that the run is ending, so that `save` waits only briefly."""
         self._halted = True
 
     def close(self, finished: bool) -> None:
+        """Close the environments, as far as that can be done, and stop the workers."""
         try:
             self.halt()
             self.close_environments()
@@ -126,33 +187,64 @@ class WorkerPool(Engine):
             self.stop_workers()
 
     def close_environments(self) -> None:
-        with suppress(FedNPGError):  # the run is saved, whatever an environment does now
+        """Have the workers close their environments."""
+        with suppress(FedNPGError):  # The run is saved already, whatever an environment does now.
             self.call(Host.close, dict.fromkeys(self.agents), CLOSE_SECONDS)
 
-    def _stream(
-        self, method: HostCall[A, Piece[R]], arguments: Mapping[int, A], grace: float
-    ) -> Iterator[tuple[int, R]]:
-        """Run a long job of `Host`. Its first piece has `grace` seconds more."""
-        pieces = self.call(method, arguments, self.settings.timeout + grace)
-        while pieces:
-            yield from ((agent, it) for agent, piece in pieces.items() for it in piece.results)
-            unfinished = {agent: None for agent, piece in pieces.items() if not piece.last}
-            pieces = self.call(Host.advance, unfinished, self.settings.timeout)
+    def _become_world(self, players: int) -> None:
+        """Check that the settings suit a world, and have one agent for each of its players."""
+        all_alike = len(set(self.sources.values())) == 1
+        check_world(self.settings, alike=all_alike)
+        self._is_world = True
+        self.agents = list(range(players))
+        self.keep_one_worker()
+
+    def _run_long_job(
+        self,
+        method: HostMethod[Argument, Progress[Result]],
+        arguments: Mapping[int, Argument],
+        extra_seconds: float,
+    ) -> Iterator[tuple[int, Result]]:
+        """Run a long job of `Host` slice by slice, and yield each result after its agent.
+
+        Each slice has the run's timeout, and the first call has `extra_seconds` more.
+        """
+        slices = self.call(method, arguments, self.settings.timeout + extra_seconds)
+        while slices:
+            for agent, progress in slices.items():
+                for result in progress.results:
+                    yield agent, result
+            unfinished = [agent for agent, progress in slices.items() if not progress.finished]
+            slices = self.call(Host.advance, dict.fromkeys(unfinished), self.settings.timeout)
 
 
-LOCAL = "local"  # Ray's name for a new cluster on this machine
+def _pickled(sources: Sequence[Source]) -> dict[int, bytes]:
+    """Pickle each agent's source. One that several agents share is pickled once."""
+    distinct = {id(source): source for source in sources}
+    try:
+        pickles = {key: cloudpickle.dumps(source) for key, source in distinct.items()}
+    except Exception as error:
+        raise InputError(
+            f"the environment's factory cannot be sent to a worker: {error}"
+        ) from error
+    return {agent: pickles[id(source)] for agent, source in enumerate(sources)}
 
 
 def chosen_address(settings: Settings) -> str:
+    """Return the Ray cluster's address from the settings or RAY_ADDRESS, or else `LOCAL`."""
     return settings.ray_address or os.environ.get("RAY_ADDRESS") or LOCAL
 
 
 def why_unreachable(address: str) -> str | None:
-    """Ray itself would retry for minutes."""
+    """Return why a Ray cluster's address takes no connection, or None if it does or has no port.
+
+    Ray itself would retry for minutes.
+    """
     host, _, port = address.removeprefix("ray://").rpartition(":")
+    if not port.isdigit():
+        return None
     try:
-        if port.isdigit():
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        socket.create_connection((host.strip("[]"), int(port)), timeout=_CONNECT_SECONDS).close()
     except (OSError, OverflowError, ValueError) as error:
         return str(error)
     return None

@@ -17,8 +17,8 @@ from fednpg.config import SUCCESS, Learning
 from fednpg.engines.grpc import wire
 from fednpg.engines.grpc.conditions import Conditions, breach, smallest_sum
 from fednpg.engines.grpc.credentials import Credentials, Revocations
-from fednpg.engines.grpc.dial import Connection, Taken, dial, tls_refusal
-from fednpg.engines.grpc.signed_keys import Certified
+from fednpg.engines.grpc.dial import Connection, NameTaken, dial, tls_refusal
+from fednpg.engines.grpc.signed_keys import CertifiedIdentity
 from fednpg.envs.checking import EnvCheck
 from fednpg.errors import AgentError, InputError, describe
 from fednpg.federation import messages
@@ -142,7 +142,7 @@ class Site:
                     self._stream = stream
                     self._converse(stream)
                     return
-            except Taken as error:
+            except NameTaken as error:
                 self._leaving.wait(retries.pause_while_taken(error))
                 continue
             except ConnectionError as error:
@@ -242,7 +242,7 @@ class Site:
             )
         collector = self._new_collector(spec, welcome.agent)
         least = smallest_sum(conditions, learning)
-        identity = Certified(self._credentials, self._revocations, welcome.digest(), least)
+        identity = CertifiedIdentity(self._credentials, self._revocations, welcome.digest(), least)
         client = Client(
             welcome.agent, spec, collector, conditions.seed, identity, conditions.min_steps
         )
@@ -289,7 +289,7 @@ class _Retries:
         self._was_refused = False
         self._taken_since: float | None = None
 
-    def pause_while_taken(self, error: Taken) -> float:
+    def pause_while_taken(self, error: NameTaken) -> float:
         """Return the pause after the site's name was found taken, or raise if it stays taken."""
         seconds = min(TAKEN_SECONDS, self._patience)
         if self._taken_since is None:

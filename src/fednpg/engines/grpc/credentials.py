@@ -1,8 +1,9 @@
-"""A folder of certificates, as the server or a site reads it, and its revocation lists."""
+"""A folder of certificates as the server or a site reads it, and the revocation lists in it."""
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,11 +17,32 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from fednpg.errors import InputError
 from fednpg.storage.files import as_path
 
-AUTHORITY, CERTIFICATE, KEY, REVOKED = "ca.pem", "cert.pem", "key.pem", "crl.pem"
+# These are the files in a party's folder. Only the last is optional.
+AUTHORITY = "ca.pem"
+CERTIFICATE = "cert.pem"
+KEY = "key.pem"
+REVOKED = "crl.pem"
+
+MAX_CHAIN = 16  # A site may show this many certificates.
+_GRPC_CURVES = ("secp256r1", "secp384r1")
+
+Certificate = x509.Certificate
+RevocationList = x509.CertificateRevocationList
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Credentials:
+    """What the server or a site needs for mutual TLS. The bytes are the contents of PEM files.
+
+    Attributes:
+        folder: The folder that holds the files.
+        authority: The certificates of the authorities that the party trusts.
+        chain: The party's own certificate, and then any that are above it.
+        key: The party's private key.
+    """
+
     folder: Path
     authority: bytes
     chain: bytes
@@ -28,49 +50,25 @@ class Credentials:
 
     @classmethod
     def read(cls, place: str | Path) -> "Credentials":
+        """Read a party's folder, and raise `InputError` if gRPC could not use what it holds."""
         folder = as_path(place)
-        authority, chain, key = (_read(folder / name) for name in (AUTHORITY, CERTIFICATE, KEY))
-        try:
-            name = AUTHORITY
+        authority = _read(folder / AUTHORITY)
+        chain = _read(folder / CERTIFICATE)
+        key = _read(folder / KEY)
+        with _parsing(folder / AUTHORITY):
             x509.load_pem_x509_certificates(authority)
-            name = CERTIFICATE
+        with _parsing(folder / CERTIFICATE):
             certificate = x509.load_pem_x509_certificate(chain)
-            name = KEY
-            public = load_pem_private_key(key, password=None).public_key()
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{folder / name} is not a PEM file without a password") from error
-        check_key(public, folder / KEY)
-        if public != certificate.public_key():
+        with _parsing(folder / KEY):
+            public_key = load_pem_private_key(key, password=None).public_key()
+
+        check_key(public_key, folder / KEY)
+        if public_key != certificate.public_key():
             raise InputError(f"{folder / KEY} is not the key of {folder / CERTIFICATE}")
-        if fault := out_of_date(certificate):
+        fault = _out_of_date(certificate)
+        if fault:
             raise InputError(f"{folder / CERTIFICATE} {fault}")
-        return cls(folder, authority, chain, key)
-
-
-def check_key(public: object, path: Path) -> None:
-    """With any other kind, gRPC's handshake fails, and does not say why."""
-    curve = public.curve.name if isinstance(public, ec.EllipticCurvePublicKey) else None
-    if not (isinstance(public, rsa.RSAPublicKey) or curve in ("secp256r1", "secp384r1")):
-        kind = curve or type(public).__name__.removesuffix("PublicKey")
-        raise InputError(
-            f"{path} has a key of kind {kind}, and gRPC takes only RSA, P-256 or P-384"
-        )
-
-
-def out_of_date(certificate: x509.Certificate) -> str | None:
-    now = datetime.now(UTC)
-    if now > certificate.not_valid_after_utc:
-        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d}"
-    if now < certificate.not_valid_before_utc:
-        return f"is not valid until {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
-    return None
-
-
-def name_of(certificate: x509.Certificate | x509.CertificateSigningRequest) -> str:
-    names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
-    if len(names) != 1 or not str(names[0].value).isprintable():
-        raise InputError("a site's certificate needs one printable common name")
-    return str(names[0].value)
+        return cls(folder=folder, authority=authority, chain=chain, key=key)
 
 
 def _read(path: Path) -> bytes:
@@ -79,36 +77,78 @@ def _read(path: Path) -> bytes:
     return path.read_bytes()
 
 
-Certificate = x509.Certificate
-RevocationList = x509.CertificateRevocationList
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a PEM file without a password") from error
 
-MAX_CHAIN = 16  # certificates that a site may show
 
-log = logging.getLogger(__name__)
+def check_key(public_key: object, path: Path) -> None:
+    """Raise `InputError` unless gRPC takes this kind of key, which came from the file `path`.
+
+    With any other kind, gRPC's handshake fails and does not say why.
+    """
+    if isinstance(public_key, rsa.RSAPublicKey):
+        return
+    if isinstance(public_key, ec.EllipticCurvePublicKey):
+        kind = public_key.curve.name
+    else:
+        kind = type(public_key).__name__.removesuffix("PublicKey")
+    if kind not in _GRPC_CURVES:
+        raise InputError(
+            f"{path} has a key of kind {kind}, and gRPC takes only RSA, P-256 or P-384"
+        )
+
+
+def _out_of_date(certificate: Certificate) -> str | None:
+    """Say how a certificate is not valid today, or return None if it is."""
+    now = datetime.now(UTC)
+    if now > certificate.not_valid_after_utc:
+        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d}"
+    if now < certificate.not_valid_before_utc:
+        return f"is not valid until {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+    return None
+
+
+def name_of(certificate: Certificate | x509.CertificateSigningRequest) -> str:
+    """Return a site's name, which is the common name in its certificate or signing request."""
+    attributes = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    names = [str(attribute.value) for attribute in attributes]
+    if len(names) != 1 or not names[0].isprintable():
+        raise InputError("a site's certificate needs one printable common name")
+    return names[0]
 
 
 def parse_lists(content: bytes) -> list[RevocationList]:
-    """Every list in a PEM file. Raises `ValueError` if there is none, or one is not whole."""
-    blocks = re.split(rb"(?=-----BEGIN)", content)[1:]
+    """Return the lists in a PEM file. Raise `ValueError` if there is none or one is cut."""
+    _, *blocks = re.split(rb"(?=-----BEGIN)", content)
     if not blocks or not content.rstrip().endswith(b"-----END X509 CRL-----"):
         raise ValueError("no whole list")
     return [x509.load_pem_x509_crl(block) for block in blocks]
 
 
 class Revocations:
-    """The file is read again whenever it changes. What was once revoked stays so for the run."""
+    """The certificates that the revocation lists in a party's folder have named.
+
+    A bad file is an error at the start. Later it only brings a warning, and a certificate that was
+    once revoked stays so for the rest of the run, whatever becomes of the file.
+    """
 
     def __init__(self, credentials: Credentials) -> None:
         self._path = credentials.folder / REVOKED
         self._authorities = x509.load_pem_x509_certificates(
             credentials.authority + b"\n" + credentials.chain
         )
-        self._revoked: set[tuple[x509.Name, int]] = set()  # issuers and serial numbers
+        # A certificate is known by its issuer and its serial number.
+        self._revoked: set[tuple[x509.Name, int]] = set()
         self._content = self._path.read_bytes() if self._path.exists() else None
         if self._content is not None:
-            self._take(self._content)
+            self._add_lists(self._content)
 
     def refresh(self) -> None:
+        """Read the file again, and take its lists in if it has changed."""
         try:
             content = self._path.read_bytes()
         except OSError:
@@ -117,53 +157,70 @@ class Revocations:
             return
         self._content = content
         try:
-            self._take(content or b"")
+            self._add_lists(content or b"")
         except InputError as error:
             log.warning("%s; the last good list holds", error)
 
     def chain(self, certificate: Certificate, shown: Sequence[Certificate]) -> list[Certificate]:
-        """A site's certificate, and each one above it that we hold or that the site showed."""
+        """Return a site's certificate, and each one above it that we hold or the site has shown."""
         if len(shown) > MAX_CHAIN:
             raise InputError(f"it shows more than {MAX_CHAIN} certificates")
+        candidates = (*self._authorities, *shown)
         chain = [certificate]
-        for below in chain:  # it grows as we go
-            candidates = (*self._authorities, *shown)
-            chain += [it for it in candidates if it not in chain and _issued(it, below)]
+        for below in chain:  # The loop goes on to the issuers that it appends.
+            chain += [
+                candidate
+                for candidate in candidates
+                if candidate not in chain and _has_issued(candidate, below)
+            ]
         return chain
 
     def fault(self, chain: Sequence[Certificate]) -> str | None:
+        """Say why a site with this chain of certificates is refused, if it is."""
         for depth, certificate in enumerate(chain):
             if (certificate.issuer, certificate.serial_number) in self._revoked:
                 whose = "the certificate of an authority above it" if depth else "its certificate"
                 return f"{whose} was revoked"
-        fault = out_of_date(chain[0])
-        return fault and f"its certificate {fault}"
+        fault = _out_of_date(chain[0])
+        return f"its certificate {fault}" if fault else None
 
-    def _take(self, content: bytes) -> None:
+    def _add_lists(self, content: bytes) -> None:
+        """Take in every list of a file, or raise `InputError` and take in none."""
         try:
             lists = parse_lists(content)
         except ValueError:
             raise InputError(
                 f"{self._path} is empty, cut short, or not a PEM revocation list"
             ) from None
-        for one in lists:
-            if fault := self._list_fault(one):
+        for revocation_list in lists:
+            fault = self._list_fault(revocation_list)
+            if fault:
                 raise InputError(f"{self._path} has a list {fault}")
-        self._revoked |= {(one.issuer, entry.serial_number) for one in lists for entry in one}
+        self._revoked |= {
+            (revocation_list.issuer, entry.serial_number)
+            for revocation_list in lists
+            for entry in revocation_list
+        }
 
-    def _list_fault(self, one: RevocationList) -> str | None:
-        keys: list[Any] = [it.public_key() for it in self._authorities if it.subject == one.issuer]
-        if not any(one.is_signature_valid(key) for key in keys):
+    def _list_fault(self, revocation_list: RevocationList) -> str | None:
+        keys: list[Any] = [
+            authority.public_key()
+            for authority in self._authorities
+            if authority.subject == revocation_list.issuer
+        ]
+        if not any(revocation_list.is_signature_valid(key) for key in keys):
             return f"that no authority in {AUTHORITY} signed"
         now = datetime.now(UTC)
-        if one.next_update_utc and now > one.next_update_utc:
-            return f"that expired on {one.next_update_utc:%Y-%m-%d}"
-        if now < one.last_update_utc:
-            return f"that is not valid until {one.last_update_utc:%Y-%m-%d %H:%M} UTC"
+        valid_from = revocation_list.last_update_utc
+        valid_until = revocation_list.next_update_utc
+        if valid_until and now > valid_until:
+            return f"that expired on {valid_until:%Y-%m-%d}"
+        if now < valid_from:
+            return f"that is not valid until {valid_from:%Y-%m-%d %H:%M} UTC"
         return None
 
 
-def _issued(issuer: Certificate, certificate: Certificate) -> bool:
+def _has_issued(issuer: Certificate, certificate: Certificate) -> bool:
     try:
         certificate.verify_directly_issued_by(issuer)
     except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):

@@ -1,7 +1,7 @@
-"""What a site's stream carries: a `Hello` up, a `Welcome` down, then requests and replies.
+"""What a site's stream carries: a `Hello` up, a `Welcome` down, and then requests and replies.
 
-Every message is cut into frames. gRPC's own limit then holds for a frame, and ours, which depends
-on the policy and so is not known when the port opens, for the whole message.
+Every message is cut into frames, and gRPC's own limit on size holds for one frame. Our limit holds
+for the whole message. It depends on the policy, so it is not known yet when the port opens.
 """
 
 import hashlib
@@ -21,14 +21,18 @@ from fednpg.federation.messages import MAX_KEY_BYTES, PROTOCOL_VERSION
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import AgentCounts, Report, Units
 
-SERVICE, METHOD = "fednpg.Federation", "Join"
-FRAME_BYTES = 1 << 20
-MAX_GREETING_BYTES = 8 << 20
-_ENVELOPE_BYTES = 1024
+SERVICE = "fednpg.Federation"
+METHOD = "Join"
 
+FRAME_BYTES = 1 << 20  # A frame holds this much of a message, after one byte of its own.
+MAX_GREETING_BYTES = 8 << 20
+_ENVELOPE_BYTES = 1024  # This bounds all that a message has around its payload.
+_KEY_ENTRY_BYTES = 16  # This bounds all that a list of keys has around each key.
+
+# Both the server and the sites give gRPC these options.
 OPTIONS = (
     ("grpc.max_receive_message_length", FRAME_BYTES + 1),
-    # Notice within a minute a peer that vanished with no word.
+    # With these pings, each side notices within a minute that the other has vanished.
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 40_000),
     ("grpc.http2.ping_timeout_ms", 40_000),
@@ -42,16 +46,21 @@ OPTIONS = (
 
 
 class Greeting(BaseModel, frozen=True, extra="forbid"):
+    """The first message in either direction. It is JSON, and carries the protocol's version."""
+
     def pack(self) -> bytes:
+        """Return the greeting as it is sent."""
         return json.dumps({"version": PROTOCOL_VERSION} | self.model_dump()).encode()
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
+        """Read a greeting, or raise `InputError` if it is malformed or of another version."""
         try:
             fields = dict(json.loads(data))
         except (ValueError, TypeError, RecursionError):
             raise InputError(f"the first message is not a {cls.__name__}") from None
-        if (version := fields.pop("version", None)) != PROTOCOL_VERSION:
+        version = fields.pop("version", None)
+        if version != PROTOCOL_VERSION:
             raise InputError(
                 f"protocol versions differ: {version!r:.20} was sent, and {PROTOCOL_VERSION} is "
                 "expected; install the same release of fednpg on both sides"
@@ -60,87 +69,150 @@ class Greeting(BaseModel, frozen=True, extra="forbid"):
 
 
 class Limits(BaseModel, frozen=True):
-    """Those of a site's conditions that the server is told."""
+    """The part of a site's conditions that the server is told.
 
-    min_steps: int = Field(64, ge=2, le=MAX_STEPS)  # the smallest batch that it reports on
-    min_sites: int = Field(MIN_SITES, ge=1, le=MAX_AGENTS)  # the smallest sum that it adds to
+    Attributes:
+        min_steps: The smallest batch that the site reports on.
+        min_sites: The fewest sites in any sum that the site adds to.
+        max_epsilon: The largest ε of differential privacy that the site accepts. With None, it
+            accepts a run with no noise.
+        honest: The most sites of a sum, itself included, on whose noise the site relies. None
+            stands for all but one.
+        demos: Whether the site brings demonstrations.
+    """
+
+    min_steps: int = Field(64, ge=2, le=MAX_STEPS)
+    min_sites: int = Field(MIN_SITES, ge=1, le=MAX_AGENTS)
     max_epsilon: float | None = Field(None, gt=0, allow_inf_nan=False)
-    # The most sites of a sum, itself included, on whose noise it relies. None is all but one.
     honest: int | None = Field(None, ge=1, le=MAX_AGENTS)
-    demos: bool = False  # whether it brings logs
+    demos: bool = False
 
 
 class Hello(Greeting, Limits, frozen=True, extra="forbid"):
+    """A site's first message, which has its `Limits` too.
+
+    Attributes:
+        spaces: The description of its environment's spaces.
+        discount: The γ that suits its environment's time limit.
+        process: A random id, which is the same each time that one process dials. It lets that
+            process replace its own broken connection, while a second process with the same
+            certificate is refused.
+        seeded: Whether the site has a seed. It then never samples at its own pace, so that the run
+            can be repeated.
+    """
+
     spaces: dict[str, Any]
-    discount: float = Field(ge=0, le=1)  # the γ that suits the site's time limit
-    # Random, and the same each time that one process dials. It lets that process replace its own
-    # broken connection, while a second process with the same certificate is refused.
+    discount: float = Field(ge=0, le=1)
     process: str = Field(max_length=64)
-    seeded: bool = False  # it then keeps lockstep, so that it can be repeated
+    seeded: bool = False
 
 
 class Welcome(Greeting, frozen=True):
-    run: str = Field(pattern=r"^[\w-]{1,64}$")  # its id, which a resume keeps
+    """The server's first message to a site, which is its plan for the run.
+
+    Attributes:
+        run: The run's id, which a resume keeps.
+        agent: Which agent the site is.
+        learning: The settings that the agents need.
+        size: The number of the policy's parameters, d.
+        least: The fewest sites that the server would put in a sum.
+    """
+
+    run: str = Field(pattern=r"^[\w-]{1,64}$")
     agent: int = Field(ge=0)
     learning: Learning
-    size: int  # d
-    least: int = Field(ge=1)  # the fewest sites that the server would put in a sum
+    size: int
+    least: int = Field(ge=1)
 
     def digest(self) -> bytes:
-        """Of what every site must be told alike, as a site reads it."""
-        told = self.unpack(self.pack()).model_dump(exclude={"agent", "least"})
-        return hashlib.sha256(json.dumps(told, sort_keys=True).encode()).digest()
+        """Return a digest of the part that every site must be told alike."""
+        # The round trip makes the server digest the very values that a site reads.
+        as_read = self.unpack(self.pack())
+        common = as_read.model_dump(exclude={"agent", "least"})
+        return hashlib.sha256(json.dumps(common, sort_keys=True).encode()).digest()
 
 
 def largest_reply(spec: Spec) -> int:
-    """An upper bound, in bytes."""
-    aggregation, first = Aggregation(spec.learning), spec.states.initial
-    units = Units.layout(spec, AgentCounts(1, 1, 1, 1, 0, np.empty(0)))
-    counts = AgentCounts.layout(spec)
-    asked = counts, units, Report.layout(spec, first), spec.method.largest_uplink()
-    riding = [it.uplink for it in spec.critic.steps(1)] if spec.critic else []
-    size = sum(max(map(aggregation.size, [*it, spec.vector])) for it in (asked, riding))
-    size = max(size, aggregation.size(exact(spec.network.size, unlike=False)))
-    return max(size, MAX_KEY_BYTES * aggregation.hides) + _ENVELOPE_BYTES
+    """Return an upper bound on the bytes of any reply that a site sends in this run."""
+    aggregation = Aggregation(spec.learning)
+    # With these counts, the agents are asked for every unit that they can be asked for.
+    counts = AgentCounts(
+        reward_varied=1,
+        could_gain=1,
+        unit_due=1,
+        unfitted=1,
+        awaiting_return=0,
+        with_new_episodes=np.empty(0),
+    )
+    round_layouts = [
+        AgentCounts.layout(spec),
+        Units.layout(spec, counts),
+        Report.layout(spec, spec.states.initial),
+        spec.method.largest_uplink(),
+    ]
+    critic_layouts = [step.uplink for step in spec.critic.steps(1)] if spec.critic else []
+    # One reply holds a term of the round, and beside it a term of the shared critic's fit.
+    round_bytes = max(map(aggregation.size, [*round_layouts, spec.vector]))
+    critic_bytes = max(map(aggregation.size, [*critic_layouts, spec.vector]))
+
+    cloning_bytes = aggregation.size(exact(spec.network.size, unlike=False))
+    key_bytes = MAX_KEY_BYTES if aggregation.hides else 0
+    return max(round_bytes + critic_bytes, cloning_bytes, key_bytes) + _ENVELOPE_BYTES
 
 
 def largest_request(spec: Spec) -> int:
-    """An upper bound, in bytes. A catch-up's updates are within a snapshot's size."""
-    keys = (MAX_KEY_BYTES + 16) * spec.learning.agents * bool(spec.learning.secure)
-    return max(2 * spec.states.snapshot_size + largest_reply(spec), keys) + _ENVELOPE_BYTES
+    """Return an upper bound on the bytes of any request that the server sends in this run."""
+    # The updates with which a site catches up are never larger than a snapshot of the state.
+    state_bytes = 2 * spec.states.snapshot_size + largest_reply(spec)
+    key_bytes = 0
+    if spec.learning.secure:
+        key_bytes = (MAX_KEY_BYTES + _KEY_ENTRY_BYTES) * spec.learning.agents
+    return max(state_bytes, key_bytes) + _ENVELOPE_BYTES
 
 
 def ready(level: int) -> bytes:
+    """Return the message in which a site at its own pace reports the level of its buffer."""
     return messages.pack(messages.stamp(0, messages.POST), messages.Ready(int(level)))
 
 
 def frames(message: bytes) -> Iterator[bytes]:
-    """Each frame starts with a byte that says whether more follow."""
-    for start in range(0, len(message) or 1, FRAME_BYTES):
+    """Cut a message into one frame or more. Each starts with a byte that says if more follow."""
+    for start in range(0, max(len(message), 1), FRAME_BYTES):
         end = start + FRAME_BYTES
-        yield bytes([end < len(message)]) + message[start:end]
+        more_follow = end < len(message)
+        yield bytes([more_follow]) + message[start:end]
 
 
 class Assembler:
+    """Joins a stream's frames into messages, and refuses one that grows beyond `limit` bytes."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._parts: list[bytes] = []
 
     def add(self, frame: bytes) -> bytes | None:
-        """The message that this frame ends, if it ends one."""
-        if not frame or (frame[0] and len(frame) != FRAME_BYTES + 1):
+        """Take the next frame, and return the message that it ends, or None if more must follow."""
+        if not frame:
             raise InputError("a frame is malformed")
-        if len(self._parts) * FRAME_BYTES + len(frame) - 1 > self.limit:
+        more_follow = frame[0] != 0
+        part = frame[1:]
+        if more_follow and len(part) != FRAME_BYTES:
+            raise InputError("a frame is malformed")
+        if len(self._parts) * FRAME_BYTES + len(part) > self.limit:
             raise InputError(f"a message is larger than the limit of {self.limit:,} bytes")
-        self._parts.append(frame[1:])
-        if frame[0]:
+        self._parts.append(part)
+        if more_follow:
             return None
-        message, self._parts = b"".join(self._parts), []
+        message = b"".join(self._parts)
+        self._parts = []
         return message
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Return the host and the port of HOST:PORT, or raise `InputError` if it is not that."""
     host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 2**16 or "/" in host:
+    is_host = bool(host) and "/" not in host
+    is_port = port.isdecimal() and 0 < int(port) < 2**16
+    if not (is_host and is_port):
         raise InputError(f"an address is HOST:PORT, with a port from 1 to 65535, not {address!r}")
     return host.strip("[]"), int(port)
