@@ -90,3 +90,13 @@ def test_reading_the_flags_imports_no_more_than_it_needs(arguments, unneeded):
         f"sys.exit({unneeded!r} in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_reading_a_studys_flags_imports_no_library_for_plots_or_statistics():
+    program = (
+        "import sys, fednpg.cli\n"
+        "for command in ('compare', 'report', 'reproduce', 'sweep'):\n"
+        "    fednpg.cli.application([command])\n"
+        "assert not {'matplotlib', 'scipy.stats'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,4 +1,8 @@
-"""Drawing figures for a paper: each panel is as wide as a column, with type of 8 points."""
+"""Drawing figures for a paper: each panel is as wide as a column, with type of 8 points.
+
+Matplotlib is slow to import, so each function imports what it needs of it. A command that only
+shows its help, or refuses its input, then need not wait.
+"""
 
 import io
 import math
@@ -6,19 +10,18 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
 import numpy as np
-from matplotlib import font_manager
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from fednpg.arrays import Array
 from fednpg.studies.statistics import AXES, FEWEST_SEEDS, Curves, interval, mean
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 Drawing = dict[str, bytes]  # a figure in each format, by its suffix
 
@@ -95,6 +98,8 @@ def draw_choices(title: str, agents: Sequence[str], choices: Mapping[str, Array]
 
     `choices` has, for each label, an array with a row per seed and a column per agent.
     """
+    from matplotlib.ticker import MaxNLocator
+
     height = 1.0 + 0.35 * min(len(agents), 40)
     with _figure(legend_rows=len(choices), height=height) as figure:
         (axes,) = figure.axes
@@ -149,8 +154,10 @@ def legible(labels: Sequence[str]) -> list[str]:
 
 
 def _letters_in_fonts() -> set[str]:
+    from matplotlib import font_manager, rcParams
+
     letters: set[str] = set()
-    for family in matplotlib.rcParams["font.family"]:
+    for family in rcParams["font.family"]:
         file = font_manager.findfont(font_manager.FontProperties(family=[family]))
         letters.update(map(chr, font_manager.get_font(file).get_charmap()))
     return letters
@@ -159,10 +166,13 @@ def _letters_in_fonts() -> set[str]:
 @contextmanager
 def _figure(
     panels: int = 1, columns: int = 1, legend_rows: int = 0, height: float = 2.3
-) -> Iterator[Figure]:
+) -> Iterator["Figure"]:
     """Yield a figure in our style, with empty axes for each panel. `height` is a panel's."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
     rows = math.ceil(panels / columns)
-    with matplotlib.rc_context(_STYLE):
+    with rc_context(_STYLE):
         size = (COLUMN_INCHES * columns, height * rows + _LEGEND_ROW_INCHES * legend_rows)
         figure = Figure(figsize=size, layout="constrained")
         for number in range(1, panels + 1):
@@ -170,7 +180,7 @@ def _figure(
         yield figure
 
 
-def _draw_line(axes: Axes, curves: Curves, axis: str, index: int) -> Line2D:
+def _draw_line(axes: "Axes", curves: Curves, axis: str, index: int) -> "Line2D":
     """Draw the seeds' mean: solid while every seed runs, and dotted where only some do."""
     style = _style(index)
     colour = style["color"]
@@ -199,7 +209,9 @@ def _drawn_columns(curves: Curves) -> Array:
     return np.union1d(spread, last_common)
 
 
-def _label_axes(axes: Axes, panel: Panel) -> None:
+def _label_axes(axes: "Axes", panel: Panel) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
     axes.set(xlabel=AXES[panel.axis], ylabel=_title(panel.measure), title=_title(panel.title))
     if panel.axis.startswith("bytes"):
         axes.set_xscale("log")
@@ -209,7 +221,9 @@ def _label_axes(axes: Axes, panel: Panel) -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def _logarithmic_ticks(axis: Axis, unit: str = "") -> None:
+def _logarithmic_ticks(axis: "Axis", unit: str = "") -> None:
+    from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
     low, high = axis.get_view_interval()
     # A short axis needs ticks between the powers of ten, and on a long one more labels would touch.
     is_short = high < 30 * low
@@ -230,7 +244,7 @@ def _title(text: str) -> str:
     return legible([text])[0].removeprefix("#1 ")
 
 
-def _saved(figure: Figure) -> Drawing:
+def _saved(figure: "Figure") -> Drawing:
     drawing = {}
     for suffix, metadata in _UNDATED.items():
         buffer = io.BytesIO()

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
+import scipy  # It imports `scipy.stats`, which is slow, only when that is first used.
 
 from fednpg.config import Settings, read_toml
 from fednpg.engines.processes import cores
@@ -219,7 +219,9 @@ def _power_laws(
     for method, points in methods.items():
         slope = math.nan
         if len(points) > 1:
-            slope = stats.linregress(np.log(list(points)), np.log(list(points.values()))).slope
+            log_sizes = np.log(list(points))
+            log_costs = np.log(list(points.values()))
+            slope = scipy.stats.linregress(log_sizes, log_costs).slope
         lines[f"{method}, slope {slope:.2f}"] = points
         for size, cost in points.items():
             rows.append({"method": method, x: size, y: cost, "slope": slope})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy  # It imports `scipy.stats`, which is slow, only when that is first used.
 
 from fednpg.arrays import Array
 from fednpg.runs.watchers import REACH, smoothed
@@ -105,7 +105,7 @@ def interval(rows: Array, fewest: int = FEWEST_SEEDS) -> Array:
     # The quantile is slow to compute, so it is tabulated for each count of rows.
     freedom = np.arange(len(rows) + 1) - 1.0
     freedom[:fewest] = np.nan
-    factors = stats.t.ppf(0.975, freedom) / np.sqrt(freedom)
+    factors = scipy.stats.t.ppf(0.975, freedom) / np.sqrt(freedom)
     half_width = factors[counts] * deviation
     return np.array([middle - half_width, middle + half_width])
 
@@ -124,7 +124,7 @@ def beats(one: Array, other: Array) -> bool:
 
 def probability_of_improvement(one: Array, other: Array, axis: int = -1) -> Array:
     """Return the probability that a run of `one` ends above a run of `other`. A tie counts half."""
-    test = stats.mannwhitneyu(one, other, axis=axis, method="asymptotic")
+    test = scipy.stats.mannwhitneyu(one, other, axis=axis, method="asymptotic")
     return np.asarray(test.statistic / (one.shape[axis] * other.shape[axis]))
 
 
@@ -133,9 +133,9 @@ def contests(pairs: Sequence[tuple[Array, Array]]) -> Iterator[tuple[dict[str, f
 
     A pair is two methods' final returns. The probability comes with its interval and p-value.
     """
-    p_values = np.nan_to_num([stats.mannwhitneyu(*pair).pvalue for pair in pairs], nan=1)
+    p_values = np.nan_to_num([scipy.stats.mannwhitneyu(*pair).pvalue for pair in pairs], nan=1)
     # Among many pairs, one in twenty would pass the test by chance.
-    significant = stats.false_discovery_control(p_values) < SIGNIFICANCE
+    significant = scipy.stats.false_discovery_control(p_values) < SIGNIFICANCE
     for pair, p_value, differs in zip(pairs, p_values, significant, strict=True):
         low = high = math.nan
         if min(map(len, pair)) >= FEWEST_SEEDS:
@@ -162,7 +162,8 @@ def final_return(history: Series, measure: str = TRAINING) -> float:
 def _bootstrapped(samples: Sequence[Array], statistic: Callable[..., Array]) -> list[float]:
     """Return both ends of the statistic's 95% percentile interval."""
     options = {"n_resamples": RESAMPLES, "batch": 250, "method": "percentile", "rng": 0}
-    return list(stats.bootstrap(samples, statistic, vectorized=True, **options).confidence_interval)
+    result = scipy.stats.bootstrap(samples, statistic, vectorized=True, **options)
+    return list(result.confidence_interval)
 
 
 def _weighted_mean(weights: Array, rows: Array) -> Array:
