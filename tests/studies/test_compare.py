@@ -16,6 +16,20 @@ from fednpg.studies.statistics import beats
 TASK = "toys:Target-v0"
 EPISODES = np.linspace(-1, 1, 10)
 
+pytestmark = pytest.mark.filterwarnings("error:Mean of empty slice")
+
+
+def evaluation(mean):
+    """One agent's evaluation, whose episodes' returns are spread around this mean."""
+    return Evaluation(
+        returns=tuple(mean + EPISODES),
+        lengths=(1,) * len(EPISODES),
+        capped=0,
+        agent_returns=(mean,),
+        environments=1,
+        info={},
+    )
+
 
 @pytest.fixture
 def scored(monkeypatch):
@@ -24,10 +38,7 @@ def scored(monkeypatch):
     monkeypatch.setattr("fednpg.runs.evaluation.LocalEngine", InProcess)
 
     def score(draw=False, **choices):
-        returns = {
-            name: [Evaluation(tuple(it + EPISODES), (), 0, (), 1, {}) for it in seeds]
-            for name, seeds in choices.items()
-        }
+        returns = {name: [evaluation(mean) for mean in means] for name, means in choices.items()}
         monkeypatch.setattr(comparing, "_evaluate", lambda *_: returns)
         if not draw:
             monkeypatch.setattr(comparing, "draw_choices", lambda *_: {"png": bytes(24)})
