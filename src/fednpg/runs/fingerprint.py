@@ -115,9 +115,11 @@ def _describe_function(function: FunctionType, seen: dict[int, object]) -> objec
 
     definition = _definition(code)
     if definition is None:
-        text, names = _compiled_text(code), set(code.co_names)
+        text = _compiled_text(code)
+        names = set(code.co_names)
     else:
-        text, names = ast.unparse(definition), _outer_names(definition)
+        text = ast.unparse(definition)
+        names = _outer_names(definition)
     captured = [cell.cell_contents for cell in function.__closure__ or ()]
     names -= set(code.co_freevars)
     used_globals = [function.__globals__.get(name) for name in sorted(names)]

@@ -120,7 +120,10 @@ class Loop:
         """Iterate, and return what stopped the run."""
         with watchers(self.folder, self.settings, self.history, progress) as show:
             began = time.perf_counter()
-            while not (stopped_by := reason_to_stop(self.settings, self.history)):
+            while True:
+                stopped_by = reason_to_stop(self.settings, self.history)
+                if stopped_by:
+                    return stopped_by
                 outcome = self._iterate()
                 ended = time.perf_counter()
                 previous = self.history[-1] if self.history else None
@@ -139,7 +142,6 @@ class Loop:
                     return "callback"
                 if metrics.iteration % self.settings.checkpoint_every == 0 or self.writer.overdue:
                     self.writer.checkpoint()
-        return stopped_by
 
     def _record(self, metrics: Metrics) -> None:
         self.history.append(metrics)

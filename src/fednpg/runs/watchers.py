@@ -20,7 +20,7 @@ from fednpg.runs.folder import RunFolder
 from fednpg.runs.metrics import TABLES, Metrics, recent_return
 from fednpg.storage.files import make_subfolder, replacing
 
-REACH = 5  # iterations on each side, over which a curve is smoothed
+SMOOTHING = 5  # iterations on each side, over which a curve is smoothed
 LOG_SECONDS = 5.0  # between two lines of progress, where there is no terminal
 _WIDEN_EVERY = 10  # iterations, after which the smoothing window grows by one on each side
 _RETURN_ITERATIONS = 100  # the most over which the status line looks for episodes
@@ -31,7 +31,7 @@ _SCALARS = ("return_mean", "eval_return", "kl", "gain", "step_size", "bytes_up",
 Watcher = Callable[[Metrics], None]
 
 
-def smoothed(returns: Array, widest: int = REACH) -> Array:
+def smoothed(returns: Array, widest: int = SMOOTHING) -> Array:
     """Return the mean return of up to `widest` iterations on each side of each one.
 
     The window is centred, so the curve does not lag, and narrow at first, when returns move
@@ -160,9 +160,11 @@ def _status(history: Sequence[Metrics], iterations: int) -> str:
     earlier = history[-1 - span] if span else Metrics.before_any()
     seconds = now.seconds - earlier.seconds
     speed = (now.env_steps - earlier.env_steps) / max(seconds, 1e-4)
-    left = timedelta(seconds=round(seconds / max(span, 1) * (iterations - now.iteration)))
+    iteration_seconds = seconds / max(span, 1)
+    left = timedelta(seconds=round(iteration_seconds * (iterations - now.iteration)))
+    shown_return = "-" if recent is None else f"{recent:.5g}"
     return (
-        f"return {'-' if recent is None else format(recent, '.5g')}  KL {now.kl:.4f}  "
+        f"return {shown_return}  KL {now.kl:.4f}  "
         f"{speed:,.0f} steps/s  {decimal(now.bytes_total)}  {left} left"
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.errors import InputError
-from fednpg.runs.watchers import REACH
+from fednpg.runs.watchers import SMOOTHING
 from fednpg.storage.files import as_path
 from fednpg.studies.figures import Drawing, Panel, draw_returns, legible
 from fednpg.studies.groups import EVALUATION, TRAINING, Group, by_task, find_runs, grouped
@@ -57,7 +57,7 @@ def report(
     out: str | Path,
     *,
     target: float | None = None,
-    smoothing: int = REACH,
+    smoothing: int = SMOOTHING,
 ) -> Path:
     """Compare runs in one page, and return its path. Figures and tables lie beside it as files.
 
@@ -78,22 +78,26 @@ def report(
     drawn = {task: _drawn_labels(rivals) for task, rivals in tasks.items()}
 
     summary = _with_legend_numbers(summary_rows(groups, target, smoothing), drawn)
-    sections = [Section("table", "Results", table_caption(groups), rows=summary)]
+    sections = [Section(name="table", title="Results", text=table_caption(groups), rows=summary)]
     pairs = [row for rivals in tasks.values() for row in _contest_rows(rivals)]
     if pairs:
-        sections.append(Section("contests", "Is a method better?", _CONTESTS, rows=pairs))
+        sections.append(
+            Section(name="contests", title="Is a method better?", text=_CONTESTS, rows=pairs)
+        )
     caption = curves_caption(groups, smoothing)
     if any(len(rivals) > MAX_RIVALS for rivals in tasks.values()):
         caption += f" Only a task's highest {MAX_RIVALS} are drawn; the file has all."
-    sections.append(Section("curves", "Curves", caption, data=_curve_rows(lines)))
+    sections.append(Section(name="curves", title="Curves", text=caption, data=_curve_rows(lines)))
     for axis, title in AXES.items():
         figures = _figures(axis, lines, drawn)
-        sections.append(Section(axis, f"Against {title.lower()}", text="", figures=figures))
+        sections.append(
+            Section(name=axis, title=f"Against {title.lower()}", text="", figures=figures)
+        )
     return write_page(as_path(out), "fednpg report", sections)
 
 
 def summary_rows(
-    groups: Sequence[Group], target: float | None = None, smoothing: int = REACH
+    groups: Sequence[Group], target: float | None = None, smoothing: int = SMOOTHING
 ) -> list[Row]:
     """Return a row for each group: its seeds, its final values, and its cost to reach `target`."""
     tasks = by_task(groups).values()
@@ -143,7 +147,7 @@ def table_caption(groups: Sequence[Group]) -> str:
     return f"{text} An interval needs {FEWEST_SEEDS} seeds, so a gap between rows may be noise."
 
 
-def curves_caption(groups: Sequence[Group], smoothing: int = REACH) -> str:
+def curves_caption(groups: Sequence[Group], smoothing: int = SMOOTHING) -> str:
     """Return the text that explains the lines and bands of these groups' curves."""
     text = "A thick line is the mean over seeds, and is dotted where only some have run."
     if smoothing:

@@ -31,6 +31,7 @@ NAMES = {
 _START_SECONDS = 6.0  # imports and compilation, per run
 _FLOAT32_BYTES = 4.0
 _TIERS = read_toml(Path(__file__).with_name("tiers.toml"))
+_EXPERIMENTS = Path(__file__).with_name("experiments")
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ def _estimated_cost(asked: Sequence[Settings], jobs: int) -> str:
     runs = by_folder(asked).values()  # Experiments share runs.
     steps = sum(run.iterations * samples(run) for run in runs)
     seconds = [_START_SECONDS + run.iterations * iteration_seconds(run) for run in runs]
+    # However many cores there are, the wait is at least that for the longest run.
     wait = timedelta(seconds=round(max(sum(seconds) / jobs, *seconds)))
     return f"{len(runs)} runs, {steps:,.0f} steps, about {wait} on {jobs} cores"
 
@@ -86,12 +88,16 @@ def plan(tier: str) -> dict[str, list[Settings]]:
     if tier not in _TIERS["tier"]:
         raise unknown("tier", tier, _TIERS["tier"])
     limits = _TIERS["tier"][tier]
-    experiments: dict[str, list[Settings]] = {name: [] for name in limits["experiments"]}
-    for name, runs in experiments.items():
-        for run in read_sweep(Path(__file__).parent / "experiments" / f"{name}.toml"):
-            most = run.iterations if name == "full-length" else limits["iterations"][run.env]
-            if run.seed < limits["seeds"][run.env]:
-                runs.append(run.model_copy(update={"iterations": min(run.iterations, most)}))
+    experiments: dict[str, list[Settings]] = {}
+    for name in limits["experiments"]:
+        experiments[name] = []
+        for run in read_sweep(_EXPERIMENTS / f"{name}.toml"):
+            if run.seed >= limits["seeds"][run.env]:
+                continue
+            iterations = run.iterations
+            if name != "full-length":
+                iterations = min(iterations, limits["iterations"][run.env])
+            experiments[name].append(run.model_copy(update={"iterations": iterations}))
     return experiments
 
 
@@ -107,17 +113,24 @@ def write_paper(experiments: Mapping[str, Sequence[StoredRun]], out: Path, tier:
 
 
 def _agents(groups: Sequence[Group]) -> Section:
+    """Show the learning curves for each number of agents, in a panel per task and algorithm."""
     lines: dict[str, dict[str, Curves]] = {}
     for group in groups:
         panel = lines.setdefault(f"{group.task}, {NAMES[group.settings.algo]}", {})
         panel[f"N = {group.settings.agents}"] = Curves.of(group.runs)
-    figure = {"agents": draw_returns([Panel(title, "iterations", lines[title]) for title in lines])}
+    panels = [Panel(title=title, axis="iterations", lines=lines[title]) for title in lines]
     text = f"FedNPG's steps come from fednpg-cg. {curves_caption(groups)} {table_caption(groups)}"
-    rows = _table(groups, "algo", "agents")
-    return Section("agents", "Return against the number of agents", text, figure, rows)
+    return Section(
+        name="agents",
+        title="Return against the number of agents",
+        text=text,
+        figures={"agents": draw_returns(panels)},
+        rows=_table(groups, "algo", "agents"),
+    )
 
 
 def _algorithms(groups: Sequence[Group]) -> Section:
+    """Compare the algorithms' learning curves, against iterations and against bytes."""
     lines: dict[str, dict[str, Curves]] = {}
     for group in groups:
         algo = group.settings.algo
@@ -128,16 +141,20 @@ def _algorithms(groups: Sequence[Group]) -> Section:
         else:
             of_task[NAMES[algo]] = curves
     axes = ("iterations", "bytes_up", "bytes")
-    panels = [Panel(task, axis, lines[task]) for axis in axes for task in lines]
+    panels = [Panel(title=task, axis=axis, lines=lines[task]) for axis in axes for task in lines]
     text = (
         "FedNPG's steps come from fednpg-cg. In the figure its bytes are computed, as "
         "d(d + 1)/2 + d float32 numbers up and d down per agent and iteration; the next experiment "
         "but one measures them where the matrix fits. The table has measured bytes only. "
         + curves_caption(groups)
     )
-    figure = {"algorithms": draw_returns(panels, columns=len(lines))}
-    rows = _table(groups, "algo")
-    return Section("algorithms", "Return and traffic with 8 agents", text, figure, rows)
+    return Section(
+        name="algorithms",
+        title="Return and traffic with 8 agents",
+        text=text,
+        figures={"algorithms": draw_returns(panels, columns=len(lines))},
+        rows=_table(groups, "algo"),
+    )
 
 
 def _as_dense(curves: Curves, run: StoredRun) -> Curves:
@@ -150,15 +167,21 @@ def _as_dense(curves: Curves, run: StoredRun) -> Curves:
 
 
 def _selection(groups: Sequence[Group]) -> Section:
+    """Show the learning curves when each iteration draws only a share of the agents."""
     lines = {f"{group.settings.participation:.0%} drawn": Curves.of(group.runs) for group in groups}
-    panels = [Panel(groups[0].task, axis, lines) for axis in ("iterations", "bytes")]
-    figure = {"selection": draw_returns(panels)}
-    title = "FedNPG-ADMM with a share of 8 agents"
-    rows = _table(groups, "participation")
-    return Section("selection", title, curves_caption(groups), figure, rows)
+    task = groups[0].task
+    panels = [Panel(title=task, axis=axis, lines=lines) for axis in ("iterations", "bytes")]
+    return Section(
+        name="selection",
+        title="FedNPG-ADMM with a share of 8 agents",
+        text=curves_caption(groups),
+        figures={"selection": draw_returns(panels)},
+        rows=_table(groups, "participation"),
+    )
 
 
 def _uplink(groups: Sequence[Group]) -> Section:
+    """Show how the bytes that an agent sends grow with the number of parameters."""
     points: dict[str, dict[int, float]] = {}
     for group in groups:
         (run,) = group.runs
@@ -169,10 +192,17 @@ def _uplink(groups: Sequence[Group]) -> Section:
         groups[0].task, "Parameters, d", "Bytes up per agent and iteration", lines
     )
     text = "Measured, with real matrices in FedNPG's messages. The paper expects slopes of 2 and 1."
-    return Section("uplink", "Uplink against d", text, {"uplink": figure}, rows)
+    return Section(
+        name="uplink",
+        title="Uplink against d",
+        text=text,
+        figures={"uplink": figure},
+        rows=rows,
+    )
 
 
 def _split(groups: Sequence[Group]) -> Section:
+    """Show how the samples that each agent needs fall as more agents split one batch."""
     task = groups[0].task
     method = NAMES[groups[0].settings.algo]
     by_agents = {group.settings.agents: Curves.of(group.runs) for group in groups}
@@ -188,16 +218,28 @@ def _split(groups: Sequence[Group]) -> Section:
         "The agents split one batch of fixed size, as in the paper's bound. The target is the "
         "highest return that every mean curve of the task reaches. The paper expects a slope of −1."
     )
-    return Section("samples", "Samples per agent against N", text, {"samples": figure}, rows)
+    return Section(
+        name="samples",
+        title="Samples per agent against N",
+        text=text,
+        figures={"samples": figure},
+        rows=rows,
+    )
 
 
 def _full_length(groups: Sequence[Group]) -> Section:
+    """Show the learning curve of each task, over as many iterations as the paper has."""
     panels = [
-        Panel(group.task, "iterations", {"FedNPG-ADMM": Curves.of(group.runs)}) for group in groups
+        Panel(title=group.task, axis="iterations", lines={"FedNPG-ADMM": Curves.of(group.runs)})
+        for group in groups
     ]
-    title = "FedNPG-ADMM with 8 agents, at the paper's length"
-    figure = {"full-length": draw_returns(panels)}
-    return Section("full-length", title, curves_caption(groups), figure, _table(groups))
+    return Section(
+        name="full-length",
+        title="FedNPG-ADMM with 8 agents, at the paper's length",
+        text=curves_caption(groups),
+        figures={"full-length": draw_returns(panels)},
+        rows=_table(groups),
+    )
 
 
 def _table(groups: Sequence[Group], *columns: str) -> list[Row]:

@@ -8,7 +8,7 @@ import numpy as np
 import scipy  # It imports `scipy.stats`, which is slow, only when that is first used.
 
 from fednpg.arrays import Array
-from fednpg.runs.watchers import REACH, smoothed
+from fednpg.runs.watchers import SMOOTHING, smoothed
 from fednpg.studies.groups import TRAINING, Series, StoredRun
 
 FEWEST_SEEDS = 5  # for an interval in a report
@@ -45,7 +45,7 @@ class Curves:
 
     @classmethod
     def of(
-        cls, runs: Sequence[StoredRun], measure: str = TRAINING, smoothing: int = REACH
+        cls, runs: Sequence[StoredRun], measure: str = TRAINING, smoothing: int = SMOOTHING
     ) -> "Curves":
         """Return the runs' smoothed curves of a measure. Evaluations are few, and stay raw."""
         lengths = [len(run.history) for run in runs]
