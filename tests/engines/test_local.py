@@ -1,4 +1,4 @@
-"""Real worker processes."""
+"""The local engine, and how a run's seed reaches the environments in its workers."""
 
 import random
 
@@ -40,7 +40,8 @@ class Secretive(Target):
 
     def __init__(self, diary):
         super().__init__()
-        self.diary, self.draws = diary, [np.random.random(), random.random()]
+        self.diary = diary
+        self.draws = [np.random.random(), random.random()]
 
     def reset(self, *, seed=None, options=None):
         if self._np_random is None:
@@ -58,7 +59,8 @@ def test_under_epsilon_a_resume_makes_and_seeds_no_environment_as_before(train, 
     diary.unlink()
     fednpg.resume(path, env=Secretive, iterations=2, progress=False)
     again = set(diary.read_text().split())
-    assert (len(again), bool(first & again)) == (12, not epsilon)
+    assert len(again) == 12
+    assert first.isdisjoint(again) == bool(epsilon)
 
 
 def test_the_digest_of_an_algorithm_is_of_its_own_file_alone(tmp_path, monkeypatch):

@@ -49,7 +49,8 @@ def test_a_cluster_of_its_own_that_is_not_on_loopback_is_stopped(train, monkeypa
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
     with pytest.raises(InputError, match=r"on 192\.0\.2\.1 and not on loopback"):
         train(engine="ray")
-    assert (calls, os.environ["RAY_USAGE_STATS_ENABLED"]) == (["init", "shutdown"], "0")
+    assert calls == ["init", "shutdown"]
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
 
 
 def test_a_cluster_that_is_down_is_named(train):
@@ -68,16 +69,14 @@ def test_a_run_whose_head_has_gone_resumes_on_another_cluster_or_locally(
     finally:
         gone.shutdown()
     whole = outcome(train(iterations=6).path)
-    for name, flags in {
-        "local": {},
-        "flag": {"ray_address": cluster.address},
-        "variable": {},
-    }.items():
+    ways = {"local": {}, "flag": {"ray_address": cluster.address}, "variable": {}}
+    for name, flags in ways.items():
         if name == "variable":
             monkeypatch.setenv("RAY_ADDRESS", cluster.address)
         copy = shutil.copytree(path, path.with_name(name))
         run = fednpg.resume(copy, iterations=6, progress=False, **flags)
-        assert (run.settings.engine == "local", outcome(copy)) == (name == "local", whole)
+        assert (run.settings.engine == "local") == (name == "local")
+        assert outcome(copy) == whole
     assert caplog.text.count("goes on in local processes") == 1
 
 
@@ -104,11 +103,13 @@ def test_it_outlives_a_node_and_takes_its_agents_back(train, cluster, caplog):
             cluster.remove_node(cluster.second, allow_graceful=False)
         if counts[-1] == 2 and counts.count(2) == 10:  # a worker outlives its node by a moment
             cluster.second = cluster.add_node(num_cpus=1, object_store_memory=100e6)
-        return len(counts) < 80 or 2 not in counts or set(counts[-10:]) != {4}
+        has_recovered = 2 in counts and set(counts[-10:]) == {4}
+        return len(counts) < 80 or not has_recovered
 
     settings = {"agents": 4, "gamma": 0, "iterations": 5000}
     run = train(engine="ray", ray_address=cluster.address, callback=meddle, **settings)
-    assert (run.stopped_by, counts[:5]) == ("callback", [4] * 5)
+    assert run.stopped_by == "callback"
+    assert counts[:5] == [4] * 5
     assert [count for count, _ in groupby(counts)] == [4, 2, 4]
     assert "died; they start afresh" in caplog.text
     assert error_on_target(run.policy) < 0.1
@@ -149,7 +150,8 @@ def test_versions_that_differ_are_named(train, cluster, monkeypatch):
 def test_a_worker_that_ray_kills_for_memory_counts_as_lost(train, cluster, monkeypatch, caplog):
     import ray
 
-    get, due = ray.get, []
+    get = ray.get
+    due = []
 
     def short_of_memory(*arguments, **options):
         if due and due.pop():
@@ -157,9 +159,8 @@ def test_a_worker_that_ray_kills_for_memory_counts_as_lost(train, cluster, monke
         return get(*arguments, **options)
 
     monkeypatch.setattr(ray, "get", short_of_memory)
-    settings = {"iterations": 30, "callback": lambda it: due.append(it.iteration == 2)}
+    settings = {"iterations": 30, "callback": lambda metrics: due.append(metrics.iteration == 2)}
     run = train(engine="ray", ray_address=cluster.address, **settings)
-    assert ([len(run.metrics[at].agents) for at in (2, -1)], "died" in caplog.text) == (
-        [1, 2],
-        True,
-    )
+    assert len(run.metrics[2].agents) == 1
+    assert len(run.metrics[-1].agents) == 2
+    assert "died" in caplog.text
