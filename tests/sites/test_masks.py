@@ -70,9 +70,9 @@ def test_what_a_site_sends_is_unrelated_to_its_terms_only_under_masks(
 
 
 @pytest.mark.slow
-def test_no_mask_and_no_batch_serves_twice(spawn, tmp_path):
+def test_in_lockstep_no_mask_and_no_batch_serves_twice(spawn, tmp_path):
     deployment = Deployment(tmp_path, spawn)
-    server = deployment.serve("--checkpoint-every=1000", "--critic=own", *ENDLESS)
+    server = deployment.serve("--checkpoint-every=1000", "--critic=own", "--no-own-pace", *ENDLESS)
     deployment.join("a", SLOWLY, odd="watch:seen.txt")
     deployment.joining("b", env_args={"pause": 0.0003}, patience=20)
     third = deployment.join("c", SLOWLY)
