@@ -69,7 +69,7 @@ def test_old_gyms_seed_and_time_limit_are_translated_and_prints_are_harmless(cap
 def test_masks_wrappers_info_and_copies_work(train, tmp_path):
     arguments = {"env_args": {"pids": str(tmp_path / "pids")}, "info": "cost", "envs": 2}
     run = train("far_side:Masked", agents=2, wrapper="promises.tasks:Doubled", **arguments | THERE)
-    assert {(it.return_mean, it.info["cost"]) for it in run.metrics} == {(8, 2)}
+    assert {(metrics.return_mean, metrics.info["cost"]) for metrics in run.metrics} == {(8, 2)}
     assert fednpg.evaluate(run.path, **THERE).return_mean == 8
     assert have_ended(tmp_path / "pids")
 
@@ -182,11 +182,12 @@ def test_real_old_libraries_train_resume_join_and_compare(old_python, command, s
     address = f"127.0.0.1:{free_port()}"
     server, *certs = fednpg.certs(["a", "b"], out=tmp_path / "certs", host="127.0.0.1")
     sites = [
-        spawn("join", address, name, "--certs", it, "--env-python", old_python) for it in certs
+        spawn("join", address, name, "--certs", folder, "--env-python", old_python)
+        for folder in certs
     ]
     run = fednpg.serve(address, server, out=tmp_path / "served", **SMALL)
-    assert [it.wait() for it in sites] == [0, 0]
-    assert [it.return_mean for it in run.metrics if it.episodes][-1] > 8
+    assert [site.wait() for site in sites] == [0, 0]
+    assert [metrics.return_mean for metrics in run.metrics if metrics.episodes][-1] > 8
 
 
 def test_a_world_of_old_pettingzoo_trains_and_is_filmed(train, tmp_path):

@@ -34,9 +34,9 @@ class SeedsItselfOnce(Target):
 @pytest.mark.parametrize(
     ("make", "fault"),
     [
-        *((it, None) for it in (Target, Counter, Global, lambda: gym.make("FrozenLake-v1"))),
-        *((it, FIXED_SEED) for it in (FixesGymnasiumsSeed, FixesTheGlobalSeed)),
-        *((it, UNREPEATABLE) for it in (Unrepeatable, SeedsItselfOnce)),
+        *((make, None) for make in (Target, Counter, Global, lambda: gym.make("FrozenLake-v1"))),
+        *((make, FIXED_SEED) for make in (FixesGymnasiumsSeed, FixesTheGlobalSeed)),
+        *((make, UNREPEATABLE) for make in (Unrepeatable, SeedsItselfOnce)),
     ],
 )
 def test_the_check_finds_what_is_wrong_with_its_seeding(make, fault):

@@ -49,7 +49,10 @@ def test_a_compiled_stretch_gives_the_batch_of_single_steps(name):
     def batches(wrapper):
         federation = Federation(lambda: wrapper(gym.make(name, max_episode_steps=40)), agents=1)
         collector, spec = federation.agents[0].collector, federation.spec
-        return [collector.collect(spec.behaviour(spec.states.initial), 70, it) for it in (1, 2)]
+        return [
+            collector.collect(spec.behaviour(spec.states.initial), 70, iteration)
+            for iteration in (1, 2)
+        ]
 
     for fast, stock in zip(batches(lambda env: env), batches(gym.Wrapper), strict=True):
         assert len(fast.returns)
@@ -130,7 +133,8 @@ def test_a_stack_overflow_in_a_compiled_stretch_is_an_agent_error(train, monkeyp
     for size in range(1, 100):  # the least memory that it starts with has no room for contacts
         file.write_text(stock.replace("<worldbody>", f'<size memory="{size}K"/><worldbody>'))
         with suppress(ValueError, mujoco.FatalError):
-            (env := gym.make("Hopper-v5", **arguments)).reset(seed=0)
+            env = gym.make("Hopper-v5", **arguments)
+            env.reset(seed=0)
             break
     assert accelerated(env) is not env
     with suppress(mujoco.FatalError):

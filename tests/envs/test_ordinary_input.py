@@ -16,7 +16,7 @@ import fednpg
 from fednpg import InputError
 from fednpg.algorithms.catalogue import ALGORITHMS
 from fednpg.config import Settings
-from fednpg.envs.interface import count_answers
+from fednpg.envs.interface import check_answers
 from fednpg.presets import resolve
 from fednpg.runs.folder import RunFolder
 
@@ -83,9 +83,13 @@ def test_a_bare_observation_and_a_reward_in_an_array_work_everywhere(train):
 @pytest.mark.parametrize(
     ("method", "change", "message"),
     [
-        ("step", lambda it: it[:4], r"step\(\) gave 4 values, and must give five"),
-        ("step", lambda it: (it[0], [1, 2], *it[2:]), r"the reward \[1, 2\], which is not one"),
-        ("reset", lambda it: it[0], r"reset\(\) gave one ndarray, and must give two"),
+        ("step", lambda answer: answer[:4], r"step\(\) gave 4 values, and must give five"),
+        (
+            "step",
+            lambda answer: (answer[0], [1, 2], *answer[2:]),
+            r"the reward \[1, 2\], which is not one",
+        ),
+        ("reset", lambda answer: answer[0], r"reset\(\) gave one ndarray, and must give two"),
         ("reset", lambda it: (np.zeros(3), {}), r"reset\(\) gave a ndarray that is not in Box"),
     ],
 )
@@ -100,7 +104,8 @@ def test_a_malformed_answer_is_named(train, wrapped, method, change, message):
 
 @pytest.mark.filterwarnings("error:.*Env.reset")
 def test_gymnasiums_checker_sees_the_signature_of_reset():
-    count_answers(env := gym.wrappers.PassiveEnvChecker(Target()))
+    env = gym.wrappers.PassiveEnvChecker(Target())
+    check_answers(env)
     env.reset(seed=0)
 
 
@@ -255,8 +260,8 @@ def test_whole_episodes_learn(algo):
     critic = "own" if algo in ("fedppo", "fednpg-cg") else "shared"
     federation = Federation(Uneven, algo=algo, episodes=14, critic=critic, ppo_lr=0.003, **CALM)
     results = federation.iterate(30)
-    assert {it.episodes for it in results} == {28}
-    assert results[-1].samples == sum(len(it.problem.inputs) for it in federation.agents)
+    assert {result.episodes for result in results} == {28}
+    assert results[-1].samples == sum(len(agent.problem.inputs) for agent in federation.agents)
     assert error_on_target(federation.server.policy()) < 0.08
 
 

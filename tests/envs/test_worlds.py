@@ -30,7 +30,7 @@ def train(train, tmp_path):
     """With `agents` left to the world."""
 
     def run(env, **settings):
-        small = {key: it for key, it in SMALL.items() if key != "agents"}
+        small = {key: value for key, value in SMALL.items() if key != "agents"}
         out = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
         return fednpg.train(env, out=out, progress=False, **small | settings)
 
@@ -57,7 +57,7 @@ def test_each_player_has_its_own_return_in_the_order_of_possible_agents(train, s
         "worlds", env_args={"late": late}, info=["pay"], iterations=2, eval_every=2, **settings
     )
     assert (run.settings.agents, run.settings.env) == (3, "worlds:parallel_env")
-    assert [it.agent_returns for it in run.metrics] == [RETURNS] * 2
+    assert [metrics.agent_returns for metrics in run.metrics] == [RETURNS] * 2
     assert run.metrics[-1].eval_return == 245
     result = fednpg.evaluate(run.path, episodes=2)
     assert (result.agent_returns, result.returns) == (RETURNS, (245, 245))
@@ -75,9 +75,9 @@ def test_a_player_that_leaves_takes_no_steps_and_a_truncation_bootstraps(train, 
 
 def test_a_batch_waits_for_an_absent_player_and_the_others_keep_any_part_of_it(train, batches):
     run = train("worlds", env_args={"pays": (1, 1), "lengths": (2, 40)}, steps=8, iterations=20)
-    assert {it.agent_returns for it in run.metrics[1:]} == {(2, 40)}
-    assert {len(it.rewards) for it in batches[1]} == {8}
-    seen = np.concatenate([it.observations for it in batches[1]])
+    assert {metrics.agent_returns for metrics in run.metrics[1:]} == {(2, 40)}
+    assert {len(batch.rewards) for batch in batches[1]} == {8}
+    seen = np.concatenate([batch.observations for batch in batches[1]])
     assert np.histogram(seen, 4, (0, 40))[0].min() > 10
     for batch in batches[1]:
         assert (batch.ends[:-1] == (np.diff(batch.observations.ravel()) != 1)).all()
@@ -200,7 +200,7 @@ def test_what_a_world_cannot_do_is_refused_before_training(train, tmp_path, env,
 
 def test_a_world_in_another_python_gives_the_same_run(train):
     there = {"env_python": sys.executable}
-    here, far = (train("worlds:Quizzes", **LONG | it) for it in ({}, there))
+    here, far = (train("worlds:Quizzes", **LONG | where) for where in ({}, there))
     assert outcome(far.path) == outcome(here.path)
     assert fednpg.evaluate(far.path, episodes=1, **there) == fednpg.evaluate(here.path, episodes=1)
 
@@ -273,7 +273,7 @@ def by_hand(world, policy, seed):
     while world.agents:
         actions = {name: policy.predict(observations[name])[0] for name in world.agents}
         observations, rewards, *_ = world.step(actions)
-        totals = {name: it + rewards.get(name, 0) for name, it in totals.items()}
+        totals = {name: total + rewards.get(name, 0) for name, total in totals.items()}
     return tuple(totals.values())
 
 
@@ -303,8 +303,10 @@ def test_pettingzoos_worlds_train_resume_and_score_as_in_its_own_loop(train, nam
 def test_a_game_in_turns_is_played_legally_and_its_aec_form_is_refused(train):
     run = train(tictactoe, steps=256)
     # An illegal move would cost its player 1, and earn the other nothing.
-    assert [sum(it.agent_returns) for it in run.metrics] == pytest.approx([0] * 4, abs=1e-6)
-    assert any(it.agent_returns[0] for it in run.metrics)
+    assert [sum(metrics.agent_returns) for metrics in run.metrics] == pytest.approx(
+        [0] * 4, abs=1e-6
+    )
+    assert any(metrics.agent_returns[0] for metrics in run.metrics)
     for python in (None, sys.executable):
         with pytest.raises(fednpg.InputError, match="AECEnv"):
             train("pettingzoo.classic.tictactoe_v3:env", env_python=python)
@@ -334,7 +336,7 @@ class Shifts(worlds.Together):
 
 def test_a_player_that_comes_back_acts_again_and_has_one_return(train):
     run = train(Shifts, history=1)
-    assert {it.agent_returns for it in run.metrics} == {(12, 8)}
+    assert {metrics.agent_returns for metrics in run.metrics} == {(12, 8)}
     assert fednpg.evaluate(run.path, env=Shifts).agent_returns == (12, 8)
 
 
@@ -350,7 +352,7 @@ def test_a_world_may_end_for_all_with_one_key(train, terminal):
             return answer
 
     run = train(Closing)
-    assert {it.agent_returns for it in run.metrics} == {(6, 6)}
+    assert {metrics.agent_returns for metrics in run.metrics} == {(6, 6)}
     assert fednpg.evaluate(run.path, env=Closing).agent_returns == (6, 6)
 
 

@@ -61,7 +61,7 @@ def _group_of_many(
     spaces = spaces_of(env)
     if isinstance(env.unwrapped, FirstOfVector):
         return VectorGroup(_users_vector(source, env, count, seed, agent), spaces)
-    native = None if spaces.masked else source.native(count, seed, agent)
+    native = None if spaces.masked else source.make_vector(count, seed, agent)
     if native is not None:
         return VectorGroup(native, spaces)
     others = [source.make(seed, agent, copy) for copy in range(1, count)]
@@ -73,7 +73,7 @@ def _users_vector(source: Source, env: Env, count: int, seed: int | None, agent:
     if not isinstance(env, FirstOfVector):
         raise InputError("a vector takes no --wrapper, and must accept a seed at every reset")
     given = env.vector.num_envs
-    vector = env.vector if given == count else source.native(count, seed, agent)
+    vector = env.vector if given == count else source.make_vector(count, seed, agent)
     if vector is None or vector.num_envs != count:
         raise InputError(
             f"the factory gives a vector of {given}, but envs is {count}; "

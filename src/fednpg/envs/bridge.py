@@ -1,6 +1,7 @@
-"""`--env-python`: an environment that runs in another interpreter, one process for each copy.
+"""Environments that run in another Python, for `--env-python`. Each copy has a process of its own.
 
-`simulator.py` is the far side. Both are the owner's own processes, so pickles may pass.
+That process runs `simulator.py`. Here, `Bridge` starts it, and `Bridged` or `BridgedWorld` stands
+in for its environment. Both sides are the owner's own processes, so pickles may pass between them.
 """
 
 import json
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from multiprocessing.reduction import send_handle
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -35,18 +37,20 @@ from fednpg.storage.files import as_path
 
 _START_SECONDS = 60.0  # for imports and the constructor, beyond the timeout
 _CLOSE_SECONDS = 4.0
-_EARLY = 0.9  # of the timeout. An engine waits for all of it, and knows of no traceback.
+# We wait for this share of the timeout. An engine waits for all of it, but has no stack to show.
+_TIMEOUT_SHARE = 0.9
+
 _PROGRAM = f"""
 __file__ = {simulator.__file__!r}
 exec(compile(open(__file__, "rb").read(), __file__, "exec"))
 serve(connection)
 """
-# What `conda activate` runs, and then the interpreter.
+# This runs the scripts that `conda activate` runs, and then the interpreter.
 _ACTIVATE = """
 for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ -f "$script" ] && . "$script"; done
 exec "$0" "$@"
 """
-_NO_START = (
+_NO_START_HINT = (
     "; it must be Python 3.8 or later, with NumPy, or a script that ends with "
     'exec python "$@", and not with a command such as conda run, which closes our connection'
 )
@@ -54,172 +58,219 @@ _NO_START = (
 
 @dataclass(frozen=True)
 class Bridge:
-    """A factory of environments, each in a new process of that Python."""
+    """A factory of environments, each in a new process of another Python."""
 
-    name: str
-    python: str
-    timeout: float
-    pythonpath: str  # the user's. In a worker, that variable has our own libraries too.
-    folders: tuple[str, ...]  # where else the module may be
+    name: str  # an id or a module:name, which that Python looks up
+    python: str  # the interpreter's absolute path
+    timeout: float  # seconds for each answer
+    pythonpath: str  # the user's own; in a worker, that variable has our libraries too
+    folders: tuple[str, ...]  # where the module may be, if it is not installed
 
     @classmethod
     def of(cls, name: str, python: str, timeout: float) -> "Bridge":
+        """Make a bridge to `python`, which is a program or the folder of a virtual environment."""
         path = as_path(python)
-        found = shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(python))
-        if found is None:
+        program = shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(python))
+        if program is None:
             raise InputError(f"env_python, {path.absolute()}, is no program or virtual environment")
         check_module(name)
-        folders = os.path.abspath(sys.path[0]), os.getcwd()
-        # A link is not followed, since a virtual environment's Python is one.
-        return cls(name, os.path.abspath(found), timeout, os.environ.get("PYTHONPATH", ""), folders)
+        return cls(
+            name=name,
+            # A link is not followed, since a virtual environment's Python is one.
+            python=os.path.abspath(program),
+            timeout=timeout,
+            pythonpath=os.environ.get("PYTHONPATH", ""),
+            folders=(os.path.abspath(sys.path[0]), os.getcwd()),
+        )
 
     def __call__(self, /, **arguments: object) -> "Bridged | BridgedWorld":
-        far = _Far(self, arguments)
+        """Start a process, and make the environment there with these arguments."""
+        process = _SimulatorProcess(self, arguments)
         try:
-            far.find()
-            made = far.ask("make", arguments, (np.random.get_state(), random.getstate()))
-            return (BridgedWorld if "players" in made else Bridged)(far, made)
+            process.find()
+            description = process.ask("make", arguments, np.random.get_state(), random.getstate())
+            if "players" in description:
+                return BridgedWorld(process, description)
+            return Bridged(process, description)
         except BaseException:
-            far.close()
+            process.close()
             raise
+
+
+class Found(NamedTuple):
+    """What a bridge's name stands for in the other Python."""
+
+    is_function: bool  # as against a registered id, an environment's class or a world's module
+    file: str | None  # that defines the function, if that is outside Python's libraries
 
 
 @lru_cache
-def looked_up(bridge: Bridge) -> tuple[bool, str | None]:
-    """As `Simulator.find` gives it."""
-    with closing(_Far(bridge, {})) as far:
-        return far.find()
+def looked_up(bridge: Bridge) -> Found:
+    """Look up a bridge's name in a process of its own, which makes no environment."""
+    with closing(_SimulatorProcess(bridge, {})) as process:
+        return process.find()
+
+
+def _launch(bridge: Bridge) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the variables that start the interpreter as if it were activated."""
+    python = Path(bridge.python)
+    variables = {
+        "PYTHONPATH": bridge.pythonpath,
+        "PYTHONHOME": "",
+        "PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", "")]),
+    }
+    prefix = python.parents[1]
+    if (prefix / "conda-meta").is_dir():
+        return ["bash", "-c", _ACTIVATE, bridge.python], variables | _conda_variables(prefix)
+    return [bridge.python], variables
 
 
 def _conda_variables(prefix: Path) -> dict[str, str]:
-    """Those that its packages set, and then those of `conda env config vars`."""
+    """Return the variables that a conda environment's packages and `conda env config vars` set."""
     variables = {"CONDA_PREFIX": str(prefix)}
     for file in sorted(prefix.glob("etc/conda/env_vars.d/*")):
         variables |= json.loads(file.read_bytes())
-    for file in prefix.glob("conda-meta/state"):
-        variables |= json.loads(file.read_bytes() or "{}").get("env_vars", {})
+    state = prefix / "conda-meta/state"
+    if state.exists():
+        variables |= json.loads(state.read_bytes() or "{}").get("env_vars", {})
     return variables
 
 
-class _Far(Child):
-    def __init__(self, bridge: Bridge, arguments: Arguments) -> None:
-        path = os.pathsep.join([str(Path(bridge.python).parent), os.environ.get("PATH", "")])
-        variables = {"PYTHONPATH": bridge.pythonpath, "PYTHONHOME": "", "PATH": path}
-        command, prefix = [bridge.python], Path(bridge.python).parents[1]
-        if (prefix / "conda-meta").is_dir():
-            command = ["bash", "-c", _ACTIVATE, bridge.python]
-            variables |= _conda_variables(prefix)
-        super().__init__(_PROGRAM, variables, python=command)
-        self._bridge, self._arguments, self._poll = bridge, arguments, select.poll()
-        self._poll.register(self.connection, select.POLLIN)
-        self._stream = simulator.opened(self.connection)
-        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115  # of a crash or a hang
-        with suppress(ConnectionError):  # the first request then says why
-            send_handle(self.connection, self._stacks.fileno(), self.process.pid)
+class _SimulatorProcess(Child):
+    """The process that runs `simulator.py`. No error of its shows the values of `arguments`."""
 
-    def find(self) -> tuple[bool, str | None]:
-        name, python = self._bridge.name, self._bridge.python
+    def __init__(self, bridge: Bridge, arguments: Arguments) -> None:
+        command, variables = _launch(bridge)
+        super().__init__(_PROGRAM, variables, python=command)
+        self._bridge = bridge
+        self._arguments = arguments
+        self._poll = select.poll()
+        self._poll.register(self.connection, select.POLLIN)
+        self._stream = simulator.stream_of(self.connection)
+        # The simulator writes its stack here when it crashes, or when we ask where it hangs.
+        self._stack_file = tempfile.TemporaryFile()  # noqa: SIM115
+        with suppress(ConnectionError):  # If the process has ended, the first request says why.
+            send_handle(self.connection, self._stack_file.fileno(), self.process.pid)
+
+    def find(self) -> Found:
+        """Have the simulator look up the bridge's name. Raise `InputError` if it cannot."""
+        bridge = self._bridge
         try:
-            is_function, file = self.ask("find", name, self._bridge.folders)
+            is_function, file = self.ask("find", bridge.name, bridge.folders)
         except AgentError as error:
-            hint = _NO_START * (TRACEBACK not in str(error))
-            hint *= self.connection.closed
-            raise InputError(f"{python} cannot load {name}: {error}{hint}") from None
-        return is_function, file
+            never_started = self.connection.closed and TRACEBACK not in str(error)
+            hint = _NO_START_HINT if never_started else ""
+            raise InputError(f"{bridge.python} cannot load {bridge.name}: {error}{hint}") from None
+        return Found(is_function=is_function, file=file)
 
     def ask(self, method: str, *arguments: object) -> Foreign:
-        seconds = _EARLY * (self._bridge.timeout + _START_SECONDS * (method in ("find", "make")))
+        """Call a method of `Simulator`. Raise `AgentError` if it raises, crashes or hangs."""
+        timeout = self._bridge.timeout
+        if method in ("find", "make"):
+            timeout += _START_SECONDS
+        seconds = _TIMEOUT_SHARE * timeout
         try:
             self._send(method, arguments)
             if not self._poll.poll(1000 * seconds):
-                raise self._lost(method, f"gave no answer within the timeout of {seconds:g} s")
+                raise self._give_up(method, f"gave no answer within the timeout of {seconds:g} s")
             value, trace = pickle.load(self._stream)
         except (EOFError, OSError, pickle.UnpicklingError):
-            raise self._lost(method, "closed its end of the bridge") from None
-        except KeyboardInterrupt:  # the user's, or that of an engine whose own timeout has passed
+            raise self._give_up(method, "closed its end of the bridge") from None
+        except KeyboardInterrupt:  # This is the user's, or an engine's whose timeout has passed.
             if not self._poll.poll(500):
-                print(
-                    self._error(f"the simulator is in {method}()", self._stack()), file=sys.stderr
-                )
+                whereabouts = self._error(f"the simulator is in {method}()", self._stack())
+                print(whereabouts, file=sys.stderr)
             raise
-        if trace is None:
-            return value
-        raise self._error(f"the simulator's {method}() raised {value}", trace)
+        if trace is not None:
+            raise self._error(f"the simulator's {method}() raised {value}", trace)
+        return value
+
+    def close(self) -> None:
+        """Ask the simulator to close, and then stop its process."""
+        if self.connection.closed:
+            return
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._send("close", ())
+            self.process.wait(_CLOSE_SECONDS)  # The simulator may have files to finish.
+        self.stop()
 
     def _send(self, method: str, arguments: tuple[object, ...]) -> None:
-        request = memoryview(simulator.packed((method, arguments)))
-        while request:
-            request = request[os.write(self.connection.fileno(), request) :]
+        unsent = memoryview(simulator.packed((method, arguments)))
+        while unsent:
+            written = os.write(self.connection.fileno(), unsent)
+            unsent = unsent[written:]
 
-    def _lost(self, method: str, how: str) -> AgentError:
+    def _give_up(self, method: str, what_happened: str) -> AgentError:
+        """Stop a process that does not answer, and return the error that says so."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(0.5)
-            how = self.fate()
+            what_happened = self.fate()  # The process has ended, which says more.
         stack = self._stack()
         self.stop()
-        return self._error(f"in {method}(), the simulator {how}", stack)
+        return self._error(f"in {method}(), the simulator {what_happened}", stack)
 
     def _stack(self) -> str:
-        """Where it is, or where it crashed."""
+        """Return the user's frames in which the simulator is, or crashed, the innermost last."""
         if self.process.poll() is None:
             self.process.send_signal(simulator.DUMP)
             time.sleep(0.3)
-        self._stacks.seek(0)
-        lines = reversed(self._stacks.read().decode(errors="replace").splitlines(keepends=True))
-        ours = simulator.__file__, '"<'
-        return "".join(
-            it for it in lines if it.startswith("  File") and not any(map(it.count, ours))
-        )
+        self._stack_file.seek(0)
+        lines = self._stack_file.read().decode(errors="replace").splitlines(keepends=True)
+        return "".join(filter(_is_users_frame, reversed(lines)))
 
     def _error(self, cause: str, trace: str) -> AgentError:
-        return AgentError(redacted(cause + (trace and TRACEBACK + trace), self._arguments))
+        text = cause + TRACEBACK + trace if trace else cause
+        return AgentError(redacted(text, self._arguments))
 
-    def close(self) -> None:
-        if not self.connection.closed:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                self._send("close", ())
-                self.process.wait(_CLOSE_SECONDS)  # so that it can finish its own files
-            self.stop()
+
+def _is_users_frame(line: str) -> bool:
+    """Tell whether a line of a stack is a frame, in neither our file nor one like "<string>"."""
+    return line.startswith("  File") and simulator.__file__ not in line and '"<' not in line
 
 
 class Bridged(gym.Env[Sample, Sample]):
-    brief = True  # whether `info` is wanted only at an episode's end
+    """A Gymnasium environment whose calls go to another process."""
 
-    def __init__(self, far: _Far, made: Saved) -> None:
-        spaces, self._far = Spaces.from_description(made), far
-        self.observation_space, self.action_space = spaces.observation, spaces.action
-        self.time_limit: int | None = made["limit"]
-        self.metadata = {"render_fps": made["rate"]}
-        self.spec = EnvSpec(made["id"]) if made["id"] else None
-        if made["masked"]:
-            self.action_masks = partial(far.ask, "action_masks")
+    last_info_only = True  # whether `info` is wanted only at an episode's end
+
+    def __init__(self, process: _SimulatorProcess, description: Saved) -> None:
+        self._process = process
+        spaces = Spaces.from_description(description)
+        self.observation_space = spaces.observation
+        self.action_space = spaces.action
+        self.time_limit: int | None = description["time_limit"]
+        self.metadata = {"render_fps": description["frame_rate"]}
+        self.spec = EnvSpec(description["id"]) if description["id"] else None
+        if description["masked"]:
+            self.action_masks = partial(process.ask, "action_masks")
 
     def reset(self, *, seed: int | None = None, options: object = None) -> Foreign:
-        return self._far.ask("reset", seed)
+        return self._process.ask("reset", seed)
 
     def step(self, action: Sample) -> Foreign:
-        return self._far.ask("step", action, self.brief)
+        return self._process.ask("step", action, self.last_info_only)
 
     def render(self) -> Foreign:
-        return self._far.ask("render")
+        return self._process.ask("render")
 
     def close(self) -> None:
-        self._far.close()
+        self._process.close()
 
 
 class BridgedWorld:
-    """A PettingZoo parallel environment."""
+    """A PettingZoo parallel environment whose calls go to another process."""
 
-    def __init__(self, far: _Far, made: Saved) -> None:
-        self._far, self.close = far, far.close
-        self.metadata = {"render_fps": made["rate"]}
+    def __init__(self, process: _SimulatorProcess, description: Saved) -> None:
+        self._process = process
         self._spaces = {
-            player: Spaces.from_description({"observation": seen, "action": done})
-            for player, (seen, done) in made["players"].items()
+            player: Spaces.from_description(spaces)
+            for player, spaces in description["players"].items()
         }
-        self.possible_agents, self.agents = list(self._spaces), list[str]()
-        if made["turns"]:
-            self.agent_iter = None  # by which an AECEnv is known, and refused
+        self.metadata = {"render_fps": description["frame_rate"]}
+        self.possible_agents = list(self._spaces)
+        self.agents: list[str] = []
+        if description["in_turns"]:
+            self.agent_iter = None  # `World` knows an AECEnv by this attribute, and refuses it.
 
     def observation_space(self, player: str) -> Space:
         return self._spaces[player].observation
@@ -228,12 +279,15 @@ class BridgedWorld:
         return self._spaces[player].action
 
     def reset(self, seed: int | None = None, options: object = None) -> Foreign:
-        first, self.agents = self._far.ask("reset", seed)
-        return first
+        answer, self.agents = self._process.ask("reset", seed)
+        return answer
 
     def step(self, actions: Sample) -> Foreign:
-        answer, self.agents = self._far.ask("step", actions)
+        answer, self.agents = self._process.ask("step", actions)
         return answer
 
     def render(self) -> Foreign:
-        return self._far.ask("render")
+        return self._process.ask("render")
+
+    def close(self) -> None:
+        self._process.close()

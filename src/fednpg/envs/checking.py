@@ -1,8 +1,9 @@
-"""The environment check: what is found out about one before a run starts."""
+"""The environment check: what is found out about an environment before a run starts."""
 
 import pickle
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from fednpg.envs.interface import SEEDS, GlobalState, SeededOnce, first_reset, r
 from fednpg.envs.making import time_limit
 from fednpg.envs.naming import Env
 from fednpg.envs.world import players_of
-from fednpg.policy.spaces import Spaces
+from fednpg.policy.spaces import Sample, Spaces
 from fednpg.streams import Stream
 
 UNREPEATABLE = (
@@ -22,51 +23,83 @@ FIXED_SEED = (
     "evaluations see the same episodes"
 )
 SEEDED_ONCE = "the environment takes a seed only once, so a resume is not exact"
+
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass(frozen=True)
 class EnvCheck:
+    """What the check has found out about one agent's environment."""
+
     spaces: Spaces
     discount: float  # the γ that suits it
     task: str | None = None  # the id that it is registered under
-    fault: str | None = None  # what is wrong with it that we cannot mend
-    players: int = 0  # of a PettingZoo world
+    fault: str | None = None  # what is wrong with its seeding, which we cannot mend
+    players: int = 0  # how many it has, if it is a PettingZoo world
+
+
+class _Start(NamedTuple):
+    """What a reset has led to, as bytes that can be compared."""
+
+    observation: bytes
+    generators: list[bytes]  # the states of the global generators and of the environment's own
+
+    @classmethod
+    def of(cls, env: Env, spaces: Spaces, observation: Sample) -> "_Start":
+        shared = GlobalState.now()
+        own = [value for value in vars(env.unwrapped).values() if type(value) in _GENERATORS]
+        return cls(
+            observation=spaces.flatten(observation).tobytes(),
+            generators=[pickle.dumps(one) for one in (shared.of_numpy, shared.of_python, *own)],
+        )
 
 
 def checked_env(env: Env, seed: int | None, agent: int) -> tuple[Env, EnvCheck]:
-    """Reset with one seed, another, and the first again. It gives the environment to go on with.
+    """Check an agent's new environment. Return the environment to go on with, and the findings.
 
-    The first seed is the agent's own, because it may be the only one that the environment takes.
+    The check resets with one seed, then with another, and then with the first again. The first is
+    the agent's own, because it may be the only one that the environment takes.
     """
-    spaces, spec = spaces_of(env), env.unwrapped.spec
-    first = int(Stream.EPISODES.generator(seed, agent, 0).integers(SEEDS))
-    starts, states = [spaces.flatten(first_reset(env, spaces, first)).tobytes()], [_states(env)]
-    for later in (first + 1, first):
-        env, observation = reseeded(env, later)
-        starts.append(spaces.flatten(observation).tobytes())
-        states.append(_states(env))
+    spaces = spaces_of(env)
+    spec = env.unwrapped.spec
+    own_seed = int(Stream.EPISODES.generator(seed, agent, 0).integers(SEEDS))
+
+    observation = first_reset(env, spaces, own_seed)
+    first = _Start.of(env, spaces, observation)
+    env, observation = reseeded(env, own_seed + 1)
+    other = _Start.of(env, spaces, observation)
+    env, observation = reseeded(env, own_seed)
+    repeated = _Start.of(env, spaces, observation)
+
+    check = EnvCheck(
+        spaces=spaces_of(env),  # These are read again, since a world's masks show only at a reset.
+        discount=discount(time_limit(env)),
+        task=spec.id if spec else None,
+        fault=_seeding_fault(env, first, other, repeated),
+        players=players_of(env),
+    )
+    return env, check
+
+
+def _seeding_fault(env: Env, first: _Start, other: _Start, repeated: _Start) -> str | None:
+    if isinstance(env, SeededOnce):
+        return SEEDED_ONCE
+    if repeated.observation != first.observation:
+        return UNREPEATABLE
     # A task may always start alike. It is at fault only if a generator does not follow the seed.
-    unmoved = any(one == other for one, other in zip(states[0], states[1], strict=False))
-    faults = {
-        SEEDED_ONCE: isinstance(env, SeededOnce),
-        UNREPEATABLE: starts[0] != starts[2],
-        FIXED_SEED: starts[0] == starts[1] and unmoved,
-    }
-    fault = next((text for text, holds in faults.items() if holds), None)
-    spaces, task = spaces_of(env), spec.id if spec else None  # a world's masks show at a reset
-    return env, EnvCheck(spaces, discount(time_limit(env)), task, fault, players_of(env))
-
-
-def _states(env: Env) -> list[bytes]:
-    own = [it for it in vars(env.unwrapped).values() if type(it) in _GENERATORS]
-    return [pickle.dumps(it) for it in (*vars(GlobalState.now()).values(), *own)]
+    states = zip(first.generators, other.generators, strict=False)
+    ignores_the_seed = any(before == after for before, after in states)
+    if other.observation == first.observation and ignores_the_seed:
+        return FIXED_SEED
+    return None
 
 
 def discount(time_limit: int | None) -> float:
-    """A γ that looks half an episode ahead, after the rule of TD-MPC2 (Hansen et al., 2024).
+    """Return a γ that looks half an episode ahead, by the rule of TD-MPC2 (Hansen et al., 2024).
 
     Further ahead, the critic of a short episode learns mostly from its own guesses past the limit.
     But below 0.99, a reward at the end of even a short episode would count for too little.
     """
-    return min(max(1 - 2 / time_limit, 0.99), 0.995) if time_limit else 0.99
+    if not time_limit:
+        return 0.99
+    return min(max(1 - 2 / time_limit, 0.99), 0.995)

@@ -15,7 +15,7 @@ import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.config import MAX_EPISODE_STEPS, SUCCESS
-from fednpg.envs.interface import as_reward, first_reset, masker, measures, reseeded, spaces_of
+from fednpg.envs.interface import as_reward, first_reset, mask_reader, measures, reseeded, spaces_of
 from fednpg.envs.making import time_limit
 from fednpg.envs.naming import Env
 from fednpg.envs.world import Transition, View, World
@@ -31,22 +31,23 @@ _PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco
 
 @dataclass(frozen=True)
 class Baseline:
-    """In place of a policy, the user's controller."""
+    """The user's controller in place of a policy, or with none the action nearest to zero."""
 
-    pickled: bytes | None  # by the owner's own process; with none, it does nothing
-    spaces: Spaces | None = None  # these two are set for each episode, as a policy's are
+    pickled: bytes | None  # the controller, as the owner's own process has pickled it
+    # These two are set for each episode, as a policy's are.
+    spaces: Spaces | None = None
     random: np.random.Generator | None = None
 
     @cached_property
     def _controller(self) -> Controller:
         assert self.spaces is not None
-        return Controller(
-            cloudpickle.loads(self.pickled) if self.pickled else self._idle, self.spaces
-        )
+        given = cloudpickle.loads(self.pickled) if self.pickled else self._idle
+        return Controller(given, self.spaces)
 
     def predict(
         self, observation: Sample, state: object, start: bool, deterministic: bool, masks: Sample
     ) -> tuple[Sample, None]:
+        """Act as `Policy.predict` does. The controller keeps its own state."""
         return self._controller.act(observation, masks, start), None
 
     def _idle(self, observation: Sample) -> Sample:
@@ -57,6 +58,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Trial:
+    """Which episodes to play, and how."""
+
     policy: Policy | Baseline
     seeds: Sequence[int]  # one per episode
     deterministic: bool = True
@@ -68,17 +71,21 @@ class Trial:
 
 @dataclass(frozen=True)
 class Episode:
+    """The result of one episode."""
+
     seed: int
-    total: float
+    total: float  # the return
     length: int
-    capped: bool  # it had not ended at the cap on steps
+    capped: bool  # whether it had not ended at the cap on steps
     info: dict[str, float]
-    # In a world, of each player that took part. `total` and `info` are then means over those.
+    # In a world, each player that took part has its own. `total` and `info` are then their means.
     players: "dict[int, Episode]" = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One picture of a filmed episode."""
+
     pixels: Array
     rate: float  # frames a second
 
@@ -89,7 +96,7 @@ class Solo:
     def __init__(self, env: Env, observation: Sample) -> None:
         """`observation` is the one that the environment's reset has just given."""
         self._env = env
-        self._masks = masker(env) if spaces_of(env).masked else None
+        self._masks = mask_reader(env) if spaces_of(env).masked else None
         self.live = self._viewed(observation)
 
     def advance(self, actions: Mapping[int, Sample]) -> dict[int, Transition]:
@@ -97,7 +104,14 @@ class Solo:
         observation, reward, terminated, truncated, info = self._env.step(actions[0])
         over = bool(terminated or truncated)
         self.live = {} if over else self._viewed(observation)
-        return {0: Transition(_NO_ROW, as_reward(reward), bool(terminated), over, info)}
+        step = Transition(
+            flat=_NO_ROW,
+            reward=as_reward(reward),
+            terminated=bool(terminated),
+            over=over,
+            info=info,
+        )
+        return {0: step}
 
     def _viewed(self, observation: Sample) -> dict[int, View]:
         return {0: View(observation, _NO_ROW, self._masks() if self._masks else None)}
@@ -157,7 +171,8 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
         players = {player: score.episode(seed, trial.measured) for player, score in scores.items()}
         total = sum(episode.total for episode in players.values()) / max(1, len(players))
         info = mean_info([episode.info for episode in players.values()])
-        yield Episode(seed, total, length, bool(world.live), info, players)
+        capped = bool(world.live)
+        yield Episode(seed, total=total, length=length, capped=capped, info=info, players=players)
 
 
 def _acting(trial: Trial, spaces: Spaces, seed: int) -> Act:
@@ -198,11 +213,17 @@ class _Score:
     def episode(self, seed: int, measured: Sequence[str]) -> Episode:
         if not math.isfinite(self.total):
             raise AgentError("the environment gave a reward with NaN or infinity")
-        return Episode(seed, self.total, self.length, not self.over, measures(self.info, measured))
+        return Episode(
+            seed=seed,
+            total=self.total,
+            length=self.length,
+            capped=not self.over,
+            info=measures(self.info, measured),
+        )
 
 
 def mean_info(infos: Collection[Mapping[str, float]]) -> dict[str, float]:
-    """The mean of each entry, over the tables that have it."""
+    """Average each entry over the tables that have it."""
     keys = dict.fromkeys(key for info in infos for key in info)
     return {key: float(np.mean([info[key] for info in infos if key in info])) for key in keys}
 
@@ -216,14 +237,12 @@ def _frame(env: Env) -> Frame:
 
 def _choose_opengl() -> None:
     """Try each backend in a process of its own, because one that fails can abort its process."""
-    backends = (
-        [os.environ["MUJOCO_GL"]] if os.environ.get("MUJOCO_GL") else ["egl", "osmesa", "glfw"]
-    )
+    chosen = os.environ.get("MUJOCO_GL")
+    backends = [chosen] if chosen else ["egl", "osmesa", "glfw"]
     for backend in backends:
         variables = os.environ | {"MUJOCO_GL": backend}
-        if not subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE], env=variables, capture_output=True
-        ).returncode:
+        command = [sys.executable, "-P", "-c", _PROBE]
+        if subprocess.run(command, env=variables, capture_output=True).returncode == 0:
             os.environ["MUJOCO_GL"] = backend
             return
     raise InputError(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.envs.interface import SEEDS, Measured, as_reward, masker, spaces_of
+from fednpg.envs.interface import SEEDS, Measured, as_reward, mask_reader, spaces_of
 from fednpg.envs.naming import Env
 from fednpg.envs.world import World
 from fednpg.policy.spaces import Spaces
@@ -91,7 +91,7 @@ class Single(EnvGroup):
         super().__init__(spaces_of(env), width=1)
         self._env = _with_fast_stepper(env, measured)
         self.accelerated = self._env is not env  # whether it has `stretch`
-        self._masks = masker(env)
+        self._masks = mask_reader(env)
 
     def reset(self, seed: int | None) -> Array:
         observation, _ = self._env.reset(seed=seed)

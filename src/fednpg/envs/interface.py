@@ -17,10 +17,11 @@ from fednpg.envs.simulator import seed_globals as seed_globals
 from fednpg.errors import InputError
 from fednpg.policy.spaces import MASK, Sample, Spaces
 
-SEEDS = 2**31 - 1  # many simulators take a signed 32-bit seed
+SEEDS = 2**31 - 1  # Seeds are less than this, because many simulators take a signed 32-bit one.
 
-Measured = Sequence[str | None]  # entries of `info` to report; None for one that is withheld
+Measured = Sequence[str | None]  # the entries of `info` to log, with None for one that is withheld
 
+# How many values each method returns, and how an error names them.
 _ANSWERS = {
     "reset": (2, "two: observation, info"),
     "step": (5, "five: observation, reward, terminated, truncated, info"),
@@ -29,29 +30,31 @@ _ANSWERS = {
 
 @dataclass(frozen=True)
 class GlobalState:
-    """Each agent keeps its own while the others step."""
+    """The states of `np.random` and `random`. Each agent keeps its own while the others step."""
 
     of_numpy: Mapping[str, object]
     of_python: tuple[object, ...]
 
     @classmethod
     def now(cls) -> "GlobalState":
-        return cls(np.random.get_state(legacy=False), random.getstate())
+        """Read the two generators' present states."""
+        return cls(of_numpy=np.random.get_state(legacy=False), of_python=random.getstate())
 
     def restore(self) -> None:
+        """Put the two generators back in these states."""
         np.random.set_state(self.of_numpy)  # type: ignore[arg-type]
         random.setstate(self.of_python)
 
 
 class SeededOnce(Wrapper):
-    """For a simulator that has had its seed, and refuses another."""
+    """A wrapper that drops the seed, for a simulator that has had one and refuses another."""
 
     def reset(self, **_: object) -> tuple[Sample, Info]:
         return self.env.reset()
 
 
 class ObservedMasks(Wrapper):
-    """It gives the action mask that the latest observation holds."""
+    """A wrapper whose `action_masks` gives the mask that the latest observation holds."""
 
     def reset(self, **arguments: Any) -> tuple[Sample, Info]:
         self._latest, info = self.env.reset(**arguments)
@@ -67,56 +70,66 @@ class ObservedMasks(Wrapper):
 
 
 def layers(env: Env | Vector) -> Iterator[Env | Vector]:
-    """From the outermost wrapper inwards."""
+    """Yield the wrappers from the outermost inwards, and last the environment itself."""
     while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield env
         env = env.env
     yield env
 
 
-def masker(env: Env | Vector) -> Callable[[], Sample] | None:
-    """What gives its action masks. A property is not read here, as it may need a reset first."""
+def mask_reader(env: Env | Vector) -> Callable[[], Sample] | None:
+    """Return a function that reads the environment's action masks, or None if it has none.
+
+    The masks are the method, property or attribute `action_masks` of the outermost layer with one.
+    """
     for layer in layers(env):
+        # `hasattr(layer, ...)` would read a property, which may need a reset first.
         if hasattr(type(layer), "action_masks") or "action_masks" in vars(layer):
-            return partial(_masks, layer)
+            return partial(_read_masks, layer)
     return None
 
 
-def _masks(layer: Env | Vector) -> Sample:
-    found = layer.action_masks  # type: ignore[union-attr]
-    return found() if callable(found) else found
+def _read_masks(layer: Env | Vector) -> Sample:
+    masks = layer.action_masks  # type: ignore[union-attr]
+    return masks() if callable(masks) else masks
 
 
 def spaces_of(env: Env) -> Spaces:
+    """Return an environment's spaces. They are masked if it has masks and discrete actions."""
     spaces = Spaces(env.observation_space, env.action_space)
-    return replace(spaces, masked=bool(spaces.action_map.groups and masker(env)))
+    return replace(spaces, masked=bool(spaces.action_map.groups and mask_reader(env)))
 
 
-def count_answers(env: Env | Vector) -> None:
-    """From now on, name a wrong number of values before one of Gymnasium's wrappers unpacks them.
+def check_answers(env: Env | Vector) -> None:
+    """Have `reset` and `step` raise `InputError` from now on if they give too few or many values.
 
-    That is in the outermost layer of the user's own, which may be an adapter for those within it.
+    The check has to come before one of Gymnasium's wrappers unpacks the values. It goes on the
+    outermost layer that is the user's own, because that may be an adapter for those within it.
     """
-    for method in _ANSWERS:
+    for name in _ANSWERS:
         for layer in layers(env):
-            home = getattr(getattr(type(layer), method), "__module__", "")
-            if not str(home).startswith("gymnasium."):
-                call = getattr(layer, method)  # Gymnasium's checker reads its signature
-                vars(layer)[method] = wraps(call)(partial(_counted, method, call))
+            module = getattr(getattr(type(layer), name), "__module__", "")
+            if not str(module).startswith("gymnasium."):
+                method = getattr(layer, name)
+                # Gymnasium's checker reads the method's signature, which `wraps` keeps.
+                vars(layer)[name] = wraps(method)(partial(_checked_answer, name, method))
                 break
 
 
-def _counted(method: str, call: Callable[..., object], /, *args: object, **kw: object) -> object:
-    answer, (count, expected) = call(*args, **kw), _ANSWERS[method]
+def _checked_answer(
+    name: str, method: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    answer = method(*args, **kwargs)
+    count, expected = _ANSWERS[name]
     if not isinstance(answer, tuple | list):
-        raise InputError(f"{method}() gave one {type(answer).__name__}, and must give {expected}")
+        raise InputError(f"{name}() gave one {type(answer).__name__}, and must give {expected}")
     if len(answer) != count:
-        raise InputError(f"{method}() gave {len(answer)} values, and must give {expected}")
+        raise InputError(f"{name}() gave {len(answer)} values, and must give {expected}")
     return answer
 
 
 def first_reset(env: Env, spaces: Spaces, seed: int) -> Sample:
-    """The observation, once it is known to be of its space."""
+    """Reset a new environment, check that its observation and masks fit, and return the former."""
     seed_globals(seed)
     observation, _ = env.reset(seed=seed)
     try:
@@ -124,46 +137,59 @@ def first_reset(env: Env, spaces: Spaces, seed: int) -> Sample:
             raise ValueError(f"its shape is {np.shape(observation)}")
     except (ValueError, TypeError, LookupError) as error:
         raise spaces.misfit("reset() gave", observation, error) from None
-    if spaces.masked and (masks := masker(env)):
-        spaces.legal(masks())
+    read_masks = mask_reader(env)
+    if spaces.masked and read_masks:
+        spaces.legal(read_masks())  # This raises if the masks do not fit, or allow nothing.
     return observation
 
 
 def reseeded(env: Env, seed: int) -> tuple[Env, Sample]:
-    """A later reset. One that fails only for its seed makes the environment a `SeededOnce`."""
+    """Reset with a later seed, and return the environment to go on with and its observation.
+
+    If the reset fails only because of its seed, that environment is a `SeededOnce`.
+    """
     seed_globals(seed)
     try:
-        return env, env.reset(seed=seed)[0]
+        observation, _ = env.reset(seed=seed)
     except Exception:
         with suppress(Exception):
-            return SeededOnce(env), env.reset()[0]
+            observation, _ = env.reset()
+            return SeededOnce(env), observation
         raise
+    return env, observation
 
 
 def as_reward(reward: object, call: str = "step() gave") -> float:
-    """`call` says where it came from."""
+    """Convert a reward to a float, or raise an `InputError` that begins with `call`."""
     if isinstance(reward, float | int | np.number):
         return float(reward)
-    if (number := _number(reward)) is None:
+    number = _as_number(reward)
+    if number is None:
         raise InputError(f"{call} the reward {reward!r:.60}, which is not one number")
     return number
 
 
 def measures(info: object, keys: Measured) -> dict[str, float]:
-    """Those entries of an episode's last `info` that it has, and that are finite."""
+    """Return those of these entries that an episode's last `info` has, and that are finite."""
+    if not isinstance(info, Mapping):
+        return {}
     found = {}
-    for key in filter(None, keys):
-        if isinstance(info, Mapping) and info.get(key) is not None:
-            number = _number(info[key])
-            if number is None and key != SUCCESS:
-                raise InputError(f"info[{key!r}] is a {type(info[key]).__name__}, not one number")
-            if number is not None and math.isfinite(number):
-                found[key] = number
+    for key in keys:
+        if not key or info.get(key) is None:
+            continue
+        number = _as_number(info[key])
+        # Nobody has asked for `is_success`, so it is no error if that is not a number.
+        if number is None and key != SUCCESS:
+            raise InputError(f"info[{key!r}] is a {type(info[key]).__name__}, not one number")
+        if number is not None and math.isfinite(number):
+            found[key] = number
     return found
 
 
-def _number(value: object) -> float | None:
+def _as_number(value: object) -> float | None:
+    """Convert whatever holds exactly one number. Return None for text, and for anything else."""
     with suppress(TypeError, ValueError):
         array = np.asarray(value)
-        return None if array.dtype.kind in "SU" else float(array.item())
+        if array.dtype.kind not in "SU":
+            return float(array.item())
     return None
