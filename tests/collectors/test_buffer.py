@@ -35,7 +35,7 @@ def test_pieces_are_stitched_into_the_batch_that_one_call_would_give(truncates):
 
     behaviour, segments = behaviour_in(make), single_collector(make(), 0, 0)
     whole = single_collector(make(), 0, 0).collect(behaviour, 30, 1)
-    joined = stitched([segments.collect(behaviour, it, 1) for it in (1, 1, 5, 3, 11, 9)])
+    joined = stitched([segments.collect(behaviour, steps, 1) for steps in (1, 1, 5, 3, 11, 9)])
     for name in vars(whole).keys() - {"choices"}:
         np.testing.assert_array_equal(getattr(joined, name), getattr(whole, name))
 
@@ -44,7 +44,7 @@ def test_a_buffer_gives_all_new_steps_fills_a_batch_with_earlier_ones_and_drops_
     behaviour, levels = behaviour_in(Target), []
     collector, buffer = single_collector(Target(), 0, 0), Buffer(Idle(), 8, 12)
     buffer.report_to(levels.append)
-    batches = [collector.collect(behaviour, 3, it) for it in range(7)]
+    batches = [collector.collect(behaviour, 3, iteration) for iteration in range(7)]
     for batch in batches[:5]:
         buffer.add(Segment.of(batch, behaviour))
     taken = buffer.collect(behaviour, 8, 1)

@@ -100,7 +100,9 @@ def test_a_pair_of_numbers_is_an_action_where_the_space_has_two():
 def test_logs_may_come_as_lists_of_episodes(lengths, last_observation):
     seen = [rows(length + last_observation)[0] for length in lengths]
     logs = checked_logs(
-        "own", (seen, [0.5 * it[:n, 0] for it, n in zip(seen, lengths, strict=True)]), SPACES
+        "own",
+        (seen, [0.5 * episode[:n, 0] for episode, n in zip(seen, lengths, strict=True)]),
+        SPACES,
     )
     assert np.flatnonzero(logs.starts).tolist() == [0, lengths[0]]
     np.testing.assert_allclose(logs.choices[:, 0], 0.5 * logs.observations[0][:, 0], rtol=1e-6)
@@ -116,7 +118,8 @@ def test_episodes_may_be_nested_and_one_that_does_not_fit_is_named():
 
 def test_a_file_may_have_any_name_other_arrays_and_observations_beyond_their_box(tmp_path):
     observations, actions = rows(50, unit=30)
-    with (path := tmp_path / "x 10:30.NPZ").open("wb") as file:
+    path = tmp_path / "x 10:30.NPZ"
+    with path.open("wb") as file:
         np.savez(file, observations=observations, actions=actions, episode_stats=[3.5, 4])
     spaces = Spaces(Box(-1, 1, (2,)), SPACES.action)
     np.testing.assert_array_equal(demos.opened(str(path), spaces).observations[0], observations)
@@ -142,7 +145,8 @@ def test_a_shifted_unit_is_refused_but_no_constant_rare_or_somewhat_wider_featur
 
 @pytest.mark.parametrize("history", [0, 2])
 def test_a_lone_agent_gets_the_share_that_it_has_in_the_federation(tmp_path, history):
-    np.savez(path := tmp_path / "logs.npz", observations=rows(31)[0], actions=rows(31)[1])
+    path = tmp_path / "logs.npz"
+    np.savez(path, observations=rows(31)[0], actions=rows(31)[1])
     together = demos.dealt([str(path)], 3, SPACES, history)[1]
     alone = demos.dealt([demos.Share(str(path), 1, 3).name], 1, SPACES, history)[0]
     np.testing.assert_array_equal(alone.choices, together.choices)
@@ -151,17 +155,18 @@ def test_a_lone_agent_gets_the_share_that_it_has_in_the_federation(tmp_path, his
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:Pydantic")
 def test_compare_deals_the_logs_out_alike_in_each_column(tmp_path):
-    np.savez(path := tmp_path / "logs.npz", observations=rows(200)[0], actions=rows(200)[1])
+    path = tmp_path / "logs.npz"
+    np.savez(path, observations=rows(200)[0], actions=rows(200)[1])
     small = {"agents": 2, "steps": 64, "iterations": 2, "hidden": (8,), "seeds": 1}
     fednpg.compare("toys:Target-v0", out=tmp_path / "out", demos=path, **small)
     alone = [
-        it
-        for it in (tmp_path / "out/agent-0").glob("*/config.toml")
-        if "init_policy" not in it.read_text()
+        config
+        for config in (tmp_path / "out/agent-0").glob("*/config.toml")
+        if "init_policy" not in config.read_text()
     ]
     assert "<share 0 of 2 of" in alone[0].read_text()
     assert error_on_target(fednpg.load(alone[0].with_name("start.safetensors"))) < 0.05
-    assert not any("Pydantic" in it.read_text() for it in tmp_path.rglob("log.txt"))
+    assert not any("Pydantic" in log.read_text() for log in tmp_path.rglob("log.txt"))
 
 
 def swing_up(observation):

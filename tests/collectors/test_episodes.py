@@ -47,7 +47,8 @@ def test_a_critic_of_raw_values_reaches_large_ones():
     )
     critic = OwnCritic(Features.of(Target.observation_space, False), learning, 0, 0)
     for iteration in range(1, 100):
-        critic.learn(batch := collect(sampler, 64, iteration), iteration)
+        batch = collect(sampler, 64, iteration)
+        critic.learn(batch, iteration)
     np.testing.assert_allclose(critic.values(batch.observations), 300, rtol=0.02)
 
 
@@ -147,7 +148,7 @@ def test_an_unset_discount_follows_the_time_limit(train, limit, gamma):
     def make():
         return gym.make(EnvSpec("Limited-v0", Target, max_episode_steps=limit))
 
-    unset, same, other = (train(make, gamma=it) for it in (None, gamma, gamma - 0.004))
+    unset, same, other = (train(make, gamma=given) for given in (None, gamma, gamma - 0.004))
     assert outcome(unset.path) == outcome(same.path) != outcome(other.path)
 
 

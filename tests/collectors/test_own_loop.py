@@ -41,7 +41,10 @@ def test_steps_under_an_old_policy_are_taken_but_not_learned_from(plant):
     assert run(1) == [0.2]
     recorder.posted = order(4, 0.3)  # as when a sum fails, and the agents sample anew
     run(9)
-    assert [it.observations[:, 0].tolist() for it in batches] == [[0, 1, 2, 3], [8, 9, 10, 11]]
+    assert [batch.observations[:, 0].tolist() for batch in batches] == [
+        [0, 1, 2, 3],
+        [8, 9, 10, 11],
+    ]
     last = batches[-1]
     np.testing.assert_allclose(last.choices, 0.3, atol=1e-3)
     assert (last.ends.tolist(), last.returns.tolist()) == ([False, True, False, True], [5])
@@ -54,7 +57,7 @@ def test_a_whole_episode_starts_at_a_reset(plant):
     run(2)
     recorder.posted = order(None, 0.2)
     run(20)
-    assert [it.observations[:, 0].tolist() for it in batches] == [[5, 6, 7, 8, 9]]
+    assert [batch.observations[:, 0].tolist() for batch in batches] == [[5, 6, 7, 8, 9]]
 
 
 def test_a_misuse_is_named_and_spoils_nothing(plant):
@@ -114,4 +117,4 @@ def test_a_broken_episode_is_not_taken_for_a_whole_one(plant):
     run(2)
     glitch(recorder, "reward")
     run(8)
-    assert [it.observations[:, 0].tolist() for it in batches] == [[5, 6, 7, 8, 9]]
+    assert [batch.observations[:, 0].tolist() for batch in batches] == [[5, 6, 7, 8, 9]]

@@ -74,19 +74,23 @@ def test_its_transitions_limits_and_final_observations_are_those_of_single_steps
 def test_a_return_is_of_the_whole_episode_across_batches(env):
     def returns(steps):
         collector, behaviour = collector_of(env, 1 if env is JaxWalk else 2)
-        return [collector.collect(behaviour, steps, it) for it in range(1, 9)]
+        return [collector.collect(behaviour, steps, iteration) for iteration in range(1, 9)]
 
     batches = returns(4)
-    begun = np.concatenate([it.observations[it.observations[:, 1] == 0, 0] for it in batches])
+    begun = np.concatenate(
+        [batch.observations[batch.observations[:, 1] == 0, 0] for batch in batches]
+    )
     # An episode of n steps from x pays n·x and a whole number.
-    for total in np.concatenate([it.returns for it in batches]):
+    for total in np.concatenate([batch.returns for batch in batches]):
         misses = (total - np.outer(range(2, LIMIT + 1), begun) + 0.5) % 1 - 0.5
         assert np.abs(misses).min() < 1e-5
     if env is JaxWalk:
-        rewards = np.concatenate([it.rewards for it in batches])
-        times = np.concatenate([it.observations[:, 1] for it in batches])
-        expected = [it.sum() for it in np.split(rewards, np.flatnonzero(times == 0)[1:])][:-1]
-        found = np.concatenate([it.returns for it in batches])
+        rewards = np.concatenate([batch.rewards for batch in batches])
+        times = np.concatenate([batch.observations[:, 1] for batch in batches])
+        expected = [episode.sum() for episode in np.split(rewards, np.flatnonzero(times == 0)[1:])][
+            :-1
+        ]
+        found = np.concatenate([batch.returns for batch in batches])
         np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-5)
 
 
@@ -104,7 +108,7 @@ def test_whole_episodes_are_whole(env):
 @pytest.mark.slow
 def test_it_learns_under_masks_and_resumes_exactly(train, env, caplog):
     settings = {"envs": 8, "secure": True, "thinning": 2, "steps": 128, "gamma": 0.9}
-    whole, half = (train(env, iterations=it, **settings) for it in (12, 5))
+    whole, half = (train(env, iterations=count, **settings) for count in (12, 5))
     fednpg.resume(half.path, iterations=12, env=env, progress=False)
     assert outcome(half.path) == outcome(whole.path)
     assert "not exact" not in caplog.text
@@ -177,7 +181,7 @@ def test_a_seed_gives_one_policy_on_any_workers_and_on_sites(
     server = deployment.serve("--envs=4", "--iterations=4")
     sites = [deployment.join(name, "--seed=0", env=env) for name in "ab"]
     run = train_on_workers(env, envs=4, workers=1, secure=True)
-    assert [it.wait(120) for it in (server, *sites)] == [0, 0, 0]
+    assert [process.wait(120) for process in (server, *sites)] == [0, 0, 0]
     assert fednpg.load(deployment.run).parameters.tobytes() == run.policy.parameters.tobytes()
 
 
@@ -222,9 +226,9 @@ def test_evaluation_runs_a_vectors_episodes_whole(train):
 @pytest.mark.parametrize(
     "finals",
     [
-        lambda time: {"final_obs": [{"time": it} for it in time]},
+        lambda time: {"final_obs": [{"time": own} for own in time]},
         lambda time: {"final_obs": {"time": time}, "final_info": {"place": time[:, 0]}},
-        lambda time: {"final_observation": [{"time": it} for it in time], "final_info": [{}] * 4},
+        lambda time: {"final_observation": [{"time": own} for own in time], "final_info": [{}] * 4},
     ],
 )
 def test_a_same_step_vector_gives_its_final_observations_in_any_form(metadata, finals):
@@ -261,5 +265,7 @@ def test_a_compiled_state_with_a_key_and_a_bfloat16_resumes_exactly(tmp_path):
     one.collect(behaviour, 8, 1)
     save_tree(tmp_path / "state", "state", one.save(), None)
     assert list(other.restore(load_tree(tmp_path / "state", "state")[0])) == []
-    expected, found = (it.collect(behaviour, 8, 2).rewards.tolist() for it in (one, other))
+    expected, found = (
+        collector.collect(behaviour, 8, 2).rewards.tolist() for collector in (one, other)
+    )
     assert found == expected

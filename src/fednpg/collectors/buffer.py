@@ -1,7 +1,8 @@
-"""Steps that a site takes at its own pace.
+"""Batches from the steps that a site takes at its own pace.
 
-An iteration takes all the new ones. Where those are less than a batch, the latest earlier steps
-fill it up, with importance weights, as in GeTRPO (Queeney et al., 2022).
+A `Sampler` adds steps to a `Buffer` all the time, under the latest policy that it has heard of. An
+iteration takes all the new ones. Where those are less than a batch, the latest earlier steps fill
+it up, with importance weights, as in GeTRPO (Queeney et al., 2022).
 """
 
 from abc import abstractmethod
@@ -37,26 +38,34 @@ class Segment(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, behaviour: Behaviour) -> "Segment":
+        """Make a segment of steps that were taken under `behaviour`."""
         return cls(batch, behaviour.log_probabilities(batch))
 
 
 class Sampler(Collector):
-    """It runs beside the site's learning, on another thread or in another process."""
+    """A collector that runs beside the site's learning, in another thread or process."""
 
     @abstractmethod
     def feed(self, buffer: "Buffer", behaviour: Behaviour) -> None:
-        """From now on, add steps under this policy to the buffer. It does not wait."""
+        """Add steps under this policy to the buffer from now on, and return at once."""
 
 
 class Buffer(Collector):
-    def __init__(self, sampler: Sampler, full: int, most: int) -> None:
-        """A batch has `full` steps. Of more than `most` new ones, the oldest are dropped."""
+    """The steps that a sampler has taken since the last iteration. Any thread may add to them.
+
+    Args:
+        sampler: What takes the steps.
+        full: How many steps a batch has.
+        capacity: How many new steps are kept. Beyond that, the oldest are dropped.
+    """
+
+    def __init__(self, sampler: Sampler, full: int, capacity: int) -> None:
         self._sampler = sampler
         self.full = full
-        self._most = most
+        self._capacity = capacity
         self._segments: deque[Segment] = deque()  # the new steps
-        self._steps = 0  # how many those are
-        self._last: Segment | None = None  # the last batch
+        self._new_steps = 0  # how many those are
+        self._last_batch: Segment | None = None
         self._changed = Condition()
         self._report: Callable[[Level], None] = lambda _: None
         self._level = Level.EMPTY
@@ -65,49 +74,47 @@ class Buffer(Collector):
 
     @property
     def wanted(self) -> int:
-        """Of a sampler that can wait: up to a batch. One that keeps up rests until a new policy."""
-        return 0 if self._resting else max(0, self.full - self._steps)
+        """How many more steps a sampler should take, if it is one that can wait.
+
+        That is up to a batch. A sampler that has kept up rests until there is a new policy.
+        """
+        if self._resting:
+            return 0
+        return max(0, self.full - self._new_steps)
 
     def report_to(self, report: Callable[[Level], None]) -> None:
-        """Its level now, and each change."""
+        """Call `report` with the buffer's level now, and again whenever that changes."""
         with self._changed:
             self._report = report
             report(self._level)
 
     def add(self, segment: Segment) -> None:
+        """Add new steps, and drop the oldest segments if there are then too many."""
         with self._changed:
             self._segments.append(segment)
-            self._steps += len(segment.batch.rewards)
-            while self._steps > self._most and len(self._segments) > 1:
-                self._steps -= len(self._segments.popleft().batch.rewards)
-            self._note()
+            self._new_steps += len(segment.batch)
+            while self._new_steps > self._capacity and len(self._segments) > 1:
+                oldest = self._segments.popleft()
+                self._new_steps -= len(oldest.batch)
+            self._update_level()
 
     def follow(self, behaviour: Behaviour) -> None:
         self._resting = False
         self._sampler.feed(self, behaviour)
 
     def collect(self, behaviour: Behaviour, steps: int, iteration: int) -> Batch:
-        """If a server asks before the first batch is full, it waits for that."""
+        """Give all the new steps, and enough earlier ones for a batch, with importance weights.
+
+        If a server asks before the first batch is full, this waits for that batch.
+        """
         self.follow(behaviour)
         with self._changed:
-            self._changed.wait_for(lambda: self._level or self._closed)
+            self._changed.wait_for(lambda: self._level != Level.EMPTY or self._closed)
             if self._closed:
                 raise AgentError("the site has left")
-            segments = list(self._segments)
-            missing = self.full - self._steps
-            if missing > 0:
-                assert self._last is not None
-                earlier, log_probabilities = self._last
-                segments.insert(0, Segment(earlier.reusable(missing), log_probabilities[-missing:]))
-            batch = stitched([segment.batch for segment in segments])
-            then = np.concatenate([segment.log_probabilities for segment in segments])
-            self._last = Segment(batch, then)
-            self._segments.clear()
-            self._steps = 0
-            self._resting = missing <= 0
-            self._note()
-        log_ratios = behaviour.log_probabilities(batch) - then
-        return replace(batch, ratios=np.exp(np.minimum(log_ratios, 0)))
+            taken = self._take()
+        log_ratios = behaviour.log_probabilities(taken.batch) - taken.log_probabilities
+        return replace(taken.batch, ratios=np.exp(np.minimum(log_ratios, 0)))
 
     def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
         return self._sampler.episodes(behaviour, iteration)
@@ -120,10 +127,33 @@ class Buffer(Collector):
             self._closed = True
             self._changed.notify_all()
 
-    def _note(self) -> None:
-        level = Level.EMPTY if self._last is None else Level.STALE
-        if self._steps >= self.full:
+    def _take(self) -> Segment:
+        """Empty the buffer into a batch, which the end of the last one fills up if need be."""
+        segments = list(self._segments)
+        missing = self.full - self._new_steps
+        if missing > 0:
+            last = self._last_batch
+            assert last is not None
+            earlier = Segment(last.batch.reusable(missing), last.log_probabilities[-missing:])
+            segments.insert(0, earlier)
+        taken = Segment(
+            batch=stitched([segment.batch for segment in segments]),
+            log_probabilities=np.concatenate([segment.log_probabilities for segment in segments]),
+        )
+        self._last_batch = taken
+        self._segments.clear()
+        self._new_steps = 0
+        self._resting = missing <= 0
+        self._update_level()
+        return taken
+
+    def _update_level(self) -> None:
+        if self._new_steps >= self.full:
             level = Level.FRESH
+        elif self._last_batch is not None:
+            level = Level.STALE
+        else:
+            level = Level.EMPTY
         if level != self._level:
             self._level = level
             self._report(level)
@@ -131,14 +161,19 @@ class Buffer(Collector):
 
 
 def stitched(parts: Sequence[Batch]) -> Batch:
-    """Joined, with no truncation where a part starts from the state that the last one led to."""
+    """Join batches. Where one starts from the state that the last led to, a trajectory goes on."""
     batch = Batch.joined(parts)
-    seams = np.isin(batch.truncations + 1, list(accumulate(len(it.rewards) for it in parts[:-1])))
-    following = batch.observations[batch.truncations[seams] + 1]
-    seams[seams] = (batch.final_observations[seams] == following).all(axis=1)
-    batch.ends[batch.truncations[seams]] = False
+    part_starts = list(accumulate(len(part) for part in parts[:-1]))
+    next_rows = batch.truncations + 1
+    # Both of these masks have an entry for each truncation.
+    at_seam = np.isin(next_rows, part_starts)
+    goes_on = np.zeros_like(at_seam)
+    next_observations = batch.observations[next_rows[at_seam]]
+    goes_on[at_seam] = (batch.final_observations[at_seam] == next_observations).all(axis=1)
+
+    batch.ends[batch.truncations[goes_on]] = False
     return replace(
         batch,
-        truncations=batch.truncations[~seams],
-        final_observations=batch.final_observations[~seams],
+        truncations=batch.truncations[~goes_on],
+        final_observations=batch.final_observations[~goes_on],
     )

@@ -28,13 +28,24 @@ from fednpg.policy.spaces import Sample, Spaces, assembled, categories, leaves, 
 
 Traced: TypeAlias = Any  # a tree of arrays: NumPy's outside a compiled call, and JAX's in it
 
+_FLOAT32_BOUND = 3e38  # An action's bounds are clipped to this, so that they fit in a float32.
+
 
 class States(NamedTuple):
-    """Each leaf has a row for each sub-environment."""
+    """Where the environments are. Each leaf has a row for each, except under `vmap`."""
 
-    state: object
+    state: object  # the `FuncEnv`'s own
     observation: Traced  # flattened, with its history
-    time: jax.Array  # in the episode
+    time: jax.Array  # the steps that the episode has had
+
+
+class _Step(NamedTuple):
+    """What a step has led to, before any reset."""
+
+    states: States
+    reward: jax.Array
+    terminated: jax.Array
+    measures: jax.Array  # the logged entries of its `info`
 
 
 class CompiledDriver(Driver):
@@ -60,14 +71,15 @@ class CompiledDriver(Driver):
     def save(self) -> Saved:
         if self._totals is None:
             return {}
-        leaves = jax.tree.leaves(self._states)
-        states = {str(index): _storable(leaf) for index, leaf in enumerate(leaves)}
+        arrays = map(_storable, jax.tree.leaves(self._states))
+        states = {str(index): array for index, array in enumerate(arrays)}
         return {"totals": self._totals, "states": states}
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
         if not saved:
             return
-        examples, structure = jax.tree.flatten(self._start(self._keys(np.random.default_rng(0))))
+        any_states = self._start(self._keys(np.random.default_rng(0)))
+        examples, structure = jax.tree.flatten(any_states)
         arrays = [saved["states"].get(str(index)) for index in range(len(saved["states"]))]
         forms = [(array.shape, array.dtype) for array in map(_storable, examples)]
         if [(array.shape, array.dtype) for array in arrays] != forms:
@@ -78,7 +90,8 @@ class CompiledDriver(Driver):
 
     def _reset(self, random: np.random.Generator, staggered: bool) -> Array:
         early = head_starts(self.width, self._time_limit if staggered else None)
-        self._states = self._start(self._keys(random))._replace(time=early.astype(np.int32))
+        states = self._start(self._keys(random))
+        self._states = states._replace(time=early.astype(np.int32))
         return early
 
     def _keys(self, random: np.random.Generator, *shape: int) -> Array:
@@ -105,7 +118,7 @@ class CompiledDriver(Driver):
             for name, column in results.items()
         }
         if self._spaces.masked:
-            self._spaces.legal(columns["legal"], rows)  # which refuses a mask that allows nothing
+            self._spaces.legal(columns["legal"], rows)  # This raises if a mask allows nothing.
         if network.features.pixels:
             for name in ("observations", "following"):
                 columns[name] = _widened(network.features, columns[name])
@@ -121,15 +134,19 @@ class CompiledDriver(Driver):
 
 
 def _storable(leaf: jax.Array) -> Array:
-    """A file holds only NumPy's real types, so a key is its data and any other type its bytes."""
+    """Convert a leaf to one of NumPy's real types, which are all that a file can hold.
+
+    A random key becomes its data. Any other type, such as bfloat16, becomes its bytes.
+    """
     if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return np.asarray(jax.random.key_data(leaf))
     array = np.asarray(leaf, order="C")
-    plain = array.dtype.type.__module__ == "numpy" and array.dtype.kind != "c"
-    return array if plain else array[..., None].view(np.uint8)
+    is_plain = array.dtype.type.__module__ == "numpy" and array.dtype.kind != "c"
+    return array if is_plain else array[..., None].view(np.uint8)
 
 
 def _restored(array: Array, like: jax.Array) -> jax.Array:
+    """Undo `_storable`, for a leaf with the type and shape of `like`."""
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         data = jnp.asarray(array)
         keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
@@ -138,19 +155,33 @@ def _restored(array: Array, like: jax.Array) -> jax.Array:
 
 
 def _widened(features: Features, rows: Array) -> Array:
-    """A compiled row has float32 numbers behind its pixels, and a batch's float64."""
+    """Turn the float32 numbers behind each row's pixels into float64, as a batch has them."""
     numbers = rows[..., features.pixels :].view(np.float32).astype(float)
     return np.concatenate([rows[..., : features.pixels], numbers.view(np.uint8)], axis=-1)
 
 
 class _Rollout:
+    """The two pure functions that JAX compiles, `start` and `run`.
+
+    `_reset` and `_step` are written for one environment, and `vmap` maps them over all.
+    """
+
     def __init__(
-        self, env: FuncEnv, spaces: Spaces, limit: int | None, measured: Measured, history: int
+        self,
+        env: FuncEnv,
+        spaces: Spaces,
+        time_limit: int | None,
+        measured: Measured,
+        history: int,
     ) -> None:
-        self._env, self._spaces, self._limit, self._measured = env, spaces, limit, measured
+        self._env = env
+        self._spaces = spaces
+        self._time_limit = time_limit
+        self._measured = measured
         self._history = History.of(spaces, history)
 
     def start(self, keys: jax.Array) -> States:
+        """Begin an episode for each key."""
         return jax.vmap(self._reset)(keys)
 
     def run(
@@ -159,107 +190,152 @@ class _Rollout:
         parameters: Array,
         normaliser: Traced,
         states: States,
-        *draws: Array,
+        noise: Array,
+        keys: Array,
     ) -> tuple[States, Traced]:
-        """`draws` are, for each step, the policy's noise and the keys of a step and a reset."""
-        weights, features = network.unflatten(parameters), network.features
+        """Take steps in all environments, and reset each as its episode ends.
+
+        `noise` and `keys` have a row for each step. That holds the policy's noise, and each
+        environment's keys for the step and for a reset after it.
+
+        Returns the last states, and the steps' columns under their names in `Transitions`.
+        """
+        weights = network.unflatten(parameters)
+        features = network.features
 
         def advance(states: States, drawn: Traced) -> tuple[States, Traced]:
-            noise, keys = drawn
-            rows, count = _packed(features, states.observation), len(noise)
-            outputs = network.apply(weights, _normalised(features, rows, *normaliser), jnp) + noise
-            legal = jnp.empty((count, 0), bool)
-            if self._spaces.masked:
-                legal = jax.vmap(self._env.action_masks)(states.state).reshape(count, -1) != 0
-                allowed = jnp.pad(legal, [(0, 0), (network.draws, 0)], constant_values=True)
-                outputs = jnp.where(allowed, outputs, -jnp.inf)
-            picks = [outputs[:, span].argmax(axis=1) for span in network.spans]
-            choices = jnp.column_stack([outputs[:, : network.draws], *picks]).astype("f")
-            moved, rewards, terminated, found = jax.vmap(self._step)(states, choices, keys[0])
-            over = terminated | (moved.time >= (self._limit or jnp.inf))
+            step_noise, (step_keys, reset_keys) = drawn
+            rows = _packed(features, states.observation)
+            inputs = _normalised(features, rows, *normaliser)
+            outputs = network.apply(weights, inputs, jnp) + step_noise
+            legal = self._legal(states)
+            choices = _choose(network, outputs, legal)
+            step = jax.vmap(self._step)(states, choices, step_keys)
+            over = step.terminated | (step.states.time >= (self._time_limit or jnp.inf))
 
-            def reset() -> object:
-                pairs = self.start(keys[1]), moved
-                return jax.tree.map(partial(_where, over), *pairs)
+            def reset_those_over() -> object:
+                return jax.tree.map(partial(_where, over), self.start(reset_keys), step.states)
 
-            results = {  # by the names of the fields of `Transitions`
+            columns = {
                 "observations": rows,
                 "legal": legal,
                 "choices": choices,
-                "rewards": rewards,
-                "following": _packed(features, moved.observation),
-                "terminated": terminated,
+                "rewards": step.reward,
+                "following": _packed(features, step.states.observation),
+                "terminated": step.terminated,
                 "over": over,
-                "measures": found,
+                "measures": step.measures,
             }
-            return jax.lax.cond(over.any(), reset, lambda: moved), results
+            return jax.lax.cond(over.any(), reset_those_over, lambda: step.states), columns
 
-        return jax.lax.scan(advance, states, draws)
+        return jax.lax.scan(advance, states, (noise, keys))
+
+    def _legal(self, states: States) -> jax.Array:
+        """Return all the environments' action masks, with no columns if the task has none."""
+        width = len(states.time)
+        if not self._spaces.masked:
+            return jnp.empty((width, 0), bool)
+        masks: jax.Array = jax.vmap(self._env.action_masks)(states.state)
+        return masks.reshape(width, -1) != 0
 
     def _reset(self, key: jax.Array) -> States:
-        """In the types that a step gives, since a compiled loop's may not change."""
+        """Begin an episode, in the dtypes that a step gives: a compiled loop's may not change."""
         state = self._env.initial(key)
-        one = States(state, self._row(self._env.observation(state, key)), jnp.int32(0))
-        choice = jnp.zeros(len(self._spaces.action_map.centre))
-        moved = jax.eval_shape(self._step, one, choice, key)[0]
-        if trees.flattened(moved)[1] != trees.flattened(one)[1]:
-            raise InputError("a FuncEnv's transition must give a state of the form that it got")
-        return jax.tree.map(lambda it, like: jnp.asarray(it, like.dtype), one, moved)  # type: ignore[no-any-return]
+        observation = self._row(self._env.observation(state, key))
+        first = States(state=state, observation=observation, time=jnp.int32(0))
 
-    def _step(self, one: States, choice: Traced, key: jax.Array) -> Traced:
-        """Like Gymnasium, it gives one key to all the functions."""
-        env, mapping = self._env, self._spaces.action_map
-        bounds = (np.clip(it, -3e38, 3e38) for it in (mapping.low, mapping.high))
-        numbers = jnp.clip(mapping.centre + mapping.scale * choice, *bounds)
-        parts = (
-            (numbers[span] if part.dtype.kind == "f" else jnp.round(numbers[span]))
-            .reshape(part.shape)
-            .astype(jax.dtypes.canonicalize_dtype(part.dtype))
-            for _, part, span in self._spaces.action_parts
+        any_choice = jnp.zeros(len(self._spaces.action_map.centre))
+        later = jax.eval_shape(self._step, first, any_choice, key).states
+        _, first_structure = trees.flattened(first)
+        _, later_structure = trees.flattened(later)
+        if later_structure != first_structure:
+            raise InputError("a FuncEnv's transition must give a state of the form that it got")
+        cast: States = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), first, later)
+        return cast
+
+    def _step(self, before: States, choice: Traced, key: jax.Array) -> _Step:
+        """Take one step. As in Gymnasium, all of the environment's functions get the same key."""
+        env = self._env
+        action = self._action(choice)
+        state = env.transition(before.state, action, key)
+        info = env.transition_info(before.state, action, state)
+        past = self._history.state(before.observation, choice, jnp)
+        observation = self._row(env.observation(state, key), past)
+        reward = env.reward(before.state, action, state, key)
+        terminated = env.terminal(state, key)
+        measures = [jnp.reshape(info.get(name, jnp.nan), ()) for name in self._measured]
+        return _Step(
+            states=States(state=state, observation=observation, time=before.time + 1),
+            reward=jnp.asarray(reward, np.float32).reshape(()),
+            terminated=jnp.asarray(terminated, bool).reshape(()),
+            measures=jnp.array(measures, np.float32),
         )
-        action = assembled(self._spaces.action, parts)
-        state = env.transition(one.state, action, key)
-        info = env.transition_info(one.state, action, state)
-        past = self._history.state(one.observation, choice, jnp)
-        return (
-            States(state, self._row(env.observation(state, key), past), one.time + 1),
-            jnp.asarray(env.reward(one.state, action, state, key), "f").reshape(()),
-            jnp.asarray(env.terminal(state, key), bool).reshape(()),
-            jnp.array([jnp.reshape(info.get(it, jnp.nan), ()) for it in self._measured], "f"),
-        )
+
+    def _action(self, choice: Traced) -> Sample:
+        """Turn a choice into an action, as `ActionMap` and `Spaces.as_action` do in NumPy."""
+        mapping = self._spaces.action_map
+        low, high = np.clip([mapping.low, mapping.high], -_FLOAT32_BOUND, _FLOAT32_BOUND)
+        numbers = jnp.clip(mapping.centre + mapping.scale * choice, low, high)
+        parts = []
+        for _, leaf, span in self._spaces.action_parts:
+            values = numbers[span] if leaf.dtype.kind == "f" else jnp.round(numbers[span])
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            parts.append(values.reshape(leaf.shape).astype(dtype))
+        return assembled(self._spaces.action, iter(parts))
 
     def _row(self, observation: Sample, past: Array | None = None) -> Array:
+        """Flatten an observation, as `Spaces.flatten` does in NumPy, and add its history."""
         columns = []
-        for path, space in leaves(self._spaces.observation):
+        for path, leaf in leaves(self._spaces.observation):
             values = jnp.ravel(jnp.asarray(part_at(path, observation)))
-            if isinstance(space, Discrete | MultiDiscrete):
-                for value, count, first in zip(values, *categories(space), strict=True):
+            if isinstance(leaf, Discrete | MultiDiscrete):
+                for value, count, first in zip(values, *categories(leaf), strict=True):
                     columns.append(value == first + np.arange(count))
             else:
                 columns.append(values)
-        flat: Traced = jnp.concatenate([it.astype("f") for it in columns])
+        flat: Traced = jnp.concatenate([column.astype(np.float32) for column in columns])
         return self._history.rows(flat, past, xp=jnp)
 
 
+def _choose(network: PolicyNetwork, outputs: Traced, legal: jax.Array) -> jax.Array:
+    """Return the draws among the noisy outputs, and each group's highest legal option."""
+    if legal.size:
+        allowed = jnp.pad(legal, [(0, 0), (network.draws, 0)], constant_values=True)
+        outputs = jnp.where(allowed, outputs, -jnp.inf)
+    picks = [outputs[:, span].argmax(axis=1) for span in network.spans]
+    return jnp.column_stack([outputs[:, : network.draws], *picks]).astype(np.float32)
+
+
 def _where(over: jax.Array, fresh: jax.Array, old: jax.Array) -> jax.Array:
-    return jnp.where(over.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
+    """Take the rows of `fresh` where an episode is over, and those of `old` elsewhere."""
+    other_axes = [1] * (old.ndim - 1)
+    return jnp.where(over.reshape(-1, *other_axes), fresh, old)
 
 
 def _packed(features: Features, flat: jax.Array) -> Traced:
+    """Do as `Features.packed` does, but keep the numbers behind the pixels in float32."""
     if not features.pixels:
         return flat
-    pixels = [flat[:, slice(*it.span)].astype(np.uint8) for it in features.parts if it.top]
-    numbers = [flat[:, slice(*it.span)].view(np.uint8) for it in features.parts if not it.top]
+    pixels = []
+    numbers = []
+    for part in features.parts:
+        columns = flat[:, slice(*part.span)]
+        if part.top:  # The part is a picture.
+            pixels.append(columns.astype(np.uint8))
+        else:
+            numbers.append(columns.view(np.uint8))
     return jnp.hstack([*pixels, *numbers])
 
 
 def _normalised(features: Features, rows: Array, mean: Array, scale: Array, clip: Array) -> Traced:
-    """As `Features.normalised`."""
+    """Do as `Features.normalised` does, for the rows that `_packed` gives."""
     if not features.pixels:
         return jnp.clip((rows - mean) / scale, -clip, clip)
-    count = (rows.shape[1] - features.pixels) // 4
-    packed = rows[:, features.pixels :].reshape(len(rows), count, 4)
-    numbers = jax.lax.bitcast_convert_type(packed, np.float32)
+    pixels = rows[:, : features.pixels]
+    number_bytes = rows[:, features.pixels :]
+    count = number_bytes.shape[1] // 4
+    numbers = jax.lax.bitcast_convert_type(number_bytes.reshape(len(rows), count, 4), np.float32)
+    numbers = jnp.clip((numbers - mean[:count]) / scale[:count], -clip, clip)
+    # The pixels stay bytes. Each row carries its channels' means and gains for the network.
     channels = jnp.tile(jnp.r_[mean[count:], 1 / scale[count:]], (len(rows), 1))
-    rest = jnp.hstack([jnp.clip((numbers - mean[:count]) / scale[:count], -clip, clip), channels])
-    return jnp.hstack([rows[:, : features.pixels], rest.view(np.uint8)])
+    return jnp.hstack([pixels, jnp.hstack([numbers, channels]).view(np.uint8)])

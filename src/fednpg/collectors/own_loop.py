@@ -24,8 +24,8 @@ from fednpg.errors import InputError
 from fednpg.policy.history import History
 from fednpg.policy.spaces import Spaces
 
-SEGMENT_SECONDS = 0.05  # at its own pace, a program hands its steps over this often
-_SEGMENTS = 4  # the fewest in a batch
+SEGMENT_SECONDS = 0.05  # At its own pace, a program hands its steps over this often.
+_SEGMENTS_IN_A_BATCH = 4  # A batch is handed over in at least so many segments.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Order:
     behaviour: Behaviour
     steps: int | None = 0  # None for one whole episode, and 0 for nothing
     measured: Measured = ()
-    endless: bool = False  # at its own pace: segment after segment, each of at most `steps`
+    # Whether the program runs at its own pace, and gives segment after segment of at most `steps`.
+    endless: bool = False
 
 
 class Ordering(Sampler):
@@ -56,11 +57,11 @@ class Ordering(Sampler):
 
     def feed(self, buffer: Buffer, behaviour: Behaviour) -> None:
         self._buffer = buffer
-        steps = math.ceil(buffer.full / _SEGMENTS)
-        self._post(Order(behaviour, steps, self.measured, endless=True))
+        steps = math.ceil(buffer.full / _SEGMENTS_IN_A_BATCH)
+        self._post(Order(behaviour, steps=steps, measured=self.measured, endless=True))
 
     def collect(self, behaviour: Behaviour, steps: int | None, iteration: int) -> Batch:
-        self._post(Order(behaviour, steps, self.measured))
+        self._post(Order(behaviour, steps=steps, measured=self.measured))
         return self._batches.get()
 
     def episodes(self, behaviour: Behaviour, iteration: int) -> Iterator[Batch]:
@@ -87,6 +88,7 @@ class _Filling:
         return order.endless and time.monotonic() - self.began > SEGMENT_SECONDS
 
     def result(self) -> Batch | Segment:
+        """Make the batch, or for an endless order the segment."""
         batch = Transitions.joined(self.steps).batch()
         return Segment.of(batch, self.order.behaviour) if self.order.endless else batch
 
@@ -107,7 +109,8 @@ class Recorder:
         self._order: Order | None = None  # the last one that was taken up
         self._filling: _Filling | None = None
         self._pending: Transitions | None = None  # the step that awaits its `observe`
-        self._refused: bool | None = None  # if that was refused, whether it ended the episode
+        # If that `observe` was refused, this says whether it ended the episode. Otherwise None.
+        self._refused_was_over: bool | None = None
         self._acted_on: Order | None = None  # the order whose policy took the pending step
         self._history = History()  # of that policy
         self._past: Array | None = None  # the state of that history; None where it begins anew
@@ -116,8 +119,8 @@ class Recorder:
 
     def act(self, observation: object, masks: object = None) -> Any:
         """Draw an action from the latest policy."""
-        if self._refused is not None:
-            self.truncate(over=self._refused)
+        if self._refused_was_over is not None:
+            self.truncate(over=self._refused_was_over)
         if self._pending is not None:
             raise InputError("act() came twice; call observe() after each action")
         try:
@@ -156,14 +159,16 @@ class Recorder:
         if step is None or order is None:
             raise InputError("observe() came with no action; call act() first")
         over = bool(terminated or truncated)
-        self._refused = over  # until the checks have passed
+        self._refused_was_over = over  # The step counts as refused until its checks have passed.
         paid = _finite_reward(reward)
         features = self._features("observe() got", after)
         past = self._history.state(step.observations, step.choices)
         following = order.behaviour.network.features.packed(self._history.rows(features, past))
-        outcome = Outcome(features, paid, (info,), ending(terminated) if over else None)
+        turnover = ending(terminated) if over else None
+        outcome = Outcome(following=features, rewards=paid, infos=(info,), turnover=turnover)
         step.write(slice(0, 1), following, outcome, order.measured)
-        self._pending = self._refused = None
+        self._pending = None
+        self._refused_was_over = None
 
         self._between_episodes = over
         self._past = past
@@ -184,7 +189,9 @@ class Recorder:
             self._order = self._filling = None  # the next whole episode fills the order
         elif filling and filling.steps:
             filling.steps[-1].over[0] = True
-        self._pending = self._refused = self._past = None
+        self._pending = None
+        self._refused_was_over = None
+        self._past = None
         self._return = 0.0 if over else math.nan
         self._between_episodes = over
 
