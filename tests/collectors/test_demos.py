@@ -143,6 +143,28 @@ def test_a_shifted_unit_is_refused_but_no_constant_rare_or_somewhat_wider_featur
         check_units(logs, live)
 
 
+def held(set_point, deviation):
+    """Logs of one feature, which a controller holds at its set point."""
+    return np.random.default_rng(0).normal(set_point, deviation, (2000, 1))
+
+
+@pytest.mark.parametrize(
+    ("logs", "start", "end", "warns"),
+    [
+        pytest.param(held(70, 0.7), 21, 5, True, id="°F against °C, and the clone cools"),
+        pytest.param(held(70, 0.7), 21, 45, True, id="°F against °C, and the clone heats"),
+        pytest.param(held(21, 0.4), -2, 2, True, id="logs from before a wrapper"),
+        pytest.param(held(200, 0.5), 20, 90, True, id="true logs of an oven that is still cold"),
+        pytest.param(held(21, 0.05), 12, 18, False, id="true logs of a room that is cool"),
+        pytest.param(held(5, 0.02), -5, 5, False, id="true logs of a level that is reached"),
+    ],
+)
+def test_a_moving_plant_far_from_its_logs_is_named_but_not_refused(caplog, logs, start, end, warns):
+    check_units(logs, np.linspace(start, end, 256)[:, None])
+    assert len(caplog.messages) == warns
+    assert ("check the logs' units" in caplog.text) == warns
+
+
 @pytest.mark.parametrize("history", [0, 2])
 def test_a_lone_agent_gets_the_share_that_it_has_in_the_federation(tmp_path, history):
     path = tmp_path / "logs.npz"

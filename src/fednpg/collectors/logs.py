@@ -5,6 +5,7 @@ Logs come as arrays with a row for each step: `observations` and `actions`, and 
 space is, or each part has an array of its own, with a key such as `observations.level`.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -33,6 +34,9 @@ _ARRAYS = ("observations", "actions", *_OPTIONAL_ARRAYS)
 _TOLERANCE = 1e-3  # the share of its range by which a logged action may pass a bound
 _NO_BOUND = 1e30  # Many people write the largest float for no bound, so this much stands for none.
 _OTHER_UNIT = 15.0  # the ratio of a feature's logged and live sizes that no plant is taken to show
+_FAR = 30.0  # the standard deviations from which a feature's logged and live values lie far apart
+
+log = logging.getLogger(__name__)
 
 Arrays = Mapping[str, Sample]  # by their keys, and not yet checked
 Given = Arrays | Sequence[Sample]  # A sequence has the arrays in the order of `_ARRAYS`.
@@ -115,20 +119,25 @@ def checked_logs(name: str, given: Given, spaces: Spaces, one_step: bool = False
 
 
 def check_units(logged: Array, live: Array) -> None:
-    """Refuse logs in which a feature plainly has another unit than in the first live batch.
+    """Compare logs with the first live batch. Both have a row of features for each step.
 
-    Both have a row of features for each step. A feature that is constant in either is let pass.
+    It raises `InputError` if a feature plainly has another unit, and warns if one may have. A
+    feature that is constant in either is let pass.
     """
     varies = (np.ptp(logged, axis=0) > 0) & (np.ptp(live, axis=0) > 0)
     scaled = _is_far_larger(logged, live) | _is_far_larger(live, logged)
-    suspects = np.flatnonzero(varies & (scaled | _is_shifted(logged, live)))
-    if len(suspects):
-        feature = suspects[0]
+    refused = varies & (scaled | _is_shifted(logged, live))
+    if refused.any():
         raise InputError(
-            f"feature {feature} runs from {_range(logged[:, feature])} in the demos, but from "
-            f"{_range(live[:, feature])} in the environment; check the logs' units and the "
-            "order of their columns. If they are right, start from the run's start.safetensors "
-            "with --init-policy"
+            f"{_difference(logged, live, refused)}. If they are right, start from the run's "
+            "start.safetensors with --init-policy"
+        )
+    doubtful = varies & _may_be_shifted(logged, live)
+    if doubtful.any():
+        log.warning(
+            "%s, and that they were taken under the same wrappers. If they are right, the clone is "
+            "acting in states that they lack",
+            _difference(logged, live, doubtful),
         )
 
 
@@ -141,13 +150,44 @@ def _is_far_larger(one: Array, other: Array) -> Array:
 
 def _is_shifted(logged: Array, live: Array) -> Array:
     """Tell for each feature whether its two ranges lie far apart, as kelvins and °C do."""
-    gap = np.maximum(logged.min(axis=0) - live.max(axis=0), live.min(axis=0) - logged.max(axis=0))
     deviation = np.maximum(logged.std(axis=0), live.std(axis=0))
-    return np.asarray(gap > 2 * _OTHER_UNIT * deviation)
+    return np.asarray(_gap_of_ranges(logged, live) > _FAR * deviation)
 
 
-def _range(values: Array) -> str:
-    return f"{values.min():.3g} to {values.max():.3g}"
+def _may_be_shifted(logged: Array, live: Array) -> Array:
+    """Tell for each feature whether it lies far from the logs by their own deviation alone.
+
+    A clone of logs in the wrong unit drives the plant astray, which makes the live deviation too
+    large for `_is_shifted`. But an oven that is warming up looks just the same beside the true logs
+    of its steady state, so this is no ground for a refusal.
+    """
+    logged_mean = logged.mean(axis=0)
+    live_mean = live.mean(axis=0)
+    distance = np.abs(logged_mean - live_mean)
+    size = np.maximum(np.abs(logged_mean), np.abs(live_mean))
+    is_far_for_the_logs = distance > _FAR * logged.std(axis=0)
+    is_far_for_the_plant = (distance > _FAR * live.std(axis=0)) | (distance > size / 2)
+    never_meet = _gap_of_ranges(logged, live) > 0
+    return np.asarray(is_far_for_the_logs & is_far_for_the_plant & never_meet)
+
+
+def _gap_of_ranges(one: Array, other: Array) -> Array:
+    """Return the distance between each feature's two ranges, which is negative if they overlap."""
+    above = one.min(axis=0) - other.max(axis=0)
+    below = other.min(axis=0) - one.max(axis=0)
+    return np.asarray(np.maximum(above, below))
+
+
+def _difference(logged: Array, live: Array, marked: Array) -> str:
+    """Say how the first of the marked features differs, and what to check."""
+    feature = marked.argmax()
+    logged_range, live_range = (
+        f"{rows[:, feature].min():.3g} to {rows[:, feature].max():.3g}" for rows in (logged, live)
+    )
+    return (
+        f"feature {feature} runs from {logged_range} in the demos, but from {live_range} in the "
+        "environment; check the logs' units and the order of their columns"
+    )
 
 
 # Logs that come as lists of episodes.
