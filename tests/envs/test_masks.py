@@ -4,12 +4,18 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from worlds import Quiz
 
 import fednpg
 from fednpg import InputError
+from fednpg.config import Learning
+from fednpg.envs.padding import Padding, widest
+from fednpg.policy.features import Normaliser
+from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Spaces
 
 
@@ -60,3 +66,60 @@ def test_a_mask_in_the_observation_is_honoured(train, env, envs):
     assert fednpg.evaluate(run.path, env=env, sampled=True).lengths == (5,) * 10
     seen = {"observation": 0, "action_mask": bits(0, 1, 0)}
     assert {run.policy.predict(seen, deterministic=False)[0] for _ in range(20)} == {1}
+
+
+def indifferent(mask_space, action_space):
+    """A policy that takes the first legal option of each group, and whose task has masks."""
+    spaces = Spaces(Dict(a=Box(0, 1), action_mask=mask_space), action_space, masked=True)
+    network = PolicyNetwork.build(spaces, Learning(hidden=(4,)))
+    normaliser = Normaliser.initial(spaces.features, will_move=False)
+    return Policy(spaces, network, np.zeros(network.size, np.float32), normaliser, samples=0)
+
+
+def exported(policy, file, observation, masks=None):
+    fednpg.export(policy, file, action_masks=masks is not None)
+    inputs = {"observation": policy.spaces.flatten(observation)}
+    if masks is not None:
+        inputs["action_masks"] = np.array(masks, bool)
+    return np.column_stack(onnxruntime.InferenceSession(file).run(None, inputs)).tolist()
+
+
+@pytest.mark.parametrize(
+    "mask_space", [MultiBinary(3), Box(0, 1, (3,)), MultiDiscrete([2, 2, 2])], ids=str
+)
+def test_an_action_is_legal_if_both_the_observation_and_the_argument_allow_it(mask_space, tmp_path):
+    policy = indifferent(mask_space, Discrete(3))
+    # The last row is that of a player who waits for its turn, and there the argument decides.
+    observed = np.array([[0, 1, 1], [0, 1, 1], [1, 1, 1], [0, 0, 0]])
+    given = np.array([[1, 0, 1], [1, 1, 1], [0, 1, 1], [0, 1, 0]])
+    batch = {"a": np.zeros((4, 1)), "action_mask": observed}
+    assert policy.predict(batch, action_masks=given)[0].tolist() == [2, 1, 1, 1]
+    assert exported(policy, tmp_path / "a.onnx", batch, given) == [[2], [1], [1], [1]]
+    assert exported(policy, tmp_path / "a.onnx", batch) == [[1], [1], [0], [0]]
+
+    one = {"a": [0], "action_mask": observed[0]}
+    assert policy.predict(one, action_masks=given[0])[0] == 2
+    with pytest.raises(InputError, match="allows no action"):
+        policy.predict(one, action_masks=[1, 0, 0])
+
+
+def test_a_nested_mask_in_the_observation_is_combined_by_its_keys(tmp_path):
+    mask_space = Dict([("y", MultiBinary(2)), ("x", MultiBinary(3))])
+    policy = indifferent(mask_space, Dict(x=Discrete(3), y=Discrete(2)))
+    observation = {"a": [0], "action_mask": {"x": bits(0, 1, 1), "y": bits(1, 0)}}
+    given = [1, 0, 1, 1, 1]
+    assert policy.predict(observation, action_masks=given)[0] == {"x": 2, "y": 0}
+    assert exported(policy, tmp_path / "a.onnx", observation, [given]) == [[2, 0]]
+
+
+def test_a_mask_that_a_world_has_padded_out_of_line_is_not_combined():
+    small, large = (
+        Spaces(Dict(action_mask=MultiBinary(2 * size)), MultiDiscrete([size, size]))
+        for size in (2, 3)
+    )
+    common = widest([small, large])
+    padding = Padding(small, common)
+    mask = bits(1, 0, 1, 1)
+    observation = padding.observation({"action_mask": mask})
+    combined = common.masks_for(observation, padding.legal(mask))
+    assert combined.tolist() == [1, 0, 0, 1, 1, 0]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from numpy.typing import ArrayLike, DTypeLike
 
 from fednpg.arrays import Array
@@ -16,7 +16,7 @@ from fednpg.policy.cnn import CNN, Convolution
 from fednpg.policy.features import CLIP, Features, Part
 from fednpg.policy.history import History
 from fednpg.policy.saved import Policy
-from fednpg.policy.spaces import Leaf, categories, leaves
+from fednpg.policy.spaces import MASK, Leaf, Spaces, categories, leaves, part_at
 from fednpg.storage.files import check_replaceable, write_atomically
 
 if TYPE_CHECKING:  # it loads JAX
@@ -96,7 +96,8 @@ def export_onnx(policy: Policy, path: Path, masked: bool) -> None:
     """Write a policy's deterministic actions as an ONNX model.
 
     The input is a batch in the space's shape and dtype, but a Dict or Tuple comes flattened. With
-    `masked` the model also takes action masks, and with a history it takes and gives a state.
+    `masked` the model also takes action masks, and with a history it takes and gives a state. A
+    mask in the observation counts too, as it does in `Policy.predict`.
     """
     graph = _Graph()
     network = policy.network
@@ -107,7 +108,7 @@ def export_onnx(policy: Policy, path: Path, masked: bool) -> None:
 
     observation, flat = _features(graph, policy)
     rows = _rows(graph, history, flat) if history.length else flat
-    choices = _choices(graph, policy, _outputs(graph, policy, rows), masked)
+    choices = _choices(graph, policy, _outputs(graph, policy, rows), flat, masked)
 
     inputs = [observation]
     outputs = _actions(graph, policy, choices)
@@ -289,20 +290,54 @@ def _convolved(
     return graph.add("Flatten", graph.add("Transpose", value, perm=[0, 2, 3, 1]))
 
 
-def _choices(graph: _Graph, policy: Policy, outputs: str, masked: bool) -> str:
+def _choices(graph: _Graph, policy: Policy, outputs: str, flat: str, masked: bool) -> str:
     """Add the nodes that give the likeliest choices, as float64."""
     network = policy.network
+    observed = _mask_columns(policy.spaces)
     columns = []
     if network.draws:
         mean = graph.columns(outputs, 0, network.draws)
         columns.append(graph.add("Tanh", mean) if network.squash else mean)
     for span in network.spans:
         logits = graph.columns(outputs, span.start, span.stop)
-        if masked:
-            legal = graph.columns(MASKS, span.start - network.draws, span.stop - network.draws)
+        start, stop = span.start - network.draws, span.stop - network.draws
+        masks = [graph.columns(MASKS, start, stop)] if masked else []
+        if observed:
+            masks.append(_observed_mask(graph, flat, observed[start:stop]))
+        for legal in masks:
             logits = graph.add("Where", legal, logits, np.float32(-np.inf))
         columns.append(graph.add("ArgMax", logits, axis=1))
     return graph.add("Concat", *(graph.cast(column, float) for column in columns), axis=1)
+
+
+def _mask_columns(spaces: Spaces) -> list[int]:
+    """Return the feature that says of each option whether it is legal, if each has one."""
+    if not spaces.combines_masks:
+        return []
+    prefixes: list[tuple[object, ...]] = [(MASK,)]
+    if isinstance(part_at((MASK,), spaces.observation), Dict):  # Its keys may have another order.
+        discrete = [part for part in spaces.action_parts if not isinstance(part.leaf, Box)]
+        prefixes = [(MASK, *part.path) for part in discrete]
+    parts = Features.of(spaces.observation, pictures=False).parts
+    columns: list[int] = []
+    for prefix in prefixes:
+        for (path, leaf), part in zip(leaves(spaces.observation), parts, strict=True):
+            if path[: len(prefix)] != prefix:
+                continue
+            start, stop = part.span
+            if isinstance(leaf, Discrete | MultiDiscrete):  # Each entry is one-hot, as 0 or 1.
+                if (categories(leaf)[0] != 2).any():
+                    return []
+                columns += range(start + 1, stop, 2)
+            else:
+                columns += range(start, stop)
+    return columns if len(columns) == sum(spaces.action_map.groups) else []
+
+
+def _observed_mask(graph: _Graph, flat: str, columns: list[int]) -> str:
+    """Add the nodes that read one group's mask. One that allows nothing forbids nothing."""
+    mask = graph.add("Gather", flat, columns, axis=1)
+    return graph.add("Equal", mask, graph.add("ReduceMax", mask, axes=[1]))
 
 
 def _is_ours(path: Path) -> bool:

@@ -55,7 +55,7 @@ class Policy:
 
         `action_masks` is what the environment's method of that name gives, or a row of that for
         each observation. A policy that was trained with masks needs it, unless the observation
-        has the entry `action_mask`.
+        has the entry `action_mask`. With both, an action is legal only if both allow it.
         """
         if self.spaces.masked and action_masks is None and not self.spaces.observes_masks:
             raise InputError(
@@ -71,7 +71,7 @@ class Policy:
             raise InputError("the observation holds NaN or infinity")
 
         history = self.network.history
-        action_masks = self.spaces.masks_for(observation, action_masks)
+        action_masks = self.spaces.masks_for(observation, action_masks, len(flat))
         rows = self._rows(flat, state, episode_start) if history.length else flat
         choices = self._choose(rows, deterministic, action_masks)
         numbers = self.spaces.action_map(choices)

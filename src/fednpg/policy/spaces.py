@@ -156,9 +156,35 @@ class Spaces:
         keys = self.observation.spaces if isinstance(self.observation, Dict) else ()
         return MASK in keys and bool(self.action_map.groups)
 
-    def masks_for(self, observation: Sample, given: Sample = None) -> Sample:
-        """Return the masks that were given, or else those in the observation, or else None."""
-        return observation[MASK] if given is None and self.observes_masks else given
+    @cached_property
+    def combines_masks(self) -> bool:
+        """Whether each observation holds a mask that can be laid over one that is given."""
+        if not self.observes_masks:
+            return False
+        # A PettingZoo world pads the mask in an observation at its end, to an unbounded Box. With
+        # several groups, its entries then no longer line up with the options.
+        mask = part_at((MASK,), self.observation)
+        is_padded = isinstance(mask, Box) and not mask.is_bounded()
+        return len(self.action_map.groups) == 1 or not is_padded
+
+    def masks_for(self, observation: Sample, given: Sample = None, rows: int = 1) -> Sample:
+        """Return masks that allow what both `given` and the observation allow. None is no mask.
+
+        In a group where the observation allows nothing, `given` decides alone. That is how a player
+        waits for its turn. If the observation forbids nothing more, `given` keeps its own form.
+        """
+        if given is None:
+            return observation[MASK] if self.observes_masks else None
+        if not self.combines_masks or given is observation[MASK]:
+            return given
+        observed = self.options(observation[MASK], rows)
+        has_a_choice = np.logical_or.reduceat(observed, self._group_starts, axis=1)
+        observed |= ~np.repeat(has_a_choice, self.action_map.groups, axis=1)
+        allowed = self.options(given, rows)
+        if observed[allowed].all():
+            return given
+        both = (allowed & observed).astype(np.int8)  # Gymnasium's `sample(mask)` needs this type.
+        return both[0] if rows == 1 else both
 
     def legal(self, masks: Sample, rows: int = 1) -> Array:
         """Return `options` for the masks, and refuse any that leave a group no choice."""
