@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from fednpg.envs.interface import SEEDS, GlobalState, SeededOnce, first_reset, r
 from fednpg.envs.making import time_limit
 from fednpg.envs.naming import Env
 from fednpg.envs.world import players_of
-from fednpg.policy.spaces import Sample, Spaces
+from fednpg.policy.spaces import MASK, Sample, Spaces
 from fednpg.streams import Stream
 
 UNREPEATABLE = (
@@ -23,6 +24,10 @@ FIXED_SEED = (
     "evaluations see the same episodes"
 )
 SEEDED_ONCE = "the environment takes a seed only once, so a resume is not exact"
+UNUSED_MASK = (
+    f"the environment gives info[{MASK!r}], which is ignored, so illegal actions may be taken. To "
+    "have it used, give the environment or a wrapper a method action_masks() that returns it"
+)
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -34,7 +39,7 @@ class EnvCheck:
     spaces: Spaces
     discount: float  # the γ that suits it
     task: str | None = None  # the id that it is registered under
-    fault: str | None = None  # what is wrong with its seeding, which we cannot mend
+    fault: str | None = None  # what is wrong with it that we cannot mend, as a warning
     players: int = 0  # how many it has, if it is a PettingZoo world
 
 
@@ -64,18 +69,19 @@ def checked_env(env: Env, seed: int | None, agent: int) -> tuple[Env, EnvCheck]:
     spec = env.unwrapped.spec
     own_seed = int(Stream.EPISODES.generator(seed, agent, 0).integers(SEEDS))
 
-    observation = first_reset(env, spaces, own_seed)
+    observation, info = first_reset(env, spaces, own_seed)
     first = _Start.of(env, spaces, observation)
     env, observation = reseeded(env, own_seed + 1)
     other = _Start.of(env, spaces, observation)
     env, observation = reseeded(env, own_seed)
     repeated = _Start.of(env, spaces, observation)
 
+    faults = [_seeding_fault(env, first, other, repeated), _mask_fault(spaces, info)]
     check = EnvCheck(
         spaces=spaces_of(env),  # These are read again, since a world's masks show only at a reset.
         discount=discount(time_limit(env)),
         task=spec.id if spec else None,
-        fault=_seeding_fault(env, first, other, repeated),
+        fault=". Also, ".join(filter(None, faults)) or None,
         players=players_of(env),
     )
     return env, check
@@ -91,6 +97,14 @@ def _seeding_fault(env: Env, first: _Start, other: _Start, repeated: _Start) -> 
     ignores_the_seed = any(before == after for before, after in states)
     if other.observation == first.observation and ignores_the_seed:
         return FIXED_SEED
+    return None
+
+
+def _mask_fault(spaces: Spaces, info: object) -> str | None:
+    """Name a mask that only `info` holds, as Taxi's does. Only a world's is read from there."""
+    has_a_mask = isinstance(info, Mapping) and MASK in info
+    if has_a_mask and spaces.action_map.groups and not spaces.masked:
+        return UNUSED_MASK
     return None
 
 

@@ -155,7 +155,7 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
         if number:
             env, observation = reseeded(env, seed)
         else:
-            observation = first_reset(env, spaces, seed)
+            observation, _ = first_reset(env, spaces, seed)
         world = env.unwrapped if isinstance(env.unwrapped, World) else Solo(env, observation)
         steps = episode_steps(world, _acting(trial, spaces, seed))
         scores: dict[int, _Score] = defaultdict(_Score)

@@ -128,10 +128,10 @@ def _checked_answer(
     return answer
 
 
-def first_reset(env: Env, spaces: Spaces, seed: int) -> Sample:
-    """Reset a new environment, check that its observation and masks fit, and return the former."""
+def first_reset(env: Env, spaces: Spaces, seed: int) -> tuple[Sample, Info]:
+    """Reset a new environment, and check that its observation and its masks fit the spaces."""
     seed_globals(seed)
-    observation, _ = env.reset(seed=seed)
+    observation, info = env.reset(seed=seed)
     try:
         if len(spaces.flatten(observation)) != 1:
             raise ValueError(f"its shape is {np.shape(observation)}")
@@ -140,7 +140,7 @@ def first_reset(env: Env, spaces: Spaces, seed: int) -> Sample:
     read_masks = mask_reader(env)
     if spaces.masked and read_masks:
         spaces.legal(read_masks())  # This raises if the masks do not fit, or allow nothing.
-    return observation
+    return observation, info
 
 
 def reseeded(env: Env, seed: int) -> tuple[Env, Sample]:
