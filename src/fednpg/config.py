@@ -42,6 +42,11 @@ MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's
 MAX_OPTIONS = 64  # settings that one algorithm may declare
 SUCCESS = "is_success"  # the entry of `info` that is always logged
 NO_DEMOS = "none"  # the entry of an agent that has none
+DEMOS_FORMS = (
+    "demos are a .npz file, a controller, or one tuple (observations, actions) of arrays with a "
+    "row for each step, and a list has one of those for each agent. For a list of pairs, one for "
+    "each step or each episode, give tuple(zip(*pairs))"
+)
 # These settings hold an environment's keyword arguments, which may be secret.
 ARGUMENTS = ("env_args", "agent_env_args", "eval_env_args")
 # These change how a run is carried out and watched, or how far it goes, but not its path.
@@ -425,7 +430,8 @@ class Settings(Learning):
         for name in ("steps", "env", "agent_env_args", "demos"):
             value = getattr(self, name)
             if isinstance(value, tuple) and len(value) > 1 and len(value) != self.agents:
-                raise ValueError(f"{name} has {len(value)} entries for {self.agents} agents")
+                hint = f"; {DEMOS_FORMS}" if name == "demos" else ""
+                raise ValueError(f"{name} has {len(value)} entries for {self.agents} agents{hint}")
         if (self.min_agents or 1) > self.agents:
             raise ValueError(f"min_agents is {self.min_agents}, but agents is {self.agents}")
         return self
@@ -446,7 +452,7 @@ def _demos_name(demos: object) -> str:
         return os.fspath(demos or NO_DEMOS)
     are_logs = isinstance(demos, Mapping) or (isinstance(demos, tuple) and len(demos) in (2, 3))
     if not (are_logs or is_controller(demos)):
-        raise ValueError("demos are a file, a controller or a tuple (observations, actions)")
+        raise ValueError(DEMOS_FORMS)
     try:
         digest = hashlib.sha256(cloudpickle.dumps(demos)).hexdigest()[:8]
     except Exception as error:

@@ -116,6 +116,19 @@ def test_episodes_may_be_nested_and_one_that_does_not_fit_is_named():
         checked_logs("own", (seen, [[0, 1], [1, 1]]), spaces)
 
 
+@pytest.mark.parametrize(("count", "pair"), [(50, tuple), (50, list), (2, tuple)])
+def test_a_list_of_pairs_is_refused_with_the_forms_that_are_taken(train, count, pair):
+    pairs = [pair(step) for step in zip(*rows(count), strict=True)]
+    with pytest.raises(InputError, match=r"one tuple \(observations, .* tuple\(zip\(\*pairs\)\)"):
+        train(agents=2, demos=pairs)
+
+
+@pytest.mark.parametrize("pairs", [list(zip(*rows(7), strict=True)), [rows(3), rows(4)]])
+def test_pairs_of_steps_or_of_episodes_are_taken_as_that_error_advises(pairs):
+    advised = tuple(zip(*pairs, strict=True))
+    assert len(demos.of_site(advised, SPACES, has_policy=False).choices) == 7
+
+
 def test_a_file_may_have_any_name_other_arrays_and_observations_beyond_their_box(tmp_path):
     observations, actions = rows(50, unit=30)
     path = tmp_path / "x 10:30.NPZ"

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from fednpg.arrays import Array
+from fednpg.config import DEMOS_FORMS
 from fednpg.errors import InputError
 from fednpg.policy.history import History
 from fednpg.policy.spaces import (
@@ -348,7 +349,10 @@ def _fitted(kind: str, key: str, values: Array, leaf: Leaf) -> Array:
     if values.shape[:1] == (0,):
         raise InputError(f"{key} is empty")
     if not _has_rows(values, leaf):
-        raise InputError(f"{key} has the shape {values.shape}, and needs rows of {leaf.shape}")
+        misfit = f"{key} has the shape {values.shape}, and needs rows of {leaf.shape}"
+        # A list with as many pairs as there are agents is read as each agent's logs.
+        is_one_step = values.shape == leaf.shape
+        raise InputError(f"{misfit}; {DEMOS_FORMS}" if is_one_step else misfit)
     if values.dtype.kind not in "biuf":
         raise InputError(f"{key} holds {values.dtype}, and not numbers; try .astype(float)")
     rows = values.reshape(len(values), -1)
