@@ -98,7 +98,7 @@ class LatestReports(NamedTuple):
         """Add up these agents' recent tallies. The total is zero while it waits for a first one."""
         heard_in = self.iterations[agents]
         if iteration < REMEMBERED_ITERATIONS and not heard_in.all():
-            return np.zeros_like(self.tallies[0])
+            return np.zeros(self.tallies.shape[1:])
         recent = heard_in > iteration - REMEMBERED_ITERATIONS
         return np.asarray(self.tallies[agents][recent].sum(axis=0))
 
