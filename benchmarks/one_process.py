@@ -43,5 +43,5 @@ class Federation(Direct):
     def policy(self, agent):
         """The agent's own policy in a personal run, and otherwise the common one."""
         common = self.server.policy()
-        saved = {agent: self.host.save(agent, common.iterations + 1)}
+        saved = {agent: self.host.save(agent, (common.iterations + 1,) * 2)}
         return personal_policies(common, saved).get(agent, common)

@@ -53,6 +53,12 @@ CLASHES = (
         nearest="3 to 1,000 agents",
     ),
     Clash(
+        holds=lambda run: run.epsilon and run.replay,
+        reason="--replay would carry each episode into later terms, which --epsilon cannot "
+        "account for",
+        nearest="one of the two alone",
+    ),
+    Clash(
         holds=lambda run: run.epsilon and run.personal,
         reason="--personal would carry each episode into later terms, which --epsilon cannot "
         "account for",

@@ -40,6 +40,7 @@ REPLY_AFTER = 5.0  # seconds, for which a site holds its term back under ε
 MAX_FILE_BYTES = 1 << 20
 MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
 MAX_OPTIONS = 64  # settings that one algorithm may declare
+REPLAY_ACTIONS = 4  # that are drawn for each stored state under replay, in mirrored pairs
 SUCCESS = "is_success"  # the entry of `info` that is always logged
 NO_DEMOS = "none"  # the entry of an agent that has none
 DEMOS_FORMS = (
@@ -189,6 +190,8 @@ class Learning(Options):
     """Survive lies from under a third of the agents. The server then reads each one's terms."""
     personal: bool = False
     """Let each agent keep a part of the policy to itself, for agents that differ."""
+    replay: bool = False
+    """Let each agent keep its steps and learn from them again, which needs far fewer."""
     own_pace: bool | None = None
     """Let sites sample at their own pace, and wait for no slow one. Unset: on, if it can be."""
     critic: Literal["shared", "own"] | None = None
@@ -203,6 +206,10 @@ class Learning(Options):
     """An own critic's smallest minibatch."""
     critic_memory: int = Field(2048, ge=0, le=MAX_STEPS)
     """How many recent steps an own critic learns from, in whole batches and at least one."""
+    replay_size: int = Field(1_000_000, ge=2048, le=100_000_000)
+    """The most steps that an agent keeps under replay. It never keeps over 1 GiB of them."""
+    replay_updates: int = Field(128, ge=1, le=4096)
+    """The critic's Adam steps at each agent in an iteration, under replay."""
 
     @classmethod
     def user_fields(cls) -> dict[str, FieldInfo]:

@@ -25,6 +25,7 @@ class Stream(IntEnum):
     CONSTRUCTION = 9
     DITHER = 10
     DEMOS = 16
+    REPLAY = 17
 
     def generator(self, seed: int | None, *indices: int) -> np.random.Generator:
         """Return this stream's generator for a seed, and indices such as agent and iteration."""

@@ -26,7 +26,6 @@ from fednpg import config, trees
 from fednpg.aggregation.layout import Layout, Nothing, vectors
 from fednpg.arrays import Array
 from fednpg.config import Learning, validated
-from fednpg.learning.shared_critic import CriticState
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 
@@ -50,7 +49,7 @@ class Shared(Generic[Held]):
         iteration: The iteration's number, counted from 1.
         parameters: θ, as a flat vector.
         normaliser: What scales the observations before the network sees them.
-        critic: The shared critic, if the run has one.
+        critic: The shared critic's state, or `Nothing` if the run has none.
         carried: The state that the algorithm's `direction` gave in the last iteration.
         restarts: How often an agent was lost, so that every agent's algorithm restarted.
     """
@@ -58,7 +57,7 @@ class Shared(Generic[Held]):
     iteration: int
     parameters: Array
     normaliser: Normaliser
-    critic: CriticState | Nothing
+    critic: object
     carried: Held
     restarts: int = 0
 

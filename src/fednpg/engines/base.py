@@ -67,8 +67,11 @@ class Engine(Transport):
         """Create the agents. `saved` is what `save` returned, or is empty for a new run."""
 
     @abstractmethod
-    def save(self, iteration: int) -> Saved:
-        """Return the state that each of the owner's own agents had before this iteration."""
+    def save(self, iteration: int, since: int) -> Saved:
+        """Return the state that each of the owner's own agents had before this iteration.
+
+        It leaves out the chunks of stored steps that the states from before `since` had already.
+        """
 
     def halt(self) -> None:
         """Drop the work in hand when a run ends early, so that `save` and `close` can follow."""

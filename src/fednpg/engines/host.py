@@ -195,12 +195,13 @@ class Host:
         """Return an agent's reply to a request from the server."""
         return self._agents[agent].handle(request)
 
-    def save(self, agent: int, iteration: int) -> Saved:
-        """Return an agent's state before this iteration. Agent 0's includes that of any world."""
+    def save(self, agent: int, argument: tuple[int, int]) -> Saved:
+        """Return an agent's state, as `Engine.save` asks. Agent 0's includes that of any world."""
+        iteration, since = argument
         world = {}
         if self._rollouts is not None and agent == 0:
             world["collector"] = self._rollouts.save(iteration)
-        return self._agents[agent].save(iteration) | world
+        return self._agents[agent].save(iteration, since) | world
 
     def close(self, agent: int, _: None) -> None:
         """Close an agent's collector and its environment."""

@@ -168,10 +168,10 @@ class WorkerPool(Engine):
         """Return each agent's reply to its request."""
         return self.call(Host.handle, requests, self.settings.timeout)
 
-    def save(self, iteration: int) -> Saved:
+    def save(self, iteration: int, since: int) -> Saved:
         """Return each agent's state before this iteration, under its number as text."""
         seconds = CLOSE_SECONDS if self._halted else self.settings.timeout + START_SECONDS
-        states = self.call(Host.save, dict.fromkeys(self.agents, iteration), seconds)
+        states = self.call(Host.save, dict.fromkeys(self.agents, (iteration, since)), seconds)
         return {str(agent): state for agent, state in states.items()}
 
     def halt(self) -> None:

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from fednpg.learning.exploration import NARROW_NOTICE, actions_in_narrow_band, b
 from fednpg.learning.moments import Increments
 from fednpg.learning.own_critic import OwnCritic
 from fednpg.learning.personal import Code
+from fednpg.learning.replay import ReplayCritic
 from fednpg.learning.surrogate import Surrogate
 from fednpg.streams import Stream
 
@@ -95,6 +96,7 @@ class Agent:
         index: Its number in the run.
         spec: What every party builds alike from the settings.
         collector: The source of its batches.
+        critic: What gives it advantages.
         state: What it carries from one iteration to the next.
         work: What it knows of the batch in hand, if there is one.
         warned_of_outliers: Whether it has warned of an observation far beyond the usual.
@@ -117,7 +119,7 @@ class Agent:
         self._seed = seed
         self._min_steps = min_steps
         self._steps = learning.steps_of(index)
-        self._critic = _critic_of(spec, index, seed)
+        self.critic = _critic_of(spec, index, seed)
         self.state = AgentState(
             algorithm=spec.method.agent_state,
             increments=Increments.none(spec.network.features.width),
@@ -132,9 +134,11 @@ class Agent:
         self.cloned = False
         self.logged_features: Array | None = None
         # This is the evidence that the agent needs a code. It is dropped once the agent has warned.
-        self._pull = Pull() if learning.agents > 1 else None
+        # Stored steps recur, so under replay every agent would seem to pull one way.
+        self._pull = Pull() if learning.agents > 1 and not learning.replay else None
         self._warned_actions = frozenset[int]()  # It has warned that these keep to a narrow band.
         self._last_sampled = 0  # This is the last iteration that it sampled for.
+        self._stream = 0  # This is the number of the random stream of its last batch.
 
     def keep(self, **fields: object) -> None:
         """Replace some fields of the agent's state."""
@@ -160,10 +164,12 @@ class Agent:
         """Take the iteration's batch: a number of steps, or of whole episodes with `--episodes`."""
         episodes = self.spec.learning.episodes
         if episodes:
-            return self._batch_of_episodes(shared, episodes)
-        behaviour = self.behaviour(shared)
-        batch = self.collector.collect(behaviour, self._steps, self._start_batch(shared))
-        self.work = Work(tally=batch.tally, steps=batch.new_steps)
+            batch = self._batch_of_episodes(shared, episodes)
+        else:
+            behaviour = self.behaviour(shared)
+            batch = self.collector.collect(behaviour, self._steps, self._start_batch(shared))
+            self.work = Work(tally=batch.tally, steps=batch.new_steps)
+        self.critic.remember(batch, shared.iteration, self._stream)
         return batch
 
     def _batch_of_episodes(self, shared: SharedState, count: int) -> Batch:
@@ -199,12 +205,14 @@ class Agent:
         """
         if shared.iteration > self._last_sampled:
             self._last_sampled = shared.iteration
-            return shared.iteration
-        self.keep(
-            increments=Increments.none(len(shared.normaliser.mean)),
-            episodes=EpisodeLog.empty(self.spec.tally_rows),
-        )
-        return secrets.randbits(62)
+            self._stream = shared.iteration
+        else:
+            self.keep(
+                increments=Increments.none(len(shared.normaliser.mean)),
+                episodes=EpisodeLog.empty(self.spec.tally_rows),
+            )
+            self._stream = secrets.randbits(62)
+        return self._stream
 
     def cloning_generator(self, again: bool) -> np.random.Generator:
         """Give the generator that draws minibatches from the agent's logs.
@@ -239,19 +247,20 @@ class Agent:
         elif abs(after.log_size - before.log_size) > math.log(2):
             log.warning(UNIT_NOTICE, self.index, 1 / after.size)
 
-    def targets(self, shared: SharedState, batch: Batch) -> Targets | None:
-        """Show the critic a normalised batch. Give the samples for the federation's fit, if any."""
-        return self._critic.begin(shared, batch, self._adjustments())
+    def targets(self, shared: SharedState, batch: Batch) -> Any:
+        """Show the critic a normalised batch. Give its targets for the federation's fit, if any."""
+        return self.critic.begin(shared, batch, self._adjustments())
 
-    def estimate(self, shared: SharedState, batch: Batch, targets: Targets | None) -> Estimate:
+    def estimate(self, shared: SharedState, batch: Batch, targets: object) -> Estimate:
         """Estimate a normalised batch's advantages, in the federation's unit of reward."""
-        return self._critic.estimate(shared, batch, self._adjustments(), targets)
+        return self.critic.estimate(shared, batch, self._adjustments(), targets)
 
     def _adjustments(self) -> Adjustments:
         return Adjustments(
             unit=self.state.unit.size,
             offset=self.state.offset.value,
             code=self.code.critic if self.code else None,
+            policy_code=self.code.policy if self.code else None,
         )
 
     def surrogate(
@@ -286,7 +295,7 @@ class Agent:
             advantages,
             random=Stream.LOCAL_UPDATE.generator(self._seed, self.index, shared.iteration),
             std_rate=1.0 if learning.std_rate is None else learning.std_rate,
-            length=learning.padded_length(self.index, len(batch.rewards)),
+            length=None if learning.replay else learning.padded_length(self.index, len(batch)),
             thinning=learning.thinning or 1,
             share=weight / self._steps,
             code=self.code.policy if self.code else None,
@@ -310,12 +319,13 @@ class Agent:
         self.keep(code=self.code._replace(policy=policy))
 
     def fit_code(
-        self, shared: SharedState, targets: Targets, fit_messages: tuple[bytes, ...]
+        self, shared: SharedState, targets: object, fit_messages: tuple[bytes, ...]
     ) -> None:
-        """Fit the critic's part of the code to what the shared critic leaves of the targets."""
+        """Fit the code's part in a shared state-value critic, if the run has such a critic."""
         assert self.code is not None
-        fit = self.spec.states.fit(shared, fit_messages)
-        self.keep(code=self.code.fitted(fit, targets))
+        if isinstance(targets, Targets):
+            fit = self.spec.states.fit(shared, fit_messages)
+            self.keep(code=self.code.fitted(fit, targets))
 
     def watch_for_pull(self, problem: Surrogate, step: Array, question: Array | None) -> None:
         """Warn once if the agent's gradients keep pulling away from the others'.
@@ -365,15 +375,15 @@ class Agent:
         """Give a copy of the agent that later iterations do not change."""
         past = copy(self)
         past.collector = copy(self.collector)
-        past._critic = copy(self._critic)
+        past.critic = copy(self.critic)
         past.work = None
         return past
 
-    def save(self) -> Saved:
-        """Give the agent's part of a checkpoint."""
+    def save(self, since: int = 0) -> Saved:
+        """Give the agent's part of a checkpoint, if the last was from before iteration `since`."""
         return {
             "collector": self.collector.save(),
-            "critic": self._critic.save(),
+            "critic": self.critic.save(since),
             "state": trees.saved(self.state),
         }
 
@@ -382,7 +392,7 @@ class Agent:
 
         It yields None after each step that it replays, and a notice if the replay fails.
         """
-        self._critic.restore(saved.get("critic", {}))
+        self.critic.restore(saved.get("critic", {}))
         self.state = trees.restored(self.state, saved["state"])
         if self.state.unit.log_size:
             log.warning(UNIT_NOTICE, self.index, 1 / self.state.unit.size)
@@ -392,6 +402,8 @@ class Agent:
 def _critic_of(spec: Spec, agent: int, seed: int | None) -> Critic:
     """Make the agent's own critic, or its view of the shared one."""
     features = spec.network.features
+    if spec.learning.replay:
+        return ReplayCritic(spec.network, spec.learning, agent, seed)
     if spec.learning.critic == "own":
         return OwnCritic(features, spec.learning, agent, seed)
     return SharedCriticView(

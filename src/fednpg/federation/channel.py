@@ -7,7 +7,7 @@ it goes on, every request also carries its next message, and every reply its nex
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,10 +22,7 @@ from fednpg.federation.cohort import Cohort
 from fednpg.federation.messages import Proceed, Question, Totals
 from fednpg.federation.shared_state import QUESTION_KEY
 from fednpg.federation.spec import Spec
-from fednpg.learning.shared_critic import STEPS, FitStep
-
-if TYPE_CHECKING:
-    from fednpg.learning.critic_targets import Targets
+from fednpg.learning.fitting import FitStep
 
 T = TypeVar("T")
 Kind = TypeVar("Kind", bound=Proceed)
@@ -86,17 +83,18 @@ class AgentChannel:
         self.at = Exchange(shared.iteration, number=0)
         self.fit_messages: tuple[bytes, ...] = ()
         self.weight = 1
-        self._targets: Targets | None = None
+        self._fit_steps = spec.critic.steps(shared.iteration) if spec.critic else []
+        self._targets: object = None
         self._fit_terms_sent = 0
         self._fit_terms_allowed = 0
 
-    def fit_critic(self, targets: "Targets | None", steps: int = STEPS) -> None:
-        """Let the replies from now on carry the terms of the critic's fit, for its first `steps`.
+    def fit_critic(self, targets: object, steps: int | None = None) -> None:
+        """Let the replies from now on carry the terms of the critic's fit, or of its first `steps`.
 
         An agent with its own critic has no targets, and sends no such terms.
         """
         self._targets = targets
-        self._fit_terms_allowed = steps
+        self._fit_terms_allowed = steps or len(self._fit_steps)
 
     def sum(self, term: T, layout: Layout[T]) -> Conversation[Proceed]:
         """Send a term as it is, and give the server's next request."""
@@ -146,7 +144,7 @@ class AgentChannel:
 
     def _next_fit_term(self) -> tuple[object, Layout[object]]:
         """Give the next term of the critic's fit and its layout, or `Nothing` if none is due."""
-        if len(self.fit_messages) >= STEPS:
+        if self.fit_messages and len(self.fit_messages) >= len(self._fit_steps):
             raise InputError("a request is for a step that the critic's fit does not have")
         sent = self._fit_terms_sent
         last_was_answered = len(self.fit_messages) == sent
@@ -154,7 +152,7 @@ class AgentChannel:
             return Nothing(), NOTHING
 
         fit = self._spec.states.fit(self._shared, self.fit_messages)
-        step = fit.critic.steps(fit.iteration)[sent]
+        step = self._fit_steps[sent]
         # The first term goes before any weight is capped, so in a secure sum all count alike.
         weight = 1 if self.aggregation.hides and sent == 0 else self.weight
         term = trees.scaled(step.term(fit, self._targets), weight)
@@ -186,9 +184,9 @@ class ServerChannel:
         self._fit_steps_allowed = 0
         self._fitting = bool(self._fit_steps)
 
-    def fit_critic(self, steps: int = STEPS) -> None:
-        """Let the exchanges from now on carry the critic's fit, for its first `steps`."""
-        self._fit_steps_allowed = steps
+    def fit_critic(self, steps: int | None = None) -> None:
+        """Let the exchanges from now on carry the critic's fit, or its first `steps`."""
+        self._fit_steps_allowed = steps or len(self._fit_steps)
 
     def sum(
         self, request: Proceed | None, layout: Layout[T], check: Check[T] | None = None
@@ -272,7 +270,7 @@ class ServerChannel:
         except (InputError, np.linalg.LinAlgError):
             encoded = b""  # The fit's numbers are too large, so the critic stays as it is.
         self.unsent_fit_message = encoded
-        if not encoded or len(earlier) + 1 == STEPS:
+        if not encoded or len(earlier) + 1 == len(self._fit_steps):
             self._fitting = False
 
 

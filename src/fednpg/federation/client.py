@@ -101,12 +101,15 @@ class Client:
             return messages.pack(stamp, messages.OutOfSync())
         return messages.pack(stamp, reply)
 
-    def save(self, iteration: int) -> Saved:
-        """Give the state from before this iteration, which an error may have cut short."""
+    def save(self, iteration: int, since: int = 0) -> Saved:
+        """Give the state from before this iteration, which an error may have cut short.
+
+        It leaves out the chunks of stored steps that the state from before `since` had already.
+        """
         before = self._before
         if before and before.iteration == iteration:
-            return before.agent.save() | {"replica": before.replica.save()}
-        return self.agent.save() | {"replica": self.replica.save()}
+            return before.agent.save(since) | {"replica": before.replica.save()}
+        return self.agent.save(since) | {"replica": self.replica.save()}
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
         """Take up what `save` gave, and replay any episode that was in progress.

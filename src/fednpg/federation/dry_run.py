@@ -96,10 +96,10 @@ def warm_up(agent: Agent) -> None:
         return
 
     batch = _MadeUp(spec.spaces).collect(behaviour, steps, iteration=0)
+    twin.critic.remember(batch, iteration=0, stream=0)
     batch = batch.normalised(spec.network.features, shared.normaliser)
     targets = twin.targets(shared, batch)
-    if targets:
-        targets.linearised(spec.states.fit(shared, ()))
+    twin.critic.warm_up(shared, targets)
     estimate = twin.estimate(shared, batch, targets)
     problem = twin.surrogate(shared, estimate, Contribute(critic=b"", centre=0.0, scale=1.0), steps)
 

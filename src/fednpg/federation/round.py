@@ -44,7 +44,7 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     # 2. Estimate its advantages, and normalise them by the whole federation's.
     estimate = agent.estimate(shared, normalised, targets)
     server.fit_critic(targets)
-    request = yield from statistics.agent_report(agent, shared, estimate, counts, server)
+    request = yield from statistics.agent_report(agent, shared, batch, estimate, counts, server)
     problem = agent.surrogate(shared, estimate, expected(Contribute, request), server.weight)
 
     # 3. Solve for the direction, with the server: send a term, and answer any questions.
@@ -72,8 +72,7 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     if code:
         code_direction = agent.personalise(problem, direction, request.size)
         direction = direction + code_direction
-        if targets:
-            agent.fit_code(shared, targets, server.fit_messages)
+        agent.fit_code(shared, targets, server.fit_messages)
     else:
         agent.watch_for_pull(problem, request.size * direction, question)
 

@@ -7,7 +7,7 @@ arithmetic that is the same on every CPU.
 
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from fednpg.config import Learning
 from fednpg.errors import InputError
 from fednpg.federation.messages import Update
 from fednpg.learning import moments
-from fednpg.learning.shared_critic import STEPS, CriticState, Fit, SharedCritic
+from fednpg.learning.fitting import FederatedCritic
 from fednpg.models.mlp import MLP
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
@@ -70,7 +70,7 @@ class StateMachine:
         learning: Learning,
         network: PolicyNetwork,
         method: AnyMethod,
-        critic: SharedCritic | None,
+        critic: FederatedCritic[Any] | None,
         codec: Codec,
     ) -> None:
         self._network = network
@@ -78,7 +78,7 @@ class StateMachine:
         self._critic = critic
         self._codec = codec
         self._keeps_outputs = learning.keep_outputs and method.can_keep_outputs
-        self.fit_steps = STEPS if critic else 0
+        self.fit_steps = len(critic.steps(1)) if critic else 0
         self.initial: SharedState = Shared(
             iteration=1,
             parameters=_initial_parameters(learning, network),
@@ -125,9 +125,8 @@ class StateMachine:
             parameters = old.carried_to(new, network.model, parameters)
 
         critic = shared.critic
-        if self._critic and isinstance(critic, CriticState) and not network.features.pixels:
-            weights = old.carried_to(new, self._critic.mlp, critic.parameters)
-            critic = critic._replace(parameters=weights)
+        if self._critic and not network.features.pixels:
+            critic = self._critic.renormalised(critic, old, new)
         return replace(shared, parameters=parameters, normaliser=new, critic=critic)
 
     # The messages that an update is made of.
@@ -160,14 +159,13 @@ class StateMachine:
         layout = self._critic.steps(shared.iteration)[step].downlink
         return self._codec.encode(message, layout, (shared.iteration, CRITIC_KEY, step))
 
-    def _fit(self, shared: SharedState, fit_messages: tuple[bytes, ...]) -> Fit:
+    def _fit(self, shared: SharedState, fit_messages: tuple[bytes, ...]) -> Any:
         """Give the shared critic's fit as it stands after these messages."""
         critic = self._critic
-        state = shared.critic
-        if not (critic and isinstance(state, CriticState)) or len(fit_messages) > self.fit_steps:
+        if not critic or len(fit_messages) > self.fit_steps:
             raise InputError("a message is for a step that the critic's fit does not have")
         if not fit_messages:
-            return Fit(critic=critic, state=state, iteration=shared.iteration)
+            return critic.begin_fit(shared.critic, shared.iteration)
         earlier = fit_messages[:-1]
         step = critic.steps(shared.iteration)[len(earlier)]
         key = shared.iteration, CRITIC_KEY, len(earlier)

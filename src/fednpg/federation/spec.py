@@ -1,5 +1,7 @@
 """What every party builds alike from the settings and the spaces, and the limits that follow."""
 
+from typing import Any
+
 import numpy as np
 
 from fednpg.aggregation.codec import Codec
@@ -13,6 +15,8 @@ from fednpg.combinations import check_combination
 from fednpg.config import MAX_STEPS, Learning
 from fednpg.errors import InputError
 from fednpg.federation.shared_state import StateMachine
+from fednpg.learning.action_values import ActionValueNetwork, SharedActionValues
+from fednpg.learning.fitting import FederatedCritic
 from fednpg.learning.shared_critic import SharedCritic
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.saved import Policy
@@ -52,9 +56,7 @@ class Spec:
         self.spaces = spaces
         self.network = network
         self.method = build_method(learning, network)
-        self.critic: SharedCritic | None = None
-        if learning.critic == "shared":
-            self.critic = SharedCritic(network.history.width, learning)
+        self.critic = _shared_critic(learning, network)
         self.codec = Codec(learning.bits or 32, learning.seed)
         self.vector: Layout[Array] = vectors(np.asarray, network.size)
         self.states = StateMachine(learning, network, self.method, self.critic, self.codec)
@@ -111,6 +113,16 @@ class Spec:
         )
 
 
+def _shared_critic(learning: Learning, network: PolicyNetwork) -> FederatedCritic[Any] | None:
+    if learning.replay:
+        ActionValueNetwork.beside(network, learning)  # This raises if it does not suit the policy.
+    if learning.critic != "shared":
+        return None
+    if learning.replay:
+        return SharedActionValues(network, learning)
+    return SharedCritic(network.history.width, learning)
+
+
 def _check_total_parameters(learning: Learning, network: PolicyNetwork) -> None:
     if learning.agents * network.size > MAX_TOTAL_PARAMETERS:
         raise InputError(
@@ -125,6 +137,8 @@ def _checked_step_limit(learning: Learning, network: PolicyNetwork) -> int:
     breadth = max(network.breadth, critic_breadth)
     limit = MAX_SAMPLE_NUMBERS // breadth
     asked = learning.episodes or max(learning.steps)  # Each episode has at least one step.
+    if learning.replay:
+        asked = max(asked, learning.replay_updates * learning.critic_batch)
     if asked > limit:
         raise InputError(
             f"{asked:,} steps through layers that hold {breadth:,} numbers pass the "

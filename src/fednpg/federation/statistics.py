@@ -30,7 +30,7 @@ from fednpg.federation.messages import Proceed, Totals
 from fednpg.federation.returns import COUNT, RETURN, means
 from fednpg.federation.spec import Spec
 from fednpg.learning import moments
-from fednpg.learning.calibration import AdvantageSums, Normalisation, log_spread
+from fednpg.learning.calibration import AdvantageSums, Normalisation
 from fednpg.learning.moments import Increments, Moments
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ def agent_counts(
     # Add the batch to what the agent remembers.
     observations = spec.network.features.measured(batch.observations[-steps:], shared.iteration)
     agent.compare_with_logs(observations)
-    spread = log_spread(batch)
+    spread = agent.critic.log_spread(batch)
     rewards = agent.state.rewards.after(batch, spread)
     episodes = agent.state.episodes.extended(batch)
     agent.keep(rewards=rewards, episodes=episodes)
@@ -306,13 +306,13 @@ class Report(NamedTuple):
 def agent_report(
     agent: "Agent",
     shared: SharedState,
+    batch: Batch,
     estimate: "Estimate",
     counts: AgentCounts,
     server: AgentChannel,
 ) -> Conversation[Proceed]:
     """Send the agent's report, and give the server's next request. `counts` is the cohort's."""
     spec = agent.spec
-    batch = estimate.batch
 
     released = _released_rows(spec, counts, server.aggregation.threshold)
     ended = agent.state.episodes.unreported[RETURN, COUNT] if released[RETURN] else 0.0
@@ -322,7 +322,7 @@ def agent_report(
 
     advantages: AdvantageSums | Nothing = Nothing()
     if spec.learning.standardise:
-        advantages = server.weighted(estimate.sums, len(batch.rewards))
+        advantages = server.weighted(estimate.sums, len(estimate.batch))
 
     increments: Increments | Nothing = Nothing()
     if _normaliser_is_due(spec, shared):

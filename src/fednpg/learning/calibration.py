@@ -87,15 +87,15 @@ class Normalisation(NamedTuple):
         return np.asarray(centred / self.scale, np.float32)
 
 
-def log_spread(batch: Batch) -> float | None:
-    """Give the logarithm of the typical spread of a batch's rewards, or None if they have none.
+def log_spread(rewards: Array, terminations: int) -> float | None:
+    """Give the logarithm of the typical spread of some steps' rewards, or None if they have none.
 
     The rewards are sorted, and each of the upper half is paired with one of the lower. The result
     is the median logarithm of the gaps that are not zero. Their order in time does not count, or
     slow dynamics would pass for a small unit. Each termination adds a reward of zero, which is what
     follows it, so a constant reward has a spread too if episodes terminate.
     """
-    rewards = np.sort(np.concatenate([batch.rewards, np.zeros(batch.terminations)]))
+    rewards = np.sort(np.concatenate([rewards, np.zeros(terminations)]))
     half = len(rewards) // 2
     gaps = rewards[len(rewards) - half :] - rewards[:half]
     if not gaps.any():

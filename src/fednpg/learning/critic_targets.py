@@ -93,6 +93,9 @@ class SharedCriticView(Critic):
 
         return Estimate(batch=batch, advantages=estimates, slope=_offset_slope(batch, learning))
 
+    def warm_up(self, shared: SharedState, targets: "Targets") -> None:
+        targets.linearised(self._fit_of(shared))
+
 
 def _offset_slope(batch: Batch, learning: Learning) -> float:
     """Give how far the batch's mean advantage falls when every value rises by one.

@@ -1,21 +1,19 @@
 """The interface of a critic, which takes an agent's steps and gives their advantages.
 
-There are two critics. An `OwnCritic` is fitted at its agent, to that agent's steps alone. The
-shared critic is fitted through sums over all agents, and `SharedCriticView` is one agent's part.
+There are three critics. An `OwnCritic` is fitted at its agent, to that agent's batches alone. The
+shared critic is fitted through sums over all agents, and `SharedCriticView` is one agent's part. A
+`ReplayCritic` keeps its agent's steps, and learns action values from them.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.steps import Batch
-from fednpg.learning.calibration import AdvantageSums
-
-if TYPE_CHECKING:
-    from fednpg.learning.critic_targets import Targets
+from fednpg.learning.calibration import AdvantageSums, log_spread
 
 
 class Adjustments(NamedTuple):
@@ -25,11 +23,17 @@ class Adjustments(NamedTuple):
         unit: What the agent divides its rewards by.
         offset: What it adds to a shared critic's values.
         code: What it adds to a shared critic's weights under `--personal`, and otherwise None.
+        policy_code: What it then adds to the policy's.
     """
 
     unit: float
     offset: float
     code: Array | None
+    policy_code: Array | None = None
+
+    def acting(self, parameters: Array) -> Array:
+        """Give the parameters that the agent acts on, from the shared policy's."""
+        return parameters if self.policy_code is None else parameters + self.policy_code
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,8 @@ class Estimate:
     """A batch with the advantages that a critic has estimated for it.
 
     Attributes:
-        batch: The steps, with normalised observations.
+        batch: The steps, with normalised observations. Under `--replay` they are not those that
+            the agent has just taken, but stored states with fresh actions.
         advantages: Each step's, in the federation's unit of reward and not yet standardised.
         slope: How far the mean advantage falls when the agent's offset rises by one. It is zero
             for a critic that takes no offset.
@@ -60,10 +65,15 @@ class Critic(ABC):
     A critic replaces its fields and never changes them in place, so a shallow copy keeps a state.
     """
 
-    def begin(
-        self, shared: SharedState, batch: Batch, adjustments: Adjustments
-    ) -> "Targets | None":
-        """Give the samples from which the agent's terms of the federation's fit are made, if any.
+    def remember(self, batch: Batch, iteration: int, stream: int) -> None:
+        """Take note of new steps, in raw units. `stream` numbers the draws that belong to them."""
+
+    def log_spread(self, batch: Batch) -> float | None:
+        """Give the `log_spread` by which the agent compares its unit of reward with the others'."""
+        return log_spread(batch.rewards, batch.terminations)
+
+    def begin(self, shared: SharedState, batch: Batch, adjustments: Adjustments) -> Any:
+        """Give the targets from which the agent's terms of the federation's fit are made, if any.
 
         This comes before the agents compare their units of reward, so that the fit can start with
         the first exchange.
@@ -72,12 +82,18 @@ class Critic(ABC):
 
     @abstractmethod
     def estimate(
-        self, shared: SharedState, batch: Batch, adjustments: Adjustments, targets: "Targets | None"
+        self, shared: SharedState, batch: Batch, adjustments: Adjustments, targets: Any
     ) -> Estimate:
         """Give the batch's advantages, and learn from it. `targets` is what `begin` gave."""
 
-    def save(self) -> Saved:
-        """Give the state that the agent alone holds."""
+    def warm_up(self, shared: SharedState, targets: Any) -> None:
+        """Compile what the agent's terms of the federation's fit will run."""
+
+    def save(self, since: int = 0) -> Saved:
+        """Give the state that the agent alone holds.
+
+        It leaves out any chunk of steps that was complete before the iteration `since`.
+        """
         return {}
 
     def restore(self, saved: Saved) -> None:

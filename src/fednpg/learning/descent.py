@@ -51,10 +51,10 @@ def minibatches(
 
 def descend(
     model: Model[Weights],
-    loss: Callable[[Weights, jax.Array], jax.Array],
+    loss: Callable[[Weights, Any], jax.Array],
     parameters: Array,
     adam: Adam,
-    rows: jax.Array,
+    rows: Any,
     rate: float,
 ) -> tuple[Array, Adam]:
     """Take one Adam step on `loss(weights, row)` for each of `rows`. Call it under `jax.jit`.
@@ -62,7 +62,7 @@ def descend(
     It takes and gives flat parameters with Adam's state. `rate` is the learning rate.
     """
 
-    def step(carry: Any, row: jax.Array) -> tuple[Any, None]:
+    def step(carry: Any, row: Any) -> tuple[Any, None]:
         weights, state = carry
         gradient = jax.grad(loss)(weights, row)
         changes, state = optax.scale_by_adam().update(gradient, state)

@@ -105,7 +105,7 @@ class OwnCritic(Critic):
         outputs = self._network.apply(self._network.unflatten(self._parameters), inputs)
         return self._scale.unscaled(outputs[:, 0])
 
-    def save(self) -> Saved:
+    def save(self, since: int = 0) -> Saved:
         """Give the weights, Adam's state, the values' scale and the remembered batches."""
         return {
             "parameters": self._parameters,

@@ -9,31 +9,29 @@ that of the output's derivative by the layer's outputs. An iteration's fit has t
 3. They measure how those directions, and the last few moves, would change the values. Least squares
    finds the best combination of these candidates, and the weights move by it.
 
-Steps 2 and 3 are a round, and there are `ROUNDS` of them. In each step the agents send a term, the
-server makes a message of the terms' mean, and everyone applies that message, in arithmetic that is
-the same on every CPU. `federation/channel.py` carries the terms and the messages.
+Steps 2 and 3 are a round, and there are `ROUNDS` of them. `fitting.py` says how a step travels.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fednpg.aggregation.layout import Layout, Slot
 from fednpg.arrays import Array, on_grid, symmetric
 from fednpg.config import Learning
+from fednpg.learning.fitting import FederatedCritic, FitStep
 from fednpg.learning.value_scale import ValueScale
 from fednpg.models.kronecker import Basis, Spectrum, check_width
 from fednpg.models.mlp import MLP, Layer
+from fednpg.policy.features import Normaliser
 from fednpg.streams import Stream
 
 if TYPE_CHECKING:  # That module loads Numba, which a server does without.
     from fednpg.learning.critic_targets import Targets
 
 ROUNDS = 2
-STEPS = 1 + 2 * ROUNDS
 MEMORY = 4  # A move may repeat or undo so many earlier moves.
 DAMPING = 0.01  # It is added to each coordinate's curvature.
 STRUCTURAL_DAMPING = 0.03  # It weighs a move's change to the hidden units' inputs.
@@ -48,24 +46,6 @@ A_PERIOD = 5
 G_PERIOD = 3
 # In so many first iterations, the normaliser and the critic move too far for any factor to be kept.
 FRESH_ITERATIONS = 3
-
-
-class FitStep(NamedTuple):
-    """One step of the fit, which takes one exchange.
-
-    Attributes:
-        term: What an agent computes, as a mean over its samples.
-        uplink: The layout of a term.
-        message: What the server makes of the mean of the terms.
-        downlink: The layout of that message.
-        apply: How everyone gets the next fit from the message.
-    """
-
-    term: "Callable[[Fit, Targets], object]"
-    uplink: Layout[object]
-    message: "Callable[[Fit, Any], object]"
-    downlink: Layout[object]
-    apply: "Callable[[Fit, Any], Fit]"
 
 
 class CriticState(NamedTuple):
@@ -84,12 +64,11 @@ class CriticState(NamedTuple):
     steps: Array
 
 
-class SharedCritic:
+class SharedCritic(FederatedCritic[CriticState]):
     """The parts of the shared critic that never change: its network, and the steps of its fit.
 
     Attributes:
         mlp: The network, which takes `features` inputs and gives one output.
-        initial: The state that everyone starts from, which comes from the run's seed.
         coordinates: How many of the gradient's coordinates travel.
         triangles: For each factor, the flat indices of its lower triangle, which is what travels.
         spectrum: A function that decomposes a factor. It remembers those that have not changed.
@@ -121,8 +100,14 @@ class SharedCritic:
         self._cached_steps = cache(self._build_steps)
 
     def steps(self, iteration: int) -> list[FitStep]:
-        """Give the steps of this iteration's fit, in order."""
         return self._cached_steps(self.due(iteration))
+
+    def begin_fit(self, state: CriticState, iteration: int) -> "Fit":
+        return Fit(critic=self, state=state, iteration=iteration)
+
+    def renormalised(self, state: CriticState, old: Normaliser, new: Normaliser) -> CriticState:
+        """Change the first layer, so that the values stay as they are."""
+        return state._replace(parameters=old.carried_to(new, self.mlp, state.parameters))
 
     def due(self, iteration: int) -> tuple[bool, ...]:
         """Say of each factor whether it is measured anew in this iteration.

@@ -98,10 +98,15 @@ class History:
         if not self.length:
             return None
         observation = rows[..., : self.features]
+        older = rows[..., slice(*self.kept)]
+        state: Array = xp.concatenate([observation, self.actions(choices, xp), older], -1)
+        return state
+
+    def actions(self, choices: Array, xp: ModuleType = np) -> Array:
+        """Return choices as a network's inputs: the draws clipped, and the picks one-hot."""
         draws = choices[..., : len(self.low)]
         clipped = xp.minimum(xp.maximum(draws, np.array(self.low)), np.array(self.high))
         columns, values = self.options
         one_hot = choices[..., columns] == values
-        older = rows[..., slice(*self.kept)]
-        state: Array = xp.concatenate([observation, clipped, one_hot, older], -1)
-        return state
+        actions: Array = xp.concatenate([clipped, one_hot], -1)
+        return actions

@@ -206,12 +206,13 @@ class PolicyNetwork(Model[Parameters]):
         """Change noise in place, so that no illegal option can be a mode."""
         noise[..., self.draws :][~legal] = -np.inf
 
-    def mode(self, outputs: Array) -> Array:
+    def mode(self, outputs: Array, xp: ModuleType = np) -> Array:
         """Return each row's likeliest choices: the Gaussian's mean, and each group's best pick."""
         if not self.groups:
             return outputs
         picks = [outputs[:, span].argmax(axis=1) for span in self.spans]
-        return np.column_stack([outputs[:, : self.draws], *picks])
+        choices: Array = xp.column_stack([outputs[:, : self.draws], *picks])
+        return choices
 
     def _distribution(self, parameters: Array, outputs: Array, legal: Array = _ALL_LEGAL) -> Any:
         """Return the distribution that these outputs stand for, in NumPy's float64."""

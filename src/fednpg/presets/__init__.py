@@ -21,6 +21,7 @@ from fednpg.config import (
     CLASSES,
     MAX_KRONECKER_WIDTH,
     NETWORKS,
+    REPLAY_ACTIONS,
     Settings,
     read_toml,
     validated,
@@ -36,6 +37,13 @@ from fednpg.storage.files import TomlFile
 PRESETS = ("paper", "tuned")
 CURVATURE_SAMPLES = 1024  # from all agents together, in an iteration
 FEWEST_CURVATURE_SAMPLES = 64  # from each agent
+REPLAY_STEPS = 128  # from all agents together, in an iteration under replay
+REPLAY_AGENT_STEPS = (16, 64)  # the fewest and the most from each agent
+REPLAY_DEFAULTS: Arguments = {
+    "critic_hidden": (128, 128),
+    "critic_lr": 1e-3,
+    "thinning": REPLAY_ACTIONS,  # The Fisher matrix then has each stored state once.
+}
 _ENV_ID = r"^[^:]*$|-v\d+$"  # which, unlike module:function, says what the task is
 
 _OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
@@ -90,6 +98,8 @@ class Request:
         classes = with_classes(implied | self.chosen)
         kind = kind_of(classes["algo"])
         defaults = dict(method_class(self.chosen | classes).defaults)
+        if self._asks_for_replay():
+            defaults |= self._replay_defaults(kind)
         from_preset = self._preset_values(kind, tasks)
         settings = with_options(Settings, defaults | from_preset | implied | self.chosen | classes)
         check_combination(settings)
@@ -106,6 +116,22 @@ class Request:
             f"only the general settings of the {self.preset} preset apply: those for a task need "
             f"all agents to be known to run the same one of {', '.join(covered)}"
         )
+
+    def _asks_for_replay(self) -> bool:
+        return validated(Settings, {"replay": self.chosen.get("replay", False)}).replay
+
+    def _replay_defaults(self, kind: Kind) -> Arguments:
+        """Return the defaults that follow `replay`: short batches, and a larger critic."""
+        sizes = {name: self.chosen[name] for name in ("agents", "envs") if name in self.chosen}
+        asked = validated(Settings, sizes | {"episodes": 1})
+        fewest, most = REPLAY_AGENT_STEPS
+        steps = min(max(REPLAY_STEPS // asked.agents, fewest), most)
+        # Each environment takes a few steps in a row, which its n-step returns need.
+        steps_of_each = max(math.ceil(steps / asked.envs), 4)
+        return REPLAY_DEFAULTS | {
+            "steps": steps_of_each * asked.envs,
+            "bits": min(kind.usual_bits, 8) if kind.usual_bits < 32 else 32,
+        }
 
     def _preset_values(self, kind: Kind, tasks: Tasks) -> Arguments:
         """Return the preset's values for this algorithm and task."""
@@ -182,6 +208,8 @@ def _default_critic(settings: Settings, spaces: Spaces) -> str | None:
     inputs = History.of(spaces, settings.history).width
     if not method_class(settings.values()).uses_critic:
         return None
+    if settings.replay:
+        return "shared"
     enough_steps = kind_of(settings.algo).own_critic_steps
     long_batches = not settings.episodes and min(settings.steps) >= enough_steps
     too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
@@ -258,8 +286,12 @@ def _without_effect(
     if not privacy_of(settings).shares_noise:
         yield "without both epsilon and secure aggregation", ("honest",)
 
-    if settings.critic == "shared":
-        yield "with a shared critic", _OF_OWN_CRITICS
+    if settings.replay:
+        yield "with replay", ("gae_lambda", "critic_epochs", "critic_memory")
+    else:
+        yield "without replay", ("replay_size", "replay_updates")
+        if settings.critic == "shared":
+            yield "with a shared critic", _OF_OWN_CRITICS
     if not settings.standardise:
         yield "without standardise", ("action_penalty", "entropy")
     if not settings.normalise:

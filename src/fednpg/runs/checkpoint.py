@@ -18,6 +18,7 @@ from fednpg.federation.server import Server
 from fednpg.policy.saved import Policy, StoredPolicy, personal_file
 from fednpg.policy.spaces import Spaces
 from fednpg.runs.folder import RunFolder
+from fednpg.storage.chunks import delete_other_chunks, read_chunks, write_chunks
 from fednpg.storage.tensors import load_tree, save_tree
 
 POLICY_SECONDS = 0.5  # between two writes of the policy while a run goes on
@@ -45,12 +46,14 @@ class Checkpoint:
         current = folder.private / _agents_file(self.done)
         if self.agents:
             folder.make_private()
+            write_chunks(self.agents, folder.replay)
             save_tree(current, "agents' state", self.agents, None, private=True)
         details = {"learning": self.learning.model_dump(), "spaces": self.spaces.describe()}
         save_tree(folder.checkpoint, "checkpoint", {"server": self.server}, details, private=True)
         if self.agents:
             for older in set(folder.private.glob(_agents_file("*"))) - {current}:
                 older.unlink()
+            delete_other_chunks(self.agents, folder.replay)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Checkpoint":
@@ -69,6 +72,7 @@ class Checkpoint:
         if not agents_path.exists():
             return checkpoint
         agents, _ = load_tree(agents_path, "agents' state")
+        read_chunks(agents, folder.replay)
         return replace(checkpoint, agents=agents)
 
 
@@ -110,6 +114,7 @@ class CheckpointWriter:
         self._writing: Future[None] | None = None
         self._policy_written_at = 0.0
         self._checkpointed_at = time.monotonic()
+        self._saved_before = 0  # The last checkpoint had the state from before this iteration.
         # After a crash, the policy on disk can be ahead of the checkpoint.
         self._iterations_on_disk = 0
         with suppress(InputError):
@@ -147,8 +152,9 @@ class CheckpointWriter:
         """Write a checkpoint, and the agents' personal policies."""
         policy, server = self._latest
         self._folder.sync_metrics()  # A checkpoint must never be ahead of its metrics.
-        agents = self._engine.save(policy.iterations + 1)
+        agents = self._engine.save(policy.iterations + 1, since=self._saved_before)
         Checkpoint(self._learning, policy.spaces, server, agents).write(self._folder)
+        self._saved_before = policy.iterations + 1
         self._checkpointed_at = time.monotonic()
         write_personal(personal_policies(policy, agents), self._folder.policy)
 

@@ -83,6 +83,8 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.private = self.path / "private"
         self.part = self.private / "personal.safetensors"  # a site's personal part
+        self.replay = self.private / "replay"  # the chunks of the steps that agents keep
+        self.critic = self.private / "critic.safetensors"  # the rest of a site's state of replay
         self.policy = self.path / POLICY_FILE
         self.best = self.path / "best.safetensors"
         self.start = self.path / "start.safetensors"

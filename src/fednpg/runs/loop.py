@@ -201,7 +201,8 @@ class Loop:
         if self.evaluator is None or metrics.iteration % self.settings.eval_every:
             return metrics
         policy = self.server.policy()
-        agents = self.engine.save(metrics.iteration + 1) if self.settings.personal else {}
+        following = metrics.iteration + 1
+        agents = self.engine.save(following, since=following) if self.settings.personal else {}
         own = personal_policies(policy, agents)
         trial = usual_trial(policy, self.settings.eval_episodes, self.settings.measured)
         result = self.evaluator.run(trial, own=own)

@@ -185,7 +185,7 @@ class SitesEngine(Engine):
         identity = CertifiedIdentity(self._credentials, self._hub.revocations, self._plan.digest())
         identity.check(signed_key, self._links[agent].name)
 
-    def save(self, iteration: int) -> Saved:
+    def save(self, iteration: int, since: int) -> Saved:
         """Return nothing, because an agent's state stays at its site."""
         return {}
 

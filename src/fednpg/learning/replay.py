@@ -1,0 +1,298 @@
+"""An agent's critic under `--replay`: it keeps the agent's steps, and learns action values.
+
+The advantages are not those of the batch. The agent draws stored states, and for each a few fresh
+actions from the present policy. An action's advantage is its Q less the mean Q of its state's
+actions, as in MPO (Abdolmaleki et al., 2018). Those samples are on-policy, so they make an ordinary
+surrogate, on which any algorithm can run.
+"""
+
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fednpg.algorithms.base import SharedState
+from fednpg.arrays import Array, Saved
+from fednpg.collectors.steps import Batch
+from fednpg.config import REPLAY_ACTIONS, Learning
+from fednpg.learning.action_values import (
+    ACTION_GAIN,
+    ActionValueNetwork,
+    ActionValueState,
+    scale_for,
+)
+from fednpg.learning.calibration import log_spread
+from fednpg.learning.critics import Adjustments, Critic, Estimate
+from fednpg.learning.descent import Adam, descend, initial_adam
+from fednpg.learning.replay_buffer import ReplayBuffer
+from fednpg.models.mlp import Layer
+from fednpg.policy.network import PolicyNetwork
+from fednpg.streams import Stream
+
+STATES = 256  # An agent's advantages are taken at so many stored states.
+# Agents compare their units of reward on so many steps. A short batch would show only the moment.
+UNIT_STEPS = 256
+
+
+class ReplayCritic(Critic):
+    """One agent's buffer, and its use of an action-value critic.
+
+    The critic's weights are the federation's, but for those that the agent keeps to itself. With
+    `--critic own` it keeps them all. With `--personal` it keeps the biases and the last layer.
+
+    Args:
+        policy: The policy's network.
+        learning: The run's settings.
+        agent: The agent's index.
+        seed: The seed of the agent's draws, or None for secret ones.
+    """
+
+    def __init__(
+        self, policy: PolicyNetwork, learning: Learning, agent: int, seed: int | None
+    ) -> None:
+        self._policy = policy
+        self._learning = learning
+        self._agent = agent
+        self._seed = seed
+        self._network = ActionValueNetwork.beside(policy, learning)
+        self._shares = learning.critic == "shared"
+        self._private = _private_weights(self._network, self._shares, learning.personal)
+
+        weights = self._network.init(Stream.CRITIC.generator(learning.seed))
+        self._own_weights = self._network.flatten(weights)[self._private]
+        self._adam = initial_adam(self._network.size)
+        self._buffer = ReplayBuffer(learning.replay_size)
+        self._stream = 0  # This is the number of the random stream of the batch in hand.
+
+    def remember(self, batch: Batch, iteration: int, stream: int) -> None:
+        assert self._learning.gamma is not None  # A run chooses it before it starts.
+        self._buffer = self._buffer.extended(batch, self._learning.gamma, iteration)
+        self._stream = stream
+
+    def log_spread(self, batch: Batch) -> float | None:
+        """Give the spread of the latest stored rewards, once there are enough of them."""
+        if len(self._buffer) < UNIT_STEPS:
+            return None
+        latest = self._buffer.latest(2 * UNIT_STEPS)
+        return log_spread(latest.rewards, terminations=int(np.sum(latest.discounts == 0)))
+
+    def begin(
+        self, shared: SharedState, batch: Batch, adjustments: Adjustments
+    ) -> "LocalFit | None":
+        return LocalFit(self, shared, adjustments) if self._shares else None
+
+    def estimate(
+        self, shared: SharedState, batch: Batch, adjustments: Adjustments, targets: object
+    ) -> Estimate:
+        """Draw stored states and fresh actions, and give those with their advantages."""
+        if isinstance(targets, LocalFit):
+            targets.adjustments = adjustments  # The agent may have a new unit of reward by now.
+        else:
+            self.fit_alone(shared, adjustments)
+        state = self._state(shared, adjustments)
+        policy = self._policy
+
+        random = Stream.REPLAY.generator(self._seed, self._agent, self._stream, 0)
+        if len(self._buffer):
+            stored = self._buffer.sample(STATES, random)
+            states = shared.normaliser(stored.observations)
+            legal = stored.legal
+        else:  # With masks, a first batch of single steps has made no transition.
+            rows = random.integers(len(batch), size=STATES)
+            states = batch.observations[rows]
+            legal = batch.legal[rows]
+
+        # Each state's actions lie in neighbouring rows. Their Gaussian draws are mirrored pairs,
+        # whose difference in Q is that of a central difference.
+        states = np.repeat(states, REPLAY_ACTIONS, axis=0)
+        legal = np.repeat(legal, REPLAY_ACTIONS, axis=0)
+        parameters = adjustments.acting(shared.parameters)
+        noise = self._noise(parameters, legal, random)
+        noise[1::2, : policy.draws] = -noise[::2, : policy.draws]
+
+        choices, outputs = _act_and_value(
+            policy, self._network, parameters, self._weights(state), states, noise
+        )
+        values = state.scale * np.asarray(outputs, float).reshape(STATES, REPLAY_ACTIONS)
+        advantages = (values - values.mean(axis=1, keepdims=True)).ravel()
+        samples = Batch(
+            observations=states,
+            choices=np.asarray(choices, np.float32),
+            rewards=advantages,
+            legal=legal,
+            ends=np.ones(len(states), bool),
+        )
+        return Estimate(batch=samples, advantages=advantages)
+
+    def mean_square(self, unit: float) -> float:
+        """Give the mean square of the TD errors that the rewards' level leaves, in a unit."""
+        return self._buffer.level.mean_square / unit**2
+
+    def fit_alone(self, shared: SharedState, adjustments: Adjustments) -> None:
+        """Take an iteration's Adam steps on a critic that the agent keeps wholly to itself."""
+        self.fitted_change(shared, self._state(shared, adjustments), adjustments)
+
+    def fitted_change(
+        self, shared: SharedState, state: ActionValueState, adjustments: Adjustments
+    ) -> Array:
+        """Take an iteration's Adam steps, and give the change of the weights that are shared.
+
+        The targets come from the critic as it was before those steps, which so serves as a target
+        network. The weights that the agent keeps to itself take their change at once.
+        """
+        if not (state.scale and len(self._buffer)):
+            return np.zeros(self._network.size, np.float32)
+        learning = self._learning
+        random = Stream.REPLAY.generator(self._seed, self._agent, self._stream, 1)
+        stored = self._buffer.sample(learning.replay_updates * learning.critic_batch, random)
+        parameters = adjustments.acting(shared.parameters)
+        rewards = self._buffer.level.errors(stored) / (adjustments.unit * state.scale)
+        transitions = _Transitions(
+            states=shared.normaliser(stored.observations),
+            choices=stored.choices,
+            rewards=rewards.astype(np.float32),
+            discounts=stored.discounts.astype(np.float32),
+            following=shared.normaliser(stored.following),
+            following_noise=self._noise(parameters, stored.following_legal, random),
+        )
+        before = self._weights(state)
+        after, self._adam = _fit(
+            self._policy,
+            self._network,
+            learning.replay_updates,
+            parameters,
+            before,
+            self._adam,
+            transitions,
+            learning.critic_lr,
+        )
+        after = np.asarray(after)
+        self._own_weights = after[self._private]
+        return np.where(self._private, 0, after - before)
+
+    def warm_up(self, shared: SharedState, targets: "LocalFit | None") -> None:
+        if targets:
+            targets.change(self._state(shared, targets.adjustments)._replace(scale=1.0))
+
+    def save(self, since: int = 0) -> Saved:
+        """Give the buffer, Adam's state and the weights that the agent keeps to itself."""
+        return {
+            "buffer": self._buffer.save(since),
+            "adam": jax.device_get(self._adam._asdict()),
+            "weights": self._own_weights,
+        }
+
+    def restore(self, saved: Saved) -> None:
+        self._buffer = self._buffer.restored(saved.get("buffer", {}))
+        self._adam = Adam(**saved["adam"])
+        self._own_weights = np.array(saved["weights"])
+
+    def _state(self, shared: SharedState, adjustments: Adjustments) -> ActionValueState:
+        if isinstance(shared.critic, ActionValueState):
+            return shared.critic
+        scale = scale_for(self.mean_square(adjustments.unit))
+        return ActionValueState(parameters=self._own_weights, scale=scale)
+
+    def _weights(self, state: ActionValueState) -> Array:
+        weights = state.parameters.copy()
+        weights[self._private] = self._own_weights
+        return weights
+
+    def _noise(self, parameters: Array, legal: Array, random: np.random.Generator) -> Array:
+        """Draw what turns the policy's outputs into a legal action, for each row of masks."""
+        noise = self._policy.noise(parameters, len(legal), random)
+        if legal.size:
+            self._policy.forbid(noise, legal)
+        return noise
+
+
+class LocalFit:
+    """An agent's part in one fit of the shared critic. `action_values.py` asks it for the terms."""
+
+    def __init__(self, critic: ReplayCritic, shared: SharedState, adjustments: Adjustments) -> None:
+        self._critic = critic
+        self._shared = shared
+        self.adjustments = adjustments
+
+    def mean_square(self) -> float:
+        """Give the term from which the values' scale is found."""
+        return self._critic.mean_square(self.adjustments.unit)
+
+    def change(self, state: ActionValueState) -> Array:
+        """Give the change that the agent's Adam steps make to the shared weights."""
+        return self._critic.fitted_change(self._shared, state, self.adjustments)
+
+
+@cache
+def _private_weights(network: ActionValueNetwork, shares: bool, personal: bool) -> Array:
+    """Mark the critic's weights that an agent keeps to itself."""
+    private = np.full(network.size, not shares)
+    if personal:
+        *hidden_layers, last_layer = network.matrices(private)  # They are views of the mask.
+        for layer in hidden_layers:
+            layer[-1] = True
+        last_layer[:] = True
+    return private
+
+
+# The compiled functions.
+
+
+class _Transitions(NamedTuple):
+    """Stored transitions, with normalised states and with rewards on the network's scale."""
+
+    states: Array
+    choices: Array
+    rewards: Array
+    discounts: Array
+    following: Array
+    following_noise: Array
+
+
+def _critic_inputs(policy: PolicyNetwork, states: Any, choices: Any) -> Any:
+    return jnp.hstack([states, ACTION_GAIN * policy.history.actions(choices, jnp)])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _act_and_value(
+    policy: PolicyNetwork,
+    network: ActionValueNetwork,
+    parameters: Any,
+    weights: Any,
+    states: Any,
+    noise: Any,
+) -> tuple[Any, Any]:
+    """Give the policy's choices in these states under this noise, and the critic's outputs."""
+    choices = policy.mode(policy.apply(policy.unflatten(parameters), states, jnp) + noise, jnp)
+    outputs = network.apply(
+        network.unflatten(weights), _critic_inputs(policy, states, choices), jnp
+    )
+    return choices, outputs[:, 0]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _fit(
+    policy: PolicyNetwork,
+    network: ActionValueNetwork,
+    updates: int,
+    parameters: Any,
+    weights: Any,
+    adam: Adam,
+    transitions: _Transitions,
+    rate: float,
+) -> tuple[Array, Adam]:
+    """Regress on the n-step returns, by an Adam step on each of `updates` equal minibatches."""
+    _, following_values = _act_and_value(
+        policy, network, parameters, weights, transitions.following, transitions.following_noise
+    )
+    targets = transitions.rewards + transitions.discounts * following_values
+    inputs = _critic_inputs(policy, transitions.states, transitions.choices)
+    minibatches = inputs.reshape(updates, -1, inputs.shape[1]), targets.reshape(updates, -1)
+
+    def loss(current: list[Layer], minibatch: Any) -> jax.Array:
+        rows, returns = minibatch
+        return jnp.mean((network.apply(current, rows, jnp)[:, 0] - returns) ** 2)
+
+    return descend(network, loss, weights, adam, minibatches, rate)
