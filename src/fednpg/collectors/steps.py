@@ -4,9 +4,16 @@
 in the order in which they happen. `Transitions.batch` turns those into a `Batch`, which lists one
 trajectory after another.
 
-To carry something new from the environment to the learner, add a field to `Steps`, make room for it
-in `Transitions.blank`, and fill it in `Transitions.write`. All else here handles every field alike.
-A field that a loop does not fill, as the compiled ones may not, stays empty.
+To carry something new from the environment to the learner:
+
+1. Add a field to `Steps`. Give it an empty default, as `legal` has, since other code makes batches
+   without it, and older checkpoints hold such batches.
+2. Make room for it in `Transitions.blank`. Fill that with NaN: MuJoCo's compiled loop never calls
+   `write`, and so passes on whatever `blank` left. JAX's calls neither, and leaves the field empty.
+3. Fill it in `Transitions.write`, before the early return. `Outcome.infos` says what to expect.
+4. Make it up in `federation/dry_run.py`, on whose batches an algorithm runs before it trains.
+
+All else here handles every field alike, except that `check_finite` names the ones that it checks.
 """
 
 from collections.abc import Sequence

@@ -34,7 +34,10 @@ class Outcome(NamedTuple):
 
     following: Array  # the flattened observations that the step led to, before any reset
     rewards: Array | float
-    infos: Sequence[Any]  # each row's `info`
+    # Each row's `info`, which `interface.measures` reads numbers from. It may be None, and means
+    # nothing for a row that sat the step out. A vector's lacks nested dicts. With no `--wrapper`,
+    # it is empty from the MuJoCo stepper, and from a `Bridged` environment until an episode's end.
+    infos: Sequence[Any]
     turnover: Turnover | None = None  # None if every row took the step, and goes on
 
 
