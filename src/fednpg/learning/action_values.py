@@ -2,11 +2,11 @@
 
     Q(s, a) = level + scale · network(s, a)
 
-The level is each agent's own, and `replay_buffer.py` finds it. An iteration's fit has two steps:
+The level is each agent's own, and `replay_buffer.py` finds it. The scale follows how far all agents'
+rewards stray from their levels.
 
-1. The agents measure how far their rewards stray from their levels, which gives the scale.
-2. Each takes some Adam steps from the common weights, on its own stored steps (`replay.py`). The
-   weights then move by the mean of the changes, as in FedAvg (McMahan et al., 2017).
+The fit has one step. Each agent takes some Adam steps from the common weights, on its own stored
+steps (`replay.py`). The weights move by the mean of the changes, as in FedAvg (McMahan et al., 2017).
 """
 
 import math
@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fednpg.aggregation.layout import FEWEST_QUANTISED, Layout, Slot
+from fednpg import trees
+from fednpg.aggregation.layout import Layout, Slot
 from fednpg.arrays import Array
 from fednpg.config import Learning
 from fednpg.errors import InputError
@@ -29,7 +30,6 @@ from fednpg.streams import Stream
 SCALE_FACTOR = 5.0
 # Actions within ±1 are multiplied by this, to vary about as much as the normalised features do.
 ACTION_GAIN = 2.0
-CHANGE_BITS = 4  # The changes travel with so many bits, or with the run's if that has fewer.
 
 
 @dataclass(frozen=True)
@@ -75,21 +75,29 @@ class ActionValueState(NamedTuple):
 
 
 class ActionValueFit(NamedTuple):
-    """What everyone knows between the two steps of a fit."""
+    """What everyone knows before the fit's step, and after it."""
 
     state: ActionValueState
 
 
-class Spread(NamedTuple):
-    """The term of step 1.
+class LocalFit(NamedTuple):
+    """What an agent has made of the critic in an iteration, or the mean of that over the agents.
 
     Attributes:
         weight: 1 in a term, so that its total is that of the weights that the agents gave theirs.
         mean_square: The mean square of the TD errors that the agent's level leaves.
+        changes: For each layer, the change that the agent's Adam steps made to the shared weights.
     """
 
     weight: float
     mean_square: float
+    changes: list[Array]
+
+    @classmethod
+    def of(cls, network: ActionValueNetwork, mean_square: float, change: Array) -> "LocalFit":
+        """Make an agent's term from the change of the flat weights."""
+        changes = [matrix.ravel() for matrix in network.matrices(change)]
+        return cls(weight=1.0, mean_square=mean_square, changes=changes)
 
 
 def scale_for(mean_square: float) -> float:
@@ -98,51 +106,37 @@ def scale_for(mean_square: float) -> float:
 
 
 class SharedActionValues(FederatedCritic[ActionValueState]):
-    """The action-value critic that all agents fit together.
-
-    Attributes:
-        network: The critic's network.
-    """
+    """The action-value critic that all agents fit together."""
 
     def __init__(self, policy: PolicyNetwork, learning: Learning) -> None:
         network = ActionValueNetwork.beside(policy, learning)
-        self.network = network
-        weights = network.init(Stream.CRITIC.generator(learning.seed))
-        self.initial = ActionValueState(parameters=network.flatten(weights))
+        weights = network.flatten(network.init(Stream.CRITIC.generator(learning.seed)))
+        self.initial = ActionValueState(parameters=weights)
 
-        number = Slot(None, 64)
-        measure_scale = FitStep(
-            term=lambda fit, agent: Spread(weight=1.0, mean_square=agent.mean_square()),
-            uplink=Layout(Spread, (number, number)),
-            message=lambda fit, mean: scale_for(mean.mean_square / mean.weight),
-            downlink=Layout(float, (number,)),
-            apply=lambda fit, scale: ActionValueFit(fit.state._replace(scale=abs(scale))),
-        )
+        # Adam changes a layer's weights by about as much each, so 8 bits hold them unrotated.
+        slots = [Slot(None, 32), Slot(None, 64)]
+        slots += [Slot(matrix.size, 8, even=True) for matrix in network.matrices(weights)]
 
-        # Each layer has a slot of its own, since the layers' changes differ in size.
-        bits = min(CHANGE_BITS, learning.bits or 32)
-        sizes = [matrix.size for matrix in network.matrices(self.initial.parameters)]
-        slots = [Slot(size, bits if size >= FEWEST_QUANTISED else 32) for size in sizes]
-        changes = Layout(lambda *layers: list(layers), tuple(slots))
-        average = FitStep(
-            term=lambda fit, agent: self._by_layer(agent.change(fit.state)),
-            uplink=changes,
-            message=lambda fit, mean: mean,
-            downlink=changes,
+        def build(weight: float, mean_square: float, *changes: Array) -> LocalFit:
+            return LocalFit(weight=weight, mean_square=mean_square, changes=list(changes))
+
+        layout = Layout(build, tuple(slots))
+        self._average = FitStep(
+            term=lambda fit, local_fit: local_fit,
+            uplink=layout,
+            # In a secure sum, the first term's weight is not the batch's steps.
+            message=lambda fit, mean: trees.scaled(mean, 1 / mean.weight),
+            downlink=layout,
             apply=_moved,
         )
-        self._steps = [measure_scale, average]
 
     def steps(self, iteration: int) -> list[FitStep]:
-        return self._steps
+        return [self._average]
 
     def begin_fit(self, state: ActionValueState, iteration: int) -> ActionValueFit:
         return ActionValueFit(state)
 
-    def _by_layer(self, change: Array) -> list[Array]:
-        return [matrix.ravel() for matrix in self.network.matrices(change)]
 
-
-def _moved(fit: ActionValueFit, changes: list[Array]) -> ActionValueFit:
-    parameters = fit.state.parameters + np.concatenate(changes, dtype=np.float32)
-    return ActionValueFit(fit.state._replace(parameters=parameters))
+def _moved(fit: ActionValueFit, mean: LocalFit) -> ActionValueFit:
+    parameters = fit.state.parameters + np.concatenate(mean.changes, dtype=np.float32)
+    return ActionValueFit(ActionValueState(parameters, scale=scale_for(mean.mean_square)))

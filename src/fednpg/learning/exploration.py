@@ -45,8 +45,11 @@ def bonuses(
     total = np.zeros(len(batch))
     if learning.action_penalty and network.draws:
         total -= learning.action_penalty * _overshoot(network, parameters, batch, bounds)
+    import os
+    if learning.replay and network.draws:
+        total -= float(os.environ.get("x_quad", 0)) * (batch.choices[:, : network.draws] ** 2 @ np.isfinite(bounds).all(axis=0))
     if learning.entropy and network.groups:
-        entropy_weight = learning.entropy * 0.5 ** ((iteration - 1) / ENTROPY_HALFLIFE)
+        entropy_weight = learning.entropy * 0.5 ** ((iteration - 1) / float(os.environ.get("x_eh", ENTROPY_HALFLIFE)))
         total += entropy_weight * _surprise(network, parameters, batch)
 
     importance = batch.importance

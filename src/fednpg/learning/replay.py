@@ -21,6 +21,7 @@ from fednpg.learning.action_values import (
     ACTION_GAIN,
     ActionValueNetwork,
     ActionValueState,
+    LocalFit,
     scale_for,
 )
 from fednpg.learning.calibration import log_spread
@@ -41,6 +42,9 @@ class ReplayCritic(Critic):
 
     The critic's weights are the federation's, but for those that the agent keeps to itself. With
     `--critic own` it keeps them all. With `--personal` it keeps the biases and the last layer.
+
+    The advantages come from the weights that the agent has just fitted, before they are averaged.
+    To first order their mean gradient is the averaged critic's, and it comes an iteration sooner.
 
     Args:
         policy: The policy's network.
@@ -65,6 +69,7 @@ class ReplayCritic(Critic):
         self._adam = initial_adam(self._network.size)
         self._buffer = ReplayBuffer(learning.replay_size)
         self._stream = 0  # This is the number of the random stream of the batch in hand.
+        self._fitted = ActionValueState(self._own_weights)  # This is the critic after its last fit.
 
     def remember(self, batch: Batch, iteration: int, stream: int) -> None:
         assert self._learning.gamma is not None  # A run chooses it before it starts.
@@ -78,20 +83,17 @@ class ReplayCritic(Critic):
         latest = self._buffer.latest(2 * UNIT_STEPS)
         return log_spread(latest.rewards, terminations=int(np.sum(latest.discounts == 0)))
 
-    def begin(
-        self, shared: SharedState, batch: Batch, adjustments: Adjustments
-    ) -> "LocalFit | None":
-        return LocalFit(self, shared, adjustments) if self._shares else None
+    def begin(self, shared: SharedState, batch: Batch, adjustments: Adjustments) -> LocalFit | None:
+        """Fit the critic to the stored steps, and give the agent's term if the critic is shared."""
+        change = self.fit(shared, adjustments)
+        if not self._shares:
+            return None
+        return LocalFit.of(self._network, self._mean_square(adjustments), change)
 
     def estimate(
         self, shared: SharedState, batch: Batch, adjustments: Adjustments, targets: object
     ) -> Estimate:
         """Draw stored states and fresh actions, and give those with their advantages."""
-        if isinstance(targets, LocalFit):
-            targets.adjustments = adjustments  # The agent may have a new unit of reward by now.
-        else:
-            self.fit_alone(shared, adjustments)
-        state = self._state(shared, adjustments)
         policy = self._policy
 
         random = Stream.REPLAY.generator(self._seed, self._agent, self._stream, 0)
@@ -113,9 +115,9 @@ class ReplayCritic(Critic):
         noise[1::2, : policy.draws] = -noise[::2, : policy.draws]
 
         choices, outputs = _act_and_value(
-            policy, self._network, parameters, self._weights(state), states, noise
+            policy, self._network, parameters, self._fitted.parameters, states, noise
         )
-        values = state.scale * np.asarray(outputs, float).reshape(STATES, REPLAY_ACTIONS)
+        values = self._fitted.scale * np.asarray(outputs, float).reshape(STATES, REPLAY_ACTIONS)
         advantages = (values - values.mean(axis=1, keepdims=True)).ravel()
         samples = Batch(
             observations=states,
@@ -126,24 +128,17 @@ class ReplayCritic(Critic):
         )
         return Estimate(batch=samples, advantages=advantages)
 
-    def mean_square(self, unit: float) -> float:
-        """Give the mean square of the TD errors that the rewards' level leaves, in a unit."""
-        return self._buffer.level.mean_square / unit**2
-
-    def fit_alone(self, shared: SharedState, adjustments: Adjustments) -> None:
-        """Take an iteration's Adam steps on a critic that the agent keeps wholly to itself."""
-        self.fitted_change(shared, self._state(shared, adjustments), adjustments)
-
-    def fitted_change(
-        self, shared: SharedState, state: ActionValueState, adjustments: Adjustments
-    ) -> Array:
+    def fit(self, shared: SharedState, adjustments: Adjustments) -> Array:
         """Take an iteration's Adam steps, and give the change of the weights that are shared.
 
         The targets come from the critic as it was before those steps, which so serves as a target
         network. The weights that the agent keeps to itself take their change at once.
         """
+        state = self._before_fit(shared, adjustments)
+        self._fitted = state
         if not (state.scale and len(self._buffer)):
             return np.zeros(self._network.size, np.float32)
+
         learning = self._learning
         random = Stream.REPLAY.generator(self._seed, self._agent, self._stream, 1)
         stored = self._buffer.sample(learning.replay_updates * learning.critic_batch, random)
@@ -157,24 +152,20 @@ class ReplayCritic(Critic):
             following=shared.normaliser(stored.following),
             following_noise=self._noise(parameters, stored.following_legal, random),
         )
-        before = self._weights(state)
         after, self._adam = _fit(
             self._policy,
             self._network,
             learning.replay_updates,
             parameters,
-            before,
+            state.parameters,
             self._adam,
             transitions,
             learning.critic_lr,
         )
         after = np.asarray(after)
         self._own_weights = after[self._private]
-        return np.where(self._private, 0, after - before)
-
-    def warm_up(self, shared: SharedState, targets: "LocalFit | None") -> None:
-        if targets:
-            targets.change(self._state(shared, targets.adjustments)._replace(scale=1.0))
+        self._fitted = state._replace(parameters=after)
+        return np.where(self._private, 0, after - state.parameters)
 
     def save(self, since: int = 0) -> Saved:
         """Give the buffer, Adam's state and the weights that the agent keeps to itself."""
@@ -189,16 +180,17 @@ class ReplayCritic(Critic):
         self._adam = Adam(**saved["adam"])
         self._own_weights = np.array(saved["weights"])
 
-    def _state(self, shared: SharedState, adjustments: Adjustments) -> ActionValueState:
-        if isinstance(shared.critic, ActionValueState):
-            return shared.critic
-        scale = scale_for(self.mean_square(adjustments.unit))
-        return ActionValueState(parameters=self._own_weights, scale=scale)
+    def _mean_square(self, adjustments: Adjustments) -> float:
+        return self._buffer.level.mean_square / adjustments.unit**2
 
-    def _weights(self, state: ActionValueState) -> Array:
-        weights = state.parameters.copy()
+    def _before_fit(self, shared: SharedState, adjustments: Adjustments) -> ActionValueState:
+        """Give the shared critic with the agent's own weights, and its own scale if need be."""
+        own_scale = scale_for(self._mean_square(adjustments))
+        if not isinstance(shared.critic, ActionValueState):
+            return ActionValueState(parameters=self._own_weights, scale=own_scale)
+        weights = shared.critic.parameters.copy()
         weights[self._private] = self._own_weights
-        return weights
+        return ActionValueState(parameters=weights, scale=shared.critic.scale or own_scale)
 
     def _noise(self, parameters: Array, legal: Array, random: np.random.Generator) -> Array:
         """Draw what turns the policy's outputs into a legal action, for each row of masks."""
@@ -206,23 +198,6 @@ class ReplayCritic(Critic):
         if legal.size:
             self._policy.forbid(noise, legal)
         return noise
-
-
-class LocalFit:
-    """An agent's part in one fit of the shared critic. `action_values.py` asks it for the terms."""
-
-    def __init__(self, critic: ReplayCritic, shared: SharedState, adjustments: Adjustments) -> None:
-        self._critic = critic
-        self._shared = shared
-        self.adjustments = adjustments
-
-    def mean_square(self) -> float:
-        """Give the term from which the values' scale is found."""
-        return self._critic.mean_square(self.adjustments.unit)
-
-    def change(self, state: ActionValueState) -> Array:
-        """Give the change that the agent's Adam steps make to the shared weights."""
-        return self._critic.fitted_change(self._shared, state, self.adjustments)
 
 
 @cache

@@ -39,6 +39,7 @@ CURVATURE_SAMPLES = 1024  # from all agents together, in an iteration
 FEWEST_CURVATURE_SAMPLES = 64  # from each agent
 REPLAY_STEPS = 128  # from all agents together, in an iteration under replay
 REPLAY_AGENT_STEPS = (16, 64)  # the fewest and the most from each agent
+REPLAY_WIDE_INPUTS = 24  # With more, an agent would move over 100 kB an iteration at 16 bits.
 REPLAY_DEFAULTS: Arguments = {
     "critic_hidden": (128, 128),
     "critic_lr": 1e-3,
@@ -99,7 +100,7 @@ class Request:
         kind = kind_of(classes["algo"])
         defaults = dict(method_class(self.chosen | classes).defaults)
         if self._asks_for_replay():
-            defaults |= self._replay_defaults(kind)
+            defaults |= self._replay_defaults()
         from_preset = self._preset_values(kind, tasks)
         settings = with_options(Settings, defaults | from_preset | implied | self.chosen | classes)
         check_combination(settings)
@@ -120,7 +121,7 @@ class Request:
     def _asks_for_replay(self) -> bool:
         return validated(Settings, {"replay": self.chosen.get("replay", False)}).replay
 
-    def _replay_defaults(self, kind: Kind) -> Arguments:
+    def _replay_defaults(self) -> Arguments:
         """Return the defaults that follow `replay`: short batches, and a larger critic."""
         sizes = {name: self.chosen[name] for name in ("agents", "envs") if name in self.chosen}
         asked = validated(Settings, sizes | {"episodes": 1})
@@ -128,10 +129,7 @@ class Request:
         steps = min(max(REPLAY_STEPS // asked.agents, fewest), most)
         # Each environment takes a few steps in a row, which its n-step returns need.
         steps_of_each = max(math.ceil(steps / asked.envs), 4)
-        return REPLAY_DEFAULTS | {
-            "steps": steps_of_each * asked.envs,
-            "bits": min(kind.usual_bits, 8) if kind.usual_bits < 32 else 32,
-        }
+        return REPLAY_DEFAULTS | {"steps": steps_of_each * asked.envs}
 
     def _preset_values(self, kind: Kind, tasks: Tasks) -> Arguments:
         """Return the preset's values for this algorithm and task."""
@@ -190,7 +188,7 @@ def with_defaults(
         "keep_outputs": settings.algo in ALGORITHMS,
         # The bonus would undo some of what a given policy or a clone knows.
         "entropy": 0.0 if settings.init_policy or settings.demos else 0.5,
-        "bits": kind.usual_bits,
+        "bits": _default_bits(settings, spaces),
         "thinning": _default_thinning(settings),
         "log_std": _default_log_std(spaces.action_map),
         "delta": _default_radius(spaces.action_map),
@@ -214,6 +212,13 @@ def _default_critic(settings: Settings, spaces: Spaces) -> str | None:
     long_batches = not settings.episodes and min(settings.steps) >= enough_steps
     too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
     return "own" if long_batches or too_wide else "shared"
+
+
+def _default_bits(settings: Settings, spaces: Spaces) -> int:
+    """Take the algorithm's usual bits, but fewer where a wide critic of replay takes many bytes."""
+    usual = kind_of(settings.algo).usual_bits
+    is_wide = History.of(spaces, settings.history).width > REPLAY_WIDE_INPUTS
+    return 4 if settings.replay and is_wide and usual == 16 else usual
 
 
 def _default_thinning(settings: Settings) -> int:
