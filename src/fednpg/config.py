@@ -24,6 +24,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from fednpg import arguments
+from fednpg.columns import as_entries, parsed
 from fednpg.errors import InputError, unknown
 from fednpg.importing import Named, is_controller
 from fednpg.storage.files import TomlFile, as_path
@@ -44,9 +45,9 @@ REPLAY_ACTIONS = 4  # that are drawn for each stored state under replay, in mirr
 SUCCESS = "is_success"  # the entry of `info` that is always logged
 NO_DEMOS = "none"  # the entry of an agent that has none
 DEMOS_FORMS = (
-    "demos are a .npz file, a controller, or one tuple (observations, actions) of arrays with a "
-    "row for each step, and a list has one of those for each agent. For a list of pairs, one for "
-    "each step or each episode, give tuple(zip(*pairs))"
+    "demos are a file, minari:ID, a controller, or one tuple (observations, actions) of arrays "
+    "with a row for each step, and a list has one of those for each agent. For a list of pairs, "
+    "one for each step or each episode, give tuple(zip(*pairs))"
 )
 # These settings hold an environment's keyword arguments, which may be secret.
 ARGUMENTS = ("env_args", "agent_env_args", "eval_env_args")
@@ -59,8 +60,8 @@ CLASSES = ("algo", "network")  # the settings that can name a class of the user'
 # A resume may be given these settings.
 RESUMABLE = INCIDENTAL | {"min_agents", "secure", "own_pace", "wrapper", *CLASSES}
 
-# Text in these lists is never split at its commas. The flags of the first three are repeated.
-_NOT_SPLIT = ("info", "wrapper", "demos", *ARGUMENTS)
+# Text in these lists is never split at its commas. The flags of the first four are repeated.
+_NOT_SPLIT = ("info", "wrapper", "demos", "columns", *ARGUMENTS)
 _SCIENTIFIC = r"\d+(\.\d+)?[eE]\+?\d\d?"  # as in 1e6
 _THOUSANDS = r",0\d|^\d,\d{3}$"  # as in 1,024
 _SHORTEST_PADDED_EPISODES = 64  # steps, in a batch of whole episodes
@@ -339,7 +340,9 @@ class Settings(Learning):
     init_policy: str | None = None
     """A saved policy or run folder to start from. It sets the network and its shape."""
     demos: tuple[str, ...] = ()
-    """Logs as FILE.npz, or a controller as module:function, to clone: one, or one per agent."""
+    """Logs (.npz, .csv, .parquet, minari:ID) or a module:function to clone: one, or one each."""
+    columns: tuple[str, ...] = ()
+    """NAME=A,B: a table's columns for observations, actions, rewards or episodes, in the demos."""
     target_return: float | None = None
     """Stop when the agents' mean training return, over 20 episodes or more, reaches this."""
     byte_budget: int | None = Field(None, ge=1)
@@ -426,6 +429,13 @@ class Settings(Learning):
         if all(name == NO_DEMOS for name in names):
             return ()
         return names
+
+    @field_validator("columns", mode="wrap")
+    @classmethod
+    def _columns_as_entries(cls, value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        entries = handler(as_entries(value))
+        parsed(entries)  # This refuses a malformed entry before any file is read.
+        return entries
 
     @field_validator(*ARGUMENTS)
     @classmethod

@@ -16,7 +16,8 @@ from fednpg.sites.record import Joined
     address=Flag(positional=True, metavar="HOST:PORT"),
     env=ENV_ARGUMENT,
     env_args=ENV_ARG,
-    demos=Flag(metavar="FILE.npz|module:function"),
+    demos=Flag(metavar="FILE|minari:ID|module:function"),
+    columns=Flag(metavar="NAME=A,B", kind=list[str]),
     log=Flag(metavar="FILE"),
 )
 def join(**arguments: Any) -> None:

@@ -17,7 +17,7 @@ from fednpg.runs.trust import stored_run
 
 # `setting_flags` leaves these settings out, because a single VALUE cannot give them.
 WITHOUT_FLAG = ("env", *ARGUMENTS)
-_REPEATED = ("wrapper", "info", "demos")
+_REPEATED = ("wrapper", "info", "demos", "columns")
 
 ENV_ARG = Flag(
     spelling="--env-arg",

@@ -3,6 +3,8 @@
 Logs come as arrays with a row for each step: `observations` and `actions`, and optionally
 `action_masks` and `episode_starts`. If a space is a Dict or a Tuple, its array is nested as the
 space is, or each part has an array of its own, with a key such as `observations.level`.
+
+Logs that also have `rewards` are experience. `outcomes.py` reads those, and the episodes' ends.
 """
 
 import logging
@@ -14,9 +16,20 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from fednpg.arrays import Array
+from fednpg.collectors.outcomes import (
+    OUR_SPELLING,
+    UNKNOWN,
+    Following,
+    Outcomes,
+    checked_outcomes,
+    doubt_of,
+    respelt,
+)
+from fednpg.collectors.steps import Batch
 from fednpg.config import DEMOS_FORMS
 from fednpg.errors import InputError
 from fednpg.policy.history import History
+from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.spaces import (
     ActionMap,
     Leaf,
@@ -36,11 +49,21 @@ _TOLERANCE = 1e-3  # the share of its range by which a logged action may pass a 
 _NO_BOUND = 1e30  # Many people write the largest float for no bound, so this much stands for none.
 _OTHER_UNIT = 15.0  # the ratio of a feature's logged and live sizes that no plant is taken to show
 _FAR = 30.0  # the standard deviations from which a feature's logged and live values lie far apart
+_PIECE = 1 << 20  # how many numbers are flattened at once, since a pixel then takes eight bytes
 
 log = logging.getLogger(__name__)
 
 Arrays = Mapping[str, Sample]  # by their keys, and not yet checked
 Given = Arrays | Sequence[Sample]  # A sequence has the arrays in the order of `_ARRAYS`.
+
+
+class RowError(InputError):
+    """A fault in one row of an array, which a table can tell by its own number for that row."""
+
+    def __init__(self, row: int, fault: str) -> None:
+        super().__init__(f"row {row:,} {fault}")
+        self.row = row
+        self.fault = fault
 
 
 class Logs(NamedTuple):
@@ -51,16 +74,22 @@ class Logs(NamedTuple):
     starts: Array  # where an episode begins, as far as the logs say; only a history needs that
     observations: list[Array]  # one for each part of the space; flat rows could be far larger
     live: bool = False  # whether they were taken in the agent's own environment, and so its units
+    outcomes: Outcomes | None = None  # the rewards and the ends, if the logs have usable rewards
+    fault: str = ""  # why the rewards cannot be used, which does not stop cloning
+    doubt: str = ""  # what had to be assumed of the ends
 
     @classmethod
     def joined(cls, parts: Sequence["Logs"]) -> "Logs":
         """Put several logs one after another."""
         by_leaf = zip(*(part.observations for part in parts), strict=True)
+        outcomes = [part.outcomes for part in parts if part.outcomes is not None]
         return cls(
             choices=np.concatenate([part.choices for part in parts]),
             legal=np.concatenate([part.legal for part in parts]),
             starts=np.concatenate([part.starts for part in parts]),
             observations=[np.concatenate(arrays) for arrays in by_leaf],
+            outcomes=Outcomes.joined(outcomes) if len(outcomes) == len(parts) else None,
+            fault=next((part.fault for part in parts if part.fault), ""),
         )
 
     def rows(self, chosen: Array | slice) -> "Logs":
@@ -70,18 +99,84 @@ class Logs(NamedTuple):
             legal=self.legal[chosen],
             starts=self.starts[chosen],
             observations=[part[chosen] for part in self.observations],
+            outcomes=None if self.outcomes is None else self.outcomes.rows(chosen),
         )
 
     def seen(self, chosen: Array, spaces: Spaces, history: History) -> Array:
         """Flatten the observations of the chosen steps, each with the history of those before."""
+        steps = self._replace(outcomes=None)
         state = None
         for steps_back in range(history.length, -1, -1):
             indices = np.maximum(chosen - steps_back, 0)
-            earlier = self.rows(indices)
+            earlier = steps.rows(indices)
             flat = spaces.flatten(assembled(spaces.observation, iter(earlier.observations)))
             rows = history.rows(flat, state, earlier.starts | (indices == 0))
             state = history.state(rows, earlier.choices)
         return rows
+
+    def experience(self, spaces: Spaces, network: PolicyNetwork) -> Batch | None:
+        """Return the steps as an acting loop would have recorded them, or None with no rewards.
+
+        If a trajectory did not terminate and the logs lack the observation after its last step,
+        that step is left out, and its observation is the final one. This raises `InputError` if
+        the rewards are unusable, or if no step is left.
+        """
+        if self.fault:
+            raise InputError(self.fault)
+        outcomes = self.outcomes
+        if outcomes is None:
+            return None
+        if self.doubt:
+            log.warning("%s", self.doubt)
+
+        left_out = outcomes.ends & ~outcomes.terminated & (outcomes.final_index == UNKNOWN)
+        kept = np.flatnonzero(~left_out)
+        if not len(kept):
+            raise InputError(
+                "the demos have rewards, but no step whose next observation is known; give "
+                "consecutive rows, or next_observations"
+            )
+        ends = (outcomes.ends | np.append(left_out[1:], False))[kept]
+        truncations = np.flatnonzero(ends & ~outcomes.terminated[kept])
+
+        rows = self._packed(kept, spaces, network)
+        last_steps = kept[truncations]
+        has_final = outcomes.ends[last_steps]
+        finals = np.empty((len(last_steps), rows.shape[1]), rows.dtype)
+        finals[~has_final] = self._packed(last_steps[~has_final] + 1, spaces, network)
+        finals[has_final] = self._packed(last_steps[has_final], spaces, network, after=True)
+
+        legal = np.ones((len(kept), sum(network.groups) if spaces.masked else 0), bool)
+        if legal.size and self.legal.size:
+            legal = self.legal[kept]
+        return Batch(
+            observations=rows,
+            choices=self.choices[kept],
+            rewards=outcomes.rewards[kept],
+            legal=legal,
+            ends=ends,
+            truncations=truncations,
+            final_observations=finals,
+        )
+
+    def _packed(
+        self, chosen: Array, spaces: Spaces, network: PolicyNetwork, after: bool = False
+    ) -> Array:
+        """Return a batch's rows at the chosen steps, or `after` them if they end trajectories."""
+        history = network.history
+        like = network.first_rows(np.zeros((1, spaces.features)))
+        packed = np.empty((len(chosen), like.shape[1]), like.dtype)
+        length = max(1, _PIECE // like.shape[1])
+        for start in range(0, len(chosen), length):
+            steps = chosen[start : start + length]
+            rows = self.seen(steps, spaces, history)
+            if after:
+                assert self.outcomes is not None
+                parts = (part[self.outcomes.final_index[steps]] for part in self.outcomes.finals)
+                flat = spaces.flatten(assembled(spaces.observation, parts))
+                rows = history.rows(flat, history.state(rows, self.choices[steps]))
+            packed[start : start + length] = network.features.packed(rows)
+        return packed
 
 
 def read_logs(name: str, spaces: Spaces) -> Logs:
@@ -90,9 +185,19 @@ def read_logs(name: str, spaces: Spaces) -> Logs:
     def is_wanted(key: str) -> bool:
         return key.partition(".")[0] in _ARRAYS or bool(_near_misses(key, _OPTIONAL_ARRAYS))
 
+    def loaded(file: Arrays, key: str) -> Sample:
+        if is_wanted(key):
+            return file[key]
+        if key.partition(".")[0] not in OUR_SPELLING:
+            return np.empty(0)
+        try:
+            return file[key]
+        except Exception:  # It would have to be unpickled, or is damaged. Cloning can do without.
+            return np.empty(0, object)
+
     try:
         with as_path(name).open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-            given = {key: file[key] if is_wanted(key) else np.empty(0) for key in file}
+            given = {key: loaded(file, key) for key in file}
     except Exception as error:  # The system, zipfile, zlib and NumPy each have their own errors.
         raise InputError(
             f"{name} cannot be read as a .npz file: {error}; write one with numpy.savez(file, "
@@ -112,11 +217,39 @@ def checked_logs(name: str, given: Given, spaces: Spaces, one_step: bool = False
     """
     arrays = given if isinstance(given, Mapping) else dict(zip(_ARRAYS, given, strict=False))
     try:
-        if one_step or not _is_by_episode(arrays, spaces):
-            return _checked(arrays, spaces, one_step=one_step)
-        return Logs.joined(_episodes(arrays, spaces))
+        if one_step:
+            return _checked(arrays, spaces, one_step=True)
+        if not _is_by_episode(arrays, spaces):
+            return checked_rows(name, arrays, spaces)
     except InputError as error:
         raise InputError(f"in the demos {name}, {error}") from None
+    return checked_episodes(name, arrays, spaces)
+
+
+def checked_rows(name: str, arrays: Arrays, spaces: Spaces) -> Logs:
+    """Make logs from arrays with a row for each step. The caller adds `name` to any error."""
+    logs = _checked(arrays, spaces)
+    return _described(name, _with_outcomes(logs, arrays, spaces), arrays)
+
+
+def checked_episodes(name: str, arrays: Arrays, spaces: Spaces) -> Logs:
+    """Make logs from lists with an entry for each episode, or raise an `InputError`."""
+    try:
+        logs = Logs.joined(_episodes(arrays, spaces))
+    except InputError as error:
+        raise InputError(f"in the demos {name}, {error}") from None
+    return _described(name, logs, arrays)
+
+
+def checked_observation(observation: Sample, spaces: Spaces) -> list[Array]:
+    """Check one observation that a step led to, and return a copy of each part as one row."""
+    kind = "next_observations"
+    return [
+        _fitted(
+            kind, array_key(kind, path), _part({kind: observation}, kind, path)[None], leaf
+        ).copy()
+        for path, leaf in leaves(spaces.observation)
+    ]
 
 
 def check_units(logged: Array, live: Array) -> None:
@@ -226,8 +359,99 @@ def _episodes(arrays: Arrays, spaces: Spaces) -> list[Logs]:
         except InputError as error:
             raise InputError(f"in episode {number}, {error}") from None
         starts = np.arange(len(episode.starts)) == 0
-        episodes.append(episode._replace(starts=starts))
+        episode = episode._replace(starts=starts)
+        try:
+            own_arrays |= _outcomes_of_episode(arrays, number, len(starts))
+        except InputError as error:
+            episode = episode._replace(fault=str(error))
+        episode = _with_outcomes(episode, own_arrays, spaces, is_episode=True)
+        if episode.fault:
+            episode = episode._replace(fault=f"in episode {number}, {episode.fault}")
+        episodes.append(episode)
     return episodes
+
+
+def _outcomes_of_episode(arrays: Arrays, number: int, steps: int) -> dict[str, Sample]:
+    """Return one episode's rewards and ends. One truth value stands for that of its last step."""
+    if not _has_rewards(arrays):
+        return {}
+    count = len(arrays["observations"])
+    own = {}
+    for key, episodes in arrays.items():
+        if key not in OUR_SPELLING or episodes is None:
+            continue
+        is_list = isinstance(episodes, list | tuple) or getattr(episodes, "ndim", 0) > 0
+        if not is_list or len(episodes) != count:
+            raise InputError(f"{key} needs a list with an entry for each of {count:,} episodes")
+        own[key] = episodes[number]
+        if np.isscalar(own[key]) and OUR_SPELLING[key] in ("terminations", "truncations", "dones"):
+            own[key] = np.append(np.zeros(steps - 1), own[key])
+    return own
+
+
+# The rewards and the ends. A fault in them is kept for `Logs.experience` to raise.
+
+
+def _has_rewards(arrays: Arrays) -> bool:
+    return any(OUR_SPELLING.get(key) == "rewards" and arrays[key] is not None for key in arrays)
+
+
+def _with_outcomes(logs: Logs, arrays: Arrays, spaces: Spaces, is_episode: bool = False) -> Logs:
+    """Give the logs their rewards and ends, or the reason that those cannot be used."""
+    if not _has_rewards(arrays):
+        return logs
+    try:
+        given = respelt(arrays)
+        following = _following(logs, given, spaces)
+        if following is None and is_episode:
+            following = _following_in_episode(logs, arrays, spaces)
+        outcomes = checked_outcomes(given, logs.observations, logs.starts, following)
+    except InputError as error:
+        return logs._replace(fault=str(error))
+    starts = logs.starts | np.append(False, outcomes.ends[:-1])
+    return logs._replace(starts=starts, outcomes=outcomes)
+
+
+def _following(logs: Logs, given: Arrays, spaces: Spaces) -> Following | None:
+    """Read `next_observations`, if the logs have them. A row with NaN stands for an unknown one."""
+    kind = "next_observations"
+    if not any(key.startswith(kind) for key in given):
+        return None
+    known = np.ones(len(logs.starts), bool)
+    parts = []
+    for (path, leaf), own in zip(leaves(spaces.observation), logs.observations, strict=True):
+        key = array_key(kind, path)
+        values = _part(given, kind, path)
+        if values.shape[:1] != own.shape[:1] or not _has_rows(values, leaf):
+            raise InputError(f"{key} has the shape {values.shape}, and needs {own.shape}")
+        values = values.reshape(own.shape)
+        if values.dtype.kind == "f":
+            missing = np.isnan(values)
+            known &= ~missing.reshape(len(values), -1).any(axis=1)
+            values = np.where(missing, own, values)
+        parts.append(_fitted(kind, key, values, leaf))
+    return Following(known=known, parts=parts)
+
+
+def _following_in_episode(logs: Logs, arrays: Arrays, spaces: Spaces) -> Following | None:
+    """Return what each step led to, if the episode has the observation after its last action."""
+    steps = len(logs.starts)
+    parts = [
+        _part(arrays, "observations", path)[1:].reshape(-1, *leaf.shape)
+        for path, leaf in leaves(spaces.observation)
+    ]
+    return Following(known=np.ones(steps, bool), parts=parts) if len(parts[0]) == steps else None
+
+
+def _described(name: str, logs: Logs, arrays: Arrays) -> Logs:
+    """Name the logs in what they will say of their rewards and ends."""
+    if logs.fault:
+        return logs._replace(fault=f"the demos {name} cannot be replayed: {logs.fault}")
+    if logs.outcomes is None:
+        return logs
+    given = {OUR_SPELLING.get(key) for key in arrays if arrays[key] is not None}
+    doubt = doubt_of(given, logs.outcomes)
+    return logs._replace(doubt=f"in the demos {name}, {doubt}") if doubt else logs
 
 
 # Logs that come as arrays with a row for each step.
@@ -240,7 +464,7 @@ def _checked(
     row_counts: dict[str, int] = {}
 
     def read(kind: str, path: Path, leaf: Leaf) -> Array:
-        key = _key(kind, path)
+        key = array_key(kind, path)
         values = _part(arrays, kind, path)
         if kind == "episode_starts" and values.dtype.kind in "iuf" and (values > 1).any():
             raise InputError(f"{key} needs true or false for each row, and not indices")
@@ -320,13 +544,14 @@ def _near_misses(key: str, names: Sequence[str]) -> list[str]:
 # One part of a space. Its `kind` is one of `_ARRAYS`, and its `key` is as in `observations.level`.
 
 
-def _key(kind: str, path: Path) -> str:
+def array_key(kind: str, path: Path) -> str:
+    """Return the name of the array that holds one part of a space."""
     return ".".join(map(str, (kind, *path)))
 
 
 def _part(arrays: Arrays, kind: str, path: Path) -> Array:
     """Return one part's values, from an array of its own or from within that of its kind."""
-    key = _key(kind, path)
+    key = array_key(kind, path)
     if key not in arrays and kind not in arrays:
         raise InputError(f"there is no array {key!r}, only {list(arrays)}")
     try:
@@ -363,14 +588,15 @@ def _fitted(kind: str, key: str, values: Array, leaf: Leaf) -> Array:
     slack = _slack(low, high) if is_continuous else 0
     outside = (rows < low - slack) | (rows > high + slack)
     # Many environments pass the bounds that they declare for their observations.
-    if kind == "observations" and is_continuous and outside.any():
+    if kind.endswith("observations") and is_continuous and outside.any():
         outside &= _stands_apart(rows)
     if outside.any():
         row, column = np.unravel_index(outside.argmax(), outside.shape)
-        raise InputError(
-            f"row {row:,} of {key} is out of the bounds: feature {column} is "
+        raise RowError(
+            int(row),
+            f"of {key} is out of the bounds: feature {column} is "
             f"{rows[row, column]:g}, and the space has {low[column]:g} to {high[column]:g}; "
-            "check the units and the columns' order"
+            "check the units and the columns' order",
         )
 
     if kind == "actions" and is_continuous:
@@ -408,4 +634,4 @@ def _stands_apart(rows: Array) -> Array:
 def _require(sound: Array, key: str, fault: str) -> None:
     """Raise an `InputError` that names the first row in which `sound` is not all true."""
     if not sound.all():
-        raise InputError(f"row {sound.all(axis=1).argmin():,} of {key} {fault}")
+        raise RowError(int(sound.all(axis=1).argmin()), f"of {key} {fault}")

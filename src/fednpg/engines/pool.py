@@ -116,7 +116,9 @@ class WorkerPool(Engine):
 
     def open_demos(self, spaces: Spaces) -> bool:
         """Give each agent its logs, or have it log its controller. Tell whether any has either."""
-        demos = dealt(self.settings.demos, len(self.agents), spaces, self.settings.history)
+        settings = self.settings
+        consecutive = settings.replay or settings.history > 0
+        demos = dealt(settings.demos, len(self.agents), spaces, consecutive, settings.columns)
         has_controller = any(isinstance(given, str) for given in demos.values())
         if self._is_world and has_controller:
             raise InputError(

@@ -97,12 +97,14 @@ class Solo:
         """`observation` is the one that the environment's reset has just given."""
         self._env = env
         self._masks = mask_reader(env) if spaces_of(env).masked else None
+        self.observation = observation  # the latest, which may be the episode's final one
         self.live = self._viewed(observation)
 
     def advance(self, actions: Mapping[int, Sample]) -> dict[int, Transition]:
         """Take one step, as `World.advance` does."""
         observation, reward, terminated, truncated, info = self._env.step(actions[0])
         over = bool(terminated or truncated)
+        self.observation = observation
         self.live = {} if over else self._viewed(observation)
         step = Transition(
             flat=_NO_ROW,

@@ -15,6 +15,7 @@ from fednpg.aggregation.privacy import privacy_of
 from fednpg.algorithms.catalogue import ALGORITHMS, Kind, found, idle_options, kind_of, with_options
 from fednpg.algorithms.private_lean import implied_settings, method_class
 from fednpg.arguments import Arguments, merged
+from fednpg.collectors.demos import holds_table
 from fednpg.combinations import check_combination, cohort_size, lockstep
 from fednpg.config import (
     ARGUMENTS,
@@ -49,7 +50,7 @@ _ENV_ID = r"^[^:]*$|-v\d+$"  # which, unlike module:function, says what the task
 
 _OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
 _OF_RAY = ("ray_address", "ray_cpus", "ray_gpus")
-_OF_ENVS = ("eval_every", "eval_episodes", "wrapper", "demos", "env_python")
+_OF_ENVS = ("eval_every", "eval_episodes", "wrapper", "demos", "columns", "env_python")
 # These settings concern only agents that the run starts itself, and so no server of sites.
 OF_OWN_AGENTS = ("engine", "workers", *_OF_ENVS, *_OF_RAY)
 
@@ -305,6 +306,8 @@ def _without_effect(
         yield "with episodes", ("steps",)
     if not settings.eval_every:
         yield "without eval_every", ("eval_episodes",)
+    if not any(map(holds_table, settings.demos)):
+        yield "without a table among the demos", ("columns",)
     if settings.init_policy:
         yield "with init_policy", ("hidden", "activation", "history", "squash", "log_std", "demos")
 

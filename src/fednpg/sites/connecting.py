@@ -49,6 +49,7 @@ def connect(
     out: str | Path | None = None,
     init_policy: str | Path | Policy | None = None,
     demos: object = None,
+    columns: object = (),
     time_limit: int | None = None,
     action_masks: bool = False,
     algo: str | type | None = None,
@@ -112,7 +113,7 @@ def connect(
     has_policy = init_policy is not None
     if out and not has_policy:
         has_policy = RunFolder(out).policy.exists()
-    demonstrations = of_site(demos, spaces, has_policy)
+    demonstrations = of_site(demos, spaces, has_policy, columns)
     spec = SiteSpec(
         address=address,
         spaces=spaces,
@@ -188,6 +189,8 @@ class Connected:
         self._between_episodes = bool(terminated or truncated)
         if not self._controller:
             self._recorder.observe(reward, next_observation, terminated, truncated, info)
+        elif not self._controller.full:  # A full log is the sending thread's.
+            self._controller.observe(reward, next_observation, terminated, truncated)
 
     def __enter__(self) -> Self:
         """Start the learner, and wait until there is a policy or a controller to act by."""

@@ -30,6 +30,7 @@ def join(
     algo: str | type | None = None,
     network: str | type | None = None,
     demos: object = None,
+    columns: object = (),
     seed: int | None = None,
     min_steps: int = 64,
     min_sites: int = MIN_SITES,
@@ -57,6 +58,8 @@ def join(
         algo: The site's copy of the algorithm, if the federation's is not one of ours.
         network: The site's copy of the network, if the federation's is not one of ours.
         demos: This site's logs or controller, which stay here.
+        columns: If the logs are a table, its columns for observations, actions, rewards or
+            episodes, as NAME=A,B. There may be several.
         seed: Makes the site repeatable, so whoever knows or guesses it can replay the site.
             It has no effect if the run has an `epsilon`. Unset: secret.
         min_steps: The smallest batch to report on.
@@ -117,7 +120,7 @@ def join(
         record = stack.enter_context(
             site_record(out, log, env_settings, check.spaces, conditions.network)
         )
-        demonstrations = of_site(demos, check.spaces, record.joined.policy is not None)
+        demonstrations = of_site(demos, check.spaces, record.joined.policy is not None, columns)
         logs = environment.demonstrated(demonstrations)
         if ended:
             stack.callback(ended, record.joined)
