@@ -29,7 +29,7 @@ ABLATIONS = {
     "pooled solve": Ablation(
         ("pendulums", "constant features"), replaced={"fednpg.algorithms.admm.POOR": math.inf}
     ),
-    "true curvature": Ablation(("HalfCheetah", "Pendulum", "dose"), {"true_curvature": False}),
+    "true curvature": Ablation(("Hopper", "Taxi", "HalfCheetah"), {"true_curvature": False}),
     "falling radius": Ablation(("trip", "deadline", "free mass", "homes"), {"delta_halflife": 0}),
     "hold": Ablation(("CartPole",), {"hold_solved": False}),
     "action penalty": Ablation(("dose", "homes", "HalfCheetah"), {"action_penalty": 0}),

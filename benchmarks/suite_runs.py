@@ -86,7 +86,10 @@ def ours(name, seed, settings, without=None, budget=1.0):
     with ExitStack() as stack:
         for target, stand_in in (ablation.replaced or {}).items():
             stack.enter_context(patch(target, stand_in))
-        settings = task.settings | settings | (ablation.settings or {})
+        own = dict(task.settings)
+        if settings.get("replay"):  # It has its own length of a batch.
+            own.pop("steps", None)
+        settings = own | settings | (ablation.settings or {})
         run = Federation(task.sites, seed=seed, **settings)
         steps_an_iteration = len(task.sites) * run.settings.steps[0]
         run.trained(round(budget * task.steps / steps_an_iteration))

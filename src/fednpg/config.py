@@ -37,11 +37,13 @@ MAX_ENVS = 65_536
 MAX_STEPS = 1_000_000
 MAX_EPISODE_STEPS = 10_000  # in an environment with no time limit
 MIN_SITES = 3  # each of two sites could work out the other's terms from their sum
+MIN_STEPS = 64  # in a site's batch, since a report on fewer would give them away
 REPLY_AFTER = 5.0  # seconds, for which a site holds its term back under ε
 MAX_FILE_BYTES = 1 << 20
 MAX_KRONECKER_WIDTH = 1024  # an eigendecomposition's cost is cubic in a layer's width
 MAX_OPTIONS = 64  # settings that one algorithm may declare
-REPLAY_ACTIONS = 4  # that are drawn for each stored state under replay, in mirrored pairs
+REPLAY_STATES = 256  # at which an agent takes its advantages under replay
+REPLAY_ACTIONS = 4  # that it draws for each of those, in mirrored pairs
 SUCCESS = "is_success"  # the entry of `info` that is always logged
 NO_DEMOS = "none"  # the entry of an agent that has none
 DEMOS_FORMS = (
@@ -209,7 +211,7 @@ class Learning(Options):
     """How many recent steps an own critic learns from, in whole batches and at least one."""
     replay_size: int = Field(1_000_000, ge=2048, le=100_000_000)
     """The most steps that an agent keeps under replay. It never keeps over 1 GiB of them."""
-    replay_updates: int = Field(128, ge=1, le=4096)
+    replay_updates: int = Field(64, ge=1, le=4096)
     """The critic's Adam steps at each agent in an iteration, under replay."""
 
     @classmethod
@@ -229,6 +231,10 @@ class Learning(Options):
     def steps_of(self, agent: int) -> int:
         """Return the steps that this agent takes in an iteration."""
         return self.steps[agent % len(self.steps)]
+
+    def samples_of(self, agent: int) -> int:
+        """Return the samples in this agent's surrogate, which under replay are not its steps."""
+        return REPLAY_STATES * REPLAY_ACTIONS if self.replay else self.steps_of(agent)
 
     def padded_length(self, agent: int, steps: int) -> int:
         """Return the length to which the agent pads a batch of `steps` steps.

@@ -144,7 +144,7 @@ class Host:
         collector = self._new_collector(agent, learning)
         self._collectors[agent] = collector
         client = Client(agent, self._spec, collector, learning.seed)
-        client.logs = self._logs.pop(agent, None)
+        client.take_logs(self._logs.pop(agent, None))
         self._agents[agent] = client
 
         batch_size = learning.steps_of(agent)

@@ -19,13 +19,14 @@ from fednpg.algorithms.base import SharedState
 from fednpg.algorithms.catalogue import kind_of
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Behaviour, Collector
-from fednpg.collectors.logs import check_units
+from fednpg.collectors.logs import Logs, check_units
 from fednpg.collectors.steps import Batch
 from fednpg.errors import InputError
 from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.returns import EpisodeLog
 from fednpg.federation.spec import Spec
 from fednpg.federation.step_size import Effect, Effects, Line, multiples
+from fednpg.learning.action_values import LocalFit
 from fednpg.learning.advantages import trace_shares
 from fednpg.learning.calibration import Normalisation, Offset, RewardsSeen, Unit
 from fednpg.learning.critic_targets import SharedCriticView, Targets
@@ -213,6 +214,26 @@ class Agent:
             )
             self._stream = secrets.randbits(62)
         return self._stream
+
+    @property
+    def has_experience(self) -> bool:
+        """Whether the agent keeps its steps, and has some."""
+        return isinstance(self.critic, ReplayCritic) and self.critic.stored_steps > 0
+
+    def remember_logs(self, logs: Logs) -> None:
+        """Under `--replay`, fill an empty buffer with the logs' steps, if those have rewards."""
+        if not self.spec.learning.replay or self.has_experience:
+            return
+        batch = logs.experience(self.spec.spaces, self.spec.network)
+        if batch is None:
+            log.warning("agent %d: its demos have no rewards, so they are only cloned", self.index)
+        else:
+            self.critic.remember(batch, iteration=0, stream=0)
+
+    def fit_to_logs(self, shared: SharedState, random: np.random.Generator) -> LocalFit:
+        """Take an iteration's steps of the critic's fit before iteration 1, and give the term."""
+        assert isinstance(self.critic, ReplayCritic)
+        return self.critic.fit(shared, self._adjustments(), random)
 
     def cloning_generator(self, again: bool) -> np.random.Generator:
         """Give the generator that draws minibatches from the agent's logs.

@@ -60,8 +60,7 @@ class Client:
     Attributes:
         agent: The agent.
         replica: The agent's copy of the shared state.
-        logs: The logs that the agent can be cloned from. Its owner sets them, and they are dropped
-            when the first iteration begins.
+        logs: The logs that the agent can be cloned from, until the first iteration begins.
     """
 
     def __init__(
@@ -83,6 +82,12 @@ class Client:
         self._last_reply: Encoded | None = None
         self._began_cloning = False
         self._before: _Before | None = None  # This is for the last iteration that the agent began.
+
+    def take_logs(self, logs: Logs | None) -> None:
+        """Keep the agent's logs, if it has any. Its owner calls this before the first request."""
+        self.logs = logs
+        if logs:
+            self.agent.remember_logs(logs)
 
     def handle(self, data: bytes) -> bytes:
         """Give the packed reply to a packed request.
@@ -206,7 +211,7 @@ class Client:
 
     def _adopt(self, shared: SharedState) -> None:
         """Make this the agent's shared state, and drop all that belongs to the last one."""
-        if self.logs and not self.agent.cloned:
+        if self.logs and not (self.agent.cloned or self.agent.has_experience):
             log.warning("the run has its first policy already, so this site's demos are not used")
         self.logs = None
         self.agent.follow(self.replica.shared, shared)

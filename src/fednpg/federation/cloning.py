@@ -10,21 +10,23 @@ the server's. A draw is a continuous action before it is mapped to the environme
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fednpg import trees
-from fednpg.aggregation.layout import Layout, Slot
+from fednpg.aggregation.layout import NUMBER, Layout, Slot
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array
 from fednpg.collectors.logs import Logs
 from fednpg.collectors.steps import Batch
+from fednpg.combinations import smallest_cohort
 from fednpg.config import MAX_STEPS, Settings
 from fednpg.federation.channel import AgentChannel, Conversation, ServerChannel, expected
 from fednpg.federation.messages import Question, Totals
 from fednpg.federation.spec import Spec
 from fednpg.learning import conjugate_gradients, moments
+from fednpg.learning.fitting import FederatedCritic
 from fednpg.learning.moments import Increments, Moments
 from fednpg.models.mlp import MLP
 from fednpg.policy.features import Normaliser
@@ -58,6 +60,7 @@ NORMALISER_ITERATIONS = 50
 
 CRITIC_ITERATIONS = 4  # After cloning, the policy stays for this long while the critic is fitted.
 RAMP_ITERATIONS = 10  # Then η takes this long to rise to its full size.
+LOG_FITS = 40  # Under replay, the critic takes so many iterations' steps on the logs alone.
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +96,11 @@ def agent_clone(
         total_gains, _ = yield from server.all_reduce(gains, exact(len(SIZES)))
         parameters = candidates[total_gains.argmax()]
 
-    # 4. Say how far the logged draws lie from the fitted ones.
+    # 4. Under replay, fit the critic to the logs.
+    if spec.learning.replay:
+        yield from _agent_critic(agent, replace(shared, parameters=parameters), random, server)
+
+    # 5. Say how far the logged draws lie from the fitted ones.
     fitted = network.outputs(parameters, held_out.inputs)[:, : network.draws]
     squared_errors = np.mean((held_out.choices[:, : network.draws] - fitted) ** 2, axis=0)
     agent.cloned = True
@@ -144,10 +151,46 @@ def _agent_direction(spec: Spec, problem: "Surrogate", server: AgentChannel) -> 
     return spec.codec.decode(expected(Totals, request).payload, vector, ())
 
 
-def _draw_minibatch(agent: "Agent", logs: Logs, random: np.random.Generator) -> _Minibatch:
-    """Draw as many logged steps as the agent has in a batch, with replacement."""
+def _agent_critic(
+    agent: "Agent", shared: SharedState, random: np.random.Generator, server: AgentChannel
+) -> Conversation[None]:
+    """Fit the action-value critic to the logs' steps, with the values of the clone."""
     spec = agent.spec
-    chosen = random.integers(len(logs.choices), size=spec.learning.steps_of(agent.index))
+    parameters = shared.parameters.copy()
+    spec.network.log_std(parameters)[:] = np.log(LEAST_STD)
+    shared = replace(shared, parameters=parameters)
+    if not spec.critic:
+        for _ in range(LOG_FITS):
+            agent.fit_to_logs(shared, random)
+        return
+
+    has_experience = float(agent.has_experience)
+    with_rewards, _ = yield from server.all_reduce(has_experience, NUMBER)
+    if not _enough_for_a_critic(spec, with_rewards, server.aggregation.threshold):
+        return
+    (step,) = spec.critic.steps(1)
+    for _ in range(LOG_FITS):
+        term = trees.scaled(agent.fit_to_logs(shared, random), has_experience * server.weight)
+        total, _ = yield from server.all_reduce(term, step.uplink)
+        shared = _with_fit(spec.critic, shared, total)
+
+
+def _enough_for_a_critic(spec: Spec, with_rewards: float, threshold: int) -> bool:
+    """Say whether so many agents with rewards hide each one's terms, and outvote any liars."""
+    return with_rewards >= max(threshold, smallest_cohort(spec.learning))
+
+
+def _with_fit(critic: FederatedCritic[Any], shared: SharedState, total: object) -> SharedState:
+    """Give the shared state after the critic's one step, from the total of the agents' terms."""
+    (step,) = critic.steps(1)
+    fit = critic.begin_fit(shared.critic, 1)
+    return replace(shared, critic=step.apply(fit, step.message(fit, total)).state)
+
+
+def _draw_minibatch(agent: "Agent", logs: Logs, random: np.random.Generator) -> _Minibatch:
+    """Draw as many logged steps as the agent has in a surrogate, with replacement."""
+    spec = agent.spec
+    chosen = random.integers(len(logs.choices), size=spec.learning.samples_of(agent.index))
     rows = spec.network.features.packed(logs.seen(chosen, spec.spaces, spec.network.history))
     return _Minibatch(rows=rows, choices=logs.choices[chosen], legal=logs.legal[chosen])
 
@@ -207,7 +250,11 @@ def server_clone(
     # 3. Fit the policy.
     request, parameters = _server_fit(spec, agents, request, shared.parameters)
 
-    # 4. Set its exploration to what the fit leaves unexplained, or else to the floor.
+    # 4. Under replay, fit the critic to the logs.
+    if spec.learning.replay:
+        request, shared = _server_critic(spec, agents, request, shared)
+
+    # 5. Set its exploration to what the fit leaves unexplained, or else to the floor.
     variances = agents.mean(request, exact(network.draws)).mean
     if network.draws:
         log.info(
@@ -261,6 +308,21 @@ def _server_fit(
         parameters = parameters + size * direction
         damping = max(damping * DAMPING_FACTORS[size], LEAST_DAMPING)
     return request, parameters
+
+
+def _server_critic(
+    spec: Spec, agents: ServerChannel, request: Totals, shared: SharedState
+) -> tuple[Totals, SharedState]:
+    """Average the fits of a shared critic to the logs. Give the next request, and the state."""
+    if not spec.critic:
+        return request, shared
+    request, with_rewards = agents.totals(agents.sum(request, NUMBER).sum, NUMBER)
+    if _enough_for_a_critic(spec, with_rewards, agents.cohort.threshold):
+        (step,) = spec.critic.steps(1)
+        for _ in range(LOG_FITS):
+            request, total = agents.totals(agents.sum(request, step.uplink).sum, step.uplink)
+            shared = _with_fit(spec.critic, shared, total)
+    return request, shared
 
 
 def ramped(settings: Settings, iteration: int) -> Settings:

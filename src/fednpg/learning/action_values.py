@@ -2,11 +2,12 @@
 
     Q(s, a) = level + scale · network(s, a)
 
-The level is each agent's own, and `replay_buffer.py` finds it. The scale follows how far all agents'
-rewards stray from their levels.
+The level is each agent's own, and `replay_buffer.py` finds it. The scale follows how far all
+agents' rewards stray from their levels.
 
 The fit has one step. Each agent takes some Adam steps from the common weights, on its own stored
-steps (`replay.py`). The weights move by the mean of the changes, as in FedAvg (McMahan et al., 2017).
+steps (`replay.py`). The weights move by the mean of the changes, as in FedAvg (McMahan et al.,
+2017).
 """
 
 import math

@@ -13,6 +13,8 @@ from fednpg.policy.network import PolicyNetwork
 
 # The entropy bonus halves in so many iterations. A lasting one keeps a policy from getting precise.
 ENTROPY_HALFLIFE = 10
+REPLAY_ENTROPY_HALFLIFE = 100  # An iteration under replay has far fewer new steps.
+REPLAY_PRICE = 0.15  # Under replay, this is the price on the square of each bounded draw.
 
 NARROW = 0.02  # A band is narrow if it covers less than this share of an action's range.
 NARROW_NOTICE = (
@@ -45,11 +47,11 @@ def bonuses(
     total = np.zeros(len(batch))
     if learning.action_penalty and network.draws:
         total -= learning.action_penalty * _overshoot(network, parameters, batch, bounds)
-    import os
     if learning.replay and network.draws:
-        total -= float(os.environ.get("x_quad", 0)) * (batch.choices[:, : network.draws] ** 2 @ np.isfinite(bounds).all(axis=0))
+        total -= REPLAY_PRICE * _square_length(network, batch, bounds)
     if learning.entropy and network.groups:
-        entropy_weight = learning.entropy * 0.5 ** ((iteration - 1) / float(os.environ.get("x_eh", ENTROPY_HALFLIFE)))
+        halflife = REPLAY_ENTROPY_HALFLIFE if learning.replay else ENTROPY_HALFLIFE
+        entropy_weight = learning.entropy * 0.5 ** ((iteration - 1) / halflife)
         total += entropy_weight * _surprise(network, parameters, batch)
 
     importance = batch.importance
@@ -67,6 +69,16 @@ def _overshoot(network: PolicyNetwork, parameters: Array, batch: Batch, bounds: 
     draws = batch.choices[:, : network.draws]
     beyond = np.abs(draws - draws.clip(low, high))
     return np.asarray(beyond @ np.exp(-network.log_std(parameters)))
+
+
+def _square_length(network: PolicyNetwork, batch: Batch, bounds: Array) -> Array:
+    """Give Σ_j a_j² for each step, over the draws that have two bounds and so span −1 to 1.
+
+    An action-value critic is steepest where it knows least, and would drive the means to their
+    bounds. SAC's entropy of a squashed Gaussian holds such a price (Haarnoja et al., 2018).
+    """
+    has_two_bounds = np.isclose(np.abs(bounds), 1).all(axis=0)
+    return np.asarray(batch.choices[:, : network.draws] ** 2 @ has_two_bounds)
 
 
 def _surprise(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:

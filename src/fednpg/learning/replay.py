@@ -6,6 +6,7 @@ actions, as in MPO (Abdolmaleki et al., 2018). Those samples are on-policy, so t
 surrogate, on which any algorithm can run.
 """
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.steps import Batch
-from fednpg.config import REPLAY_ACTIONS, Learning
+from fednpg.config import REPLAY_ACTIONS, REPLAY_STATES, Learning
 from fednpg.learning.action_values import (
     ACTION_GAIN,
     ActionValueNetwork,
@@ -32,7 +33,6 @@ from fednpg.models.mlp import Layer
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
 
-STATES = 256  # An agent's advantages are taken at so many stored states.
 # Agents compare their units of reward on so many steps. A short batch would show only the moment.
 UNIT_STEPS = 256
 
@@ -71,9 +71,16 @@ class ReplayCritic(Critic):
         self._stream = 0  # This is the number of the random stream of the batch in hand.
         self._fitted = ActionValueState(self._own_weights)  # This is the critic after its last fit.
 
+    @property
+    def stored_steps(self) -> int:
+        """How many steps the buffer holds."""
+        return len(self._buffer)
+
     def remember(self, batch: Batch, iteration: int, stream: int) -> None:
         assert self._learning.gamma is not None  # A run chooses it before it starts.
-        self._buffer = self._buffer.extended(batch, self._learning.gamma, iteration)
+        self._buffer = self._buffer.extended(
+            self._with_masks(batch), self._learning.gamma, iteration
+        )
         self._stream = stream
 
     def log_spread(self, batch: Batch) -> float | None:
@@ -85,10 +92,9 @@ class ReplayCritic(Critic):
 
     def begin(self, shared: SharedState, batch: Batch, adjustments: Adjustments) -> LocalFit | None:
         """Fit the critic to the stored steps, and give the agent's term if the critic is shared."""
-        change = self.fit(shared, adjustments)
-        if not self._shares:
-            return None
-        return LocalFit.of(self._network, self._mean_square(adjustments), change)
+        random = Stream.REPLAY.generator(self._seed, self._agent, self._stream, 1)
+        local_fit = self.fit(shared, adjustments, random)
+        return local_fit if self._shares else None
 
     def estimate(
         self, shared: SharedState, batch: Batch, adjustments: Adjustments, targets: object
@@ -98,13 +104,13 @@ class ReplayCritic(Critic):
 
         random = Stream.REPLAY.generator(self._seed, self._agent, self._stream, 0)
         if len(self._buffer):
-            stored = self._buffer.sample(STATES, random)
+            stored = self._buffer.sample(REPLAY_STATES, random)
             states = shared.normaliser(stored.observations)
             legal = stored.legal
         else:  # With masks, a first batch of single steps has made no transition.
-            rows = random.integers(len(batch), size=STATES)
+            rows = random.integers(len(batch), size=REPLAY_STATES)
             states = batch.observations[rows]
-            legal = batch.legal[rows]
+            legal = self._with_masks(batch).legal[rows]
 
         # Each state's actions lie in neighbouring rows. Their Gaussian draws are mirrored pairs,
         # whose difference in Q is that of a central difference.
@@ -117,7 +123,9 @@ class ReplayCritic(Critic):
         choices, outputs = _act_and_value(
             policy, self._network, parameters, self._fitted.parameters, states, noise
         )
-        values = self._fitted.scale * np.asarray(outputs, float).reshape(STATES, REPLAY_ACTIONS)
+        values = self._fitted.scale * np.asarray(outputs, float).reshape(
+            REPLAY_STATES, REPLAY_ACTIONS
+        )
         advantages = (values - values.mean(axis=1, keepdims=True)).ravel()
         samples = Batch(
             observations=states,
@@ -128,19 +136,21 @@ class ReplayCritic(Critic):
         )
         return Estimate(batch=samples, advantages=advantages)
 
-    def fit(self, shared: SharedState, adjustments: Adjustments) -> Array:
-        """Take an iteration's Adam steps, and give the change of the weights that are shared.
+    def fit(
+        self, shared: SharedState, adjustments: Adjustments, random: np.random.Generator
+    ) -> LocalFit:
+        """Take an iteration's Adam steps, and give the agent's term of the shared critic's fit.
 
         The targets come from the critic as it was before those steps, which so serves as a target
         network. The weights that the agent keeps to itself take their change at once.
         """
         state = self._before_fit(shared, adjustments)
+        mean_square = self._mean_square(adjustments)
         self._fitted = state
         if not (state.scale and len(self._buffer)):
-            return np.zeros(self._network.size, np.float32)
+            return LocalFit.of(self._network, mean_square, np.zeros_like(state.parameters))
 
         learning = self._learning
-        random = Stream.REPLAY.generator(self._seed, self._agent, self._stream, 1)
         stored = self._buffer.sample(learning.replay_updates * learning.critic_batch, random)
         parameters = adjustments.acting(shared.parameters)
         rewards = self._buffer.level.errors(stored) / (adjustments.unit * state.scale)
@@ -165,7 +175,8 @@ class ReplayCritic(Critic):
         after = np.asarray(after)
         self._own_weights = after[self._private]
         self._fitted = state._replace(parameters=after)
-        return np.where(self._private, 0, after - state.parameters)
+        change = np.where(self._private, 0, after - state.parameters)
+        return LocalFit.of(self._network, mean_square, change)
 
     def save(self, since: int = 0) -> Saved:
         """Give the buffer, Adam's state and the weights that the agent keeps to itself."""
@@ -179,6 +190,12 @@ class ReplayCritic(Critic):
         self._buffer = self._buffer.restored(saved.get("buffer", {}))
         self._adam = Adam(**saved["adam"])
         self._own_weights = np.array(saved["weights"])
+
+    def _with_masks(self, batch: Batch) -> Batch:
+        """Give masks to a batch that has none, since a program may give them only at times."""
+        if batch.legal.size:
+            return batch
+        return replace(batch, legal=np.ones((len(batch), sum(self._policy.groups)), bool))
 
     def _mean_square(self, adjustments: Adjustments) -> float:
         return self._buffer.level.mean_square / adjustments.unit**2

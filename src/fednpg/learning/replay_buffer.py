@@ -26,7 +26,7 @@ class Experience(NamedTuple):
 
     Attributes:
         observations: The state in which the action was taken, as a batch has it.
-        legal: That state's action mask, with no columns if there are none.
+        legal: That state's action mask, with no columns if no action is discrete.
         choices: The action, as the policy's draws and picks.
         rewards: The discounted sum of the next n rewards, or of fewer where a trajectory ends.
         discounts: The factor on the value that follows those: γⁿ, or 0 after a termination.
@@ -44,9 +44,12 @@ class Experience(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, gamma: float) -> "Experience":
-        """Make a transition of each step of a batch that no earlier batch has had."""
+        """Make a transition of each step of a batch that no earlier batch has had.
+
+        The batch must have a row of masks for each step.
+        """
         steps = len(batch)
-        legal = batch.legal if batch.legal.size else np.empty((steps, 0), bool)
+        legal = batch.legal
         truncated = np.zeros(steps, bool)
         truncated[batch.truncations] = True
         after = np.roll(batch.observations, -1, axis=0)
@@ -54,7 +57,7 @@ class Experience(NamedTuple):
 
         # The mask of a final observation is unknown. So with masks, a truncated trajectory's last
         # step only serves as the state that follows the others.
-        usable = ~truncated if legal.size else np.ones(steps, bool)
+        usable = np.ones(steps, bool) if legal.all() else ~truncated
         is_last = batch.ends | ~np.roll(usable, -1)
         starts = np.flatnonzero(usable[batch.reused :]) + batch.reused
 

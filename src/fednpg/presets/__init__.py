@@ -41,9 +41,12 @@ FEWEST_CURVATURE_SAMPLES = 64  # from each agent
 REPLAY_STEPS = 128  # from all agents together, in an iteration under replay
 REPLAY_AGENT_STEPS = (16, 64)  # the fewest and the most from each agent
 REPLAY_WIDE_INPUTS = 24  # With more, an agent would move over 100 kB an iteration at 16 bits.
+REPLAY_RADIUS = 0.05  # for each action
 REPLAY_DEFAULTS: Arguments = {
     "critic_hidden": (128, 128),
     "critic_lr": 1e-3,
+    "iterations": 800,
+    "std_rate": 0.2,
     "thinning": REPLAY_ACTIONS,  # The Fisher matrix then has each stored state once.
 }
 _ENV_ID = r"^[^:]*$|-v\d+$"  # which, unlike module:function, says what the task is
@@ -192,7 +195,7 @@ def with_defaults(
         "bits": _default_bits(settings, spaces),
         "thinning": _default_thinning(settings),
         "log_std": _default_log_std(spaces.action_map),
-        "delta": _default_radius(spaces.action_map),
+        "delta": _default_radius(spaces.action_map, settings.replay),
         "critic": _default_critic(settings, spaces),
         "network": "cnn" if convolves else "mlp",
         "secure": served and not settings.robust,
@@ -239,8 +242,10 @@ def _default_log_std(actions: ActionMap) -> float:
     return round(min(max(log_std, -1), -0.5), 2)
 
 
-def _default_radius(actions: ActionMap) -> float:
+def _default_radius(actions: ActionMap, replay: bool) -> float:
     """Widen δ with the continuous actions, since each adds its own share to a step's KL."""
+    if replay:  # Its advantages are far less noisy than a batch's, and bear longer steps.
+        return REPLAY_RADIUS * (actions.draws + len(actions.groups))
     smallest = 0.05 if actions.groups else 0.025
     return min(max(actions.draws / 80, smallest), 0.1)
 

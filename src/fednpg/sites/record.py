@@ -22,10 +22,11 @@ from fednpg.federation.returns import means
 from fednpg.policy.saved import Policy, StoredPolicy
 from fednpg.policy.spaces import Spaces
 from fednpg.runs import trust
-from fednpg.runs.checkpoint import POLICY_SECONDS
+from fednpg.runs.checkpoint import CHECKPOINT_SECONDS, POLICY_SECONDS
 from fednpg.runs.folder import RunFolder, RunRecord, write_guarantee
 from fednpg.runs.metrics import Metrics, read_metrics
 from fednpg.runs.watchers import LOG_SECONDS, draw_curve
+from fednpg.storage.chunks import delete_other_chunks, read_chunks, write_chunks
 from fednpg.storage.files import as_path, check_replaceable, naming, new_folder, write_atomically
 from fednpg.storage.tensors import load_tree, save_tree
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from fednpg.federation.client import Client
 
 _PART = "personal part"  # This is the kind of file in which a site keeps its code.
+_STEPS = "replay critic"  # This is the kind in which it keeps its steps.
 _RUN_ID_SUFFIX = 8  # This many characters of a run's id go into the name of a folder's copy.
 _LONGEST_LOG_LINE = 200
 
@@ -109,6 +111,8 @@ class SiteRecord:
         self._batch_logged_at = now
         self._progress_shown_at = now
         self._policy_written_at = now
+        self._steps_written_at = now
+        self._written_before = 0  # The folder has the chunks of steps from before this iteration.
 
     def greeted(self, hello: bytes) -> None:
         """Count the greeting among the messages sent."""
@@ -124,7 +128,12 @@ class SiteRecord:
             self._folder.rewrite_metrics(self.joined.metrics)
 
     def started(self, agent: "Agent") -> None:
-        """Give a new agent the personal part that the site had in this run."""
+        """Give a new agent the personal part and the stored steps that the site had in this run."""
+        self._write_steps()
+        if self._folder and self.joined.policy and self._folder.critic.exists():
+            saved, _ = load_tree(self._folder.critic, _STEPS)
+            read_chunks(saved, self._folder.replay)
+            agent.critic.restore(saved)
         if self._folder and self.joined.policy and self._folder.part.exists():
             saved = load_tree(self._folder.part, _PART)[0]
             agent.keep(code=trees.restored(agent.state.code, saved))
@@ -142,6 +151,10 @@ class SiteRecord:
         self._bytes_down += len(request)
         self._count_message(messages.kind(reply).__name__, len(reply))
         self._take_policy(write_after=POLICY_SECONDS)
+        # A server that resumes goes back to an earlier iteration.
+        self._written_before = min(self._written_before, client.replica.shared.iteration)
+        if time.monotonic() - self._steps_written_at >= CHECKPOINT_SECONDS:
+            self._write_steps()
 
     def close(self) -> None:
         """Bring the folder up to date, and list each file in `joined.saved` once it is."""
@@ -151,6 +164,7 @@ class SiteRecord:
         self._take_policy(write_after=0)
         if folder and joined.policy:
             joined.saved.append(folder.policy.name)
+        self._write_steps()
         self._log_batch()
         if folder and joined.metrics:
             folder.rewrite_metrics(joined.metrics)  # An earlier line may have been cut short.
@@ -237,6 +251,20 @@ class SiteRecord:
             folder.make_private()
             save_tree(folder.part, _PART, self._personal_part, None, private=True)
         self._policy_written_at = time.monotonic()
+
+    def _write_steps(self) -> None:
+        """Under replay, write the steps that the agent keeps, and its part of the critic."""
+        folder = self._folder
+        client = self._client
+        self._steps_written_at = time.monotonic()
+        if not (folder and client and self.joined.policy and client.agent.has_experience):
+            return
+        saved = client.agent.critic.save(since=self._written_before)
+        folder.make_private()
+        write_chunks(saved, folder.replay)
+        save_tree(folder.critic, _STEPS, saved, None, private=True)
+        delete_other_chunks(saved, folder.replay)
+        self._written_before = client.replica.shared.iteration
 
     def _log_batch(self) -> None:
         """Add a line of metrics for the batch that has none yet, if there is such a batch."""

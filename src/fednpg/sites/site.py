@@ -246,8 +246,8 @@ class Site:
         client = Client(
             welcome.agent, spec, collector, conditions.seed, identity, conditions.min_steps
         )
-        client.logs = self._logs
         self._observer.started(client.agent)
+        client.take_logs(self._logs)
         warm_up(client.agent)
         return client
 

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from fednpg.aggregation.pipeline import Aggregation
-from fednpg.config import MAX_AGENTS, MAX_STEPS, MIN_SITES, Learning, validated
+from fednpg.config import MAX_AGENTS, MAX_STEPS, MIN_SITES, MIN_STEPS, Learning, validated
 from fednpg.errors import InputError
 from fednpg.federation import messages
 from fednpg.federation.cloning import exact
@@ -81,7 +81,7 @@ class Limits(BaseModel, frozen=True):
         demos: Whether the site brings demonstrations.
     """
 
-    min_steps: int = Field(64, ge=2, le=MAX_STEPS)
+    min_steps: int = Field(MIN_STEPS, ge=2, le=MAX_STEPS)
     min_sites: int = Field(MIN_SITES, ge=1, le=MAX_AGENTS)
     max_epsilon: float | None = Field(None, gt=0, allow_inf_nan=False)
     honest: int | None = Field(None, ge=1, le=MAX_AGENTS)
