@@ -32,7 +32,7 @@ class Task:
     scored: Sequence[Factory] = ()  # where the policy is scored, if not at the sites
     episodes: int = 20  # for a score, at each site that differs from the others
     world: bool = False  # its agents play in one world, which PPO cannot
-    unseen: bool = False  # no rule or constant was chosen on it
+    unseen: bool = False  # it was not run until the design was settled
     quick: bool = False  # it is in the tier for screening
 
     @property

@@ -68,6 +68,9 @@ class Deployment:
             in_thread(fednpg.serve, self.address, self.certs / "server", **settings)
         )
 
+    def resuming(self, **settings):
+        return self.listening(in_thread(fednpg.resume, self.run, progress=False, **settings))
+
     def listening(self, server):
         def is_open():
             with suppress(OSError), socket.create_connection(self.address.split(":")):

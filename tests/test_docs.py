@@ -56,6 +56,7 @@ def together(lines):
         ("docs/robustness.md", "runs/robust/policy.safetensors"),
         ("docs/extending.md", "runs/plain/policy.safetensors"),
         ("docs/pettingzoo.md", "pursuer.onnx"),
+        ("docs/replay.md", "runs/replay/policy.safetensors"),
     ],
 )
 def test_a_page_runs_from_top_to_bottom(page, product, tmp_path):

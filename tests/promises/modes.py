@@ -59,6 +59,10 @@ AXES = {
         "default_gamma": {},
         "short_horizon": {"gamma": 0.5},
     },
+    "experience": {
+        "on_policy": {},
+        "replay": {"replay": True, "replay_updates": 32, "critic_hidden": (32, 32)},
+    },
 }
 # Modes of one axis exclude each other, but for these, of which a user can ask for several.
 COMBINABLE = ("secure", "private", "robust")
@@ -83,6 +87,8 @@ REFUSED = {
     ("private", "world"): "--epsilon",
     ("world", "demos"): "controller",
     ("world", "own_pace"): "one clock",
+    ("private", "replay"): "--replay",
+    ("cnn", "replay"): "--replay takes no pictures",
 }
 COMMON = {"env": tasks.single, "agents": 5, "steps": 64}
 COMMON |= {"delta": 0.05, "delta_halflife": 4}  # so that a run's last steps are short

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, count
+from itertools import accumulate, combinations, count
 from pathlib import Path
 
 import numpy as np
@@ -94,11 +94,21 @@ def returns(times):
     return until(times, lambda it: it.return_mean is not None)
 
 
+def with_every_agent_heard(run):
+    """The metrics that must have a return. Only a secure run logs one before all were drawn."""
+    heard = accumulate((set(it.agents) for it in run.metrics), set.union)
+    waits = 0 if run.settings.secure else sum(len(it) < run.settings.agents for it in heard)
+    assert all(it.return_mean is None for it in run.metrics[:waits])
+    assert run.metrics[waits:]
+    return run.metrics[waits:]
+
+
 def assert_logs(true, run):
     found = [it.return_mean for it in run.metrics]
     if run.settings.epsilon:  # they are estimates
         assert np.median([it for it in found if it is not None]) == pytest.approx(true, rel=0.15)
     else:
+        found = [it.return_mean for it in with_every_agent_heard(run)]
         assert found == pytest.approx([true] * len(found), rel=1e-3)
 
 
@@ -280,9 +290,11 @@ def test_the_return_is_the_mean_over_the_agents(row):
     """Agent 0 earns 29 in short episodes, and the others 7 in longer ones."""
     if row.private:
         pytest.skip("under ε every agent has as many episodes, and the return is noised")
-    run = row.train({"stake": 0, "pay": 1.0, "limit": 7}, {0: {"pay": 14.5, "limit": 2}})
-    for metrics in run.metrics:
-        share = (0 in metrics.agents and "robust" not in row.modes) / len(metrics.agents)
+    odd = {0: {"pay": 14.5, "limit": 2}}
+    run = row.train({"stake": 0, "pay": 1.0, "limit": 7}, odd, **returns(3))
+    for metrics in with_every_agent_heard(run):
+        counted = metrics.agents if "secure" in row.modes else range(run.settings.agents)
+        share = (0 in counted and "robust" not in row.modes) / len(counted)
         assert metrics.return_mean == pytest.approx(7 + share * 22)  # robust: the median
 
 

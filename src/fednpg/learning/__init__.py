@@ -12,6 +12,10 @@ A step's advantage is made in five stages, which `federation/agent.py` calls in 
 5. They go into a `Surrogate` (`surrogate.py`), from which an algorithm takes the policy gradient,
    products with the Fisher matrix, and the gain and the KL of a step.
 
+Under `--replay`, `replay.py` takes the place of the first two stages. It keeps the steps
+(`replay_buffer.py`), and takes the advantages from action values (`action_values.py`). Either kind
+of shared critic is fitted through the interface in `fitting.py`.
+
 The other modules stand beside that path:
 
 - `conjugate_gradients.py` and `descent.py` are the solvers: conjugate gradients, and Adam.

@@ -53,7 +53,7 @@ class Experience(NamedTuple):
         truncated = np.zeros(steps, bool)
         truncated[batch.truncations] = True
         after = np.roll(batch.observations, -1, axis=0)
-        after[batch.truncations] = batch.final_observations
+        after[batch.truncations] = batch.final_observations.reshape(-1, after.shape[1])
 
         # The mask of a final observation is unknown. So with masks, a truncated trajectory's last
         # step only serves as the state that follows the others.
