@@ -142,7 +142,7 @@ class Learning(Options):
     agents: int = Field(8, ge=1, le=MAX_AGENTS)
     """N, the number of agents."""
     steps: tuple[Steps, ...] = Field((512,), min_length=1)
-    """T, the steps per agent and iteration: one number, or one per agent."""
+    """T, the steps per agent and iteration: one number, or one each. Under replay: 16 to 64."""
     envs: int = Field(1, ge=1, le=MAX_ENVS)
     """The environments that each agent steps together. They share its steps."""
     episodes: int | None = Field(None, ge=1, le=MAX_STEPS)
@@ -194,19 +194,19 @@ class Learning(Options):
     personal: bool = False
     """Let each agent keep a part of the policy to itself, for agents that differ."""
     replay: bool = False
-    """Let each agent keep its steps and learn from them again, which needs far fewer."""
+    """Let each agent keep its steps and learn from them again. It changes some defaults."""
     own_pace: bool | None = None
     """Let sites sample at their own pace, and wait for no slow one. Unset: on, if it can be."""
     critic: Literal["shared", "own"] | None = None
     """One critic, fitted through sums, or one per agent. Unset: shared, but see the method."""
     critic_hidden: Layers = (64, 64)
-    """The widths of each critic's hidden layers."""
+    """The widths of each critic's hidden layers. Under replay: 128, 128."""
     critic_lr: float = Field(2e-3, gt=0, le=1)
-    """An own critic's Adam learning rate."""
+    """The Adam learning rate of an own critic, and of any under replay, where it is 0.001."""
     critic_epochs: int | None = Field(None, ge=1, le=100)
     """An own critic's passes over each batch. Unset: 10, or 4 with convolutions."""
     critic_batch: int = Field(64, ge=2)
-    """An own critic's smallest minibatch."""
+    """The smallest minibatch of an own critic, and the minibatch of any under replay."""
     critic_memory: int = Field(2048, ge=0, le=MAX_STEPS)
     """How many recent steps an own critic learns from, in whole batches and at least one."""
     replay_size: int = Field(1_000_000, ge=2048, le=100_000_000)
@@ -328,7 +328,7 @@ class Settings(Learning):
     label: str | None = Field(None, min_length=1, max_length=500)
     """The run's name in reports."""
     iterations: int = Field(250, ge=1, le=10_000_000)
-    """The number of iterations."""
+    """The number of iterations. Under replay: 800."""
     participation: float = Field(1.0, gt=0, le=1)
     """The share of the agents drawn each iteration."""
     delta: float | None = Field(None, gt=0, le=10)

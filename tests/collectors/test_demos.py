@@ -12,7 +12,8 @@ from toys import Target, error_on_target
 import fednpg
 from fednpg import InputError
 from fednpg.collectors import demos
-from fednpg.collectors.logs import check_units, checked_logs
+from fednpg.collectors.log_comparison import check_units
+from fednpg.collectors.logs import checked_logs
 from fednpg.envs.episodes import Baseline, Trial, play
 from fednpg.envs.interface import spaces_of
 from fednpg.policy.controllers import Controller

@@ -107,6 +107,31 @@ def test_logs_with_rewards_teach_before_live_steps_could(train, tmp_path, caplog
     assert errors[True] < errors[False] / 2
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rewards: -rewards, "minus sign"),
+        (lambda rewards: 100 * rewards, "check their unit"),
+    ],
+)
+def test_logged_rewards_that_differ_from_the_live_ones_are_refused(train, tmp_path, spoil, message):
+    logs = noisy_logs(rewards=True)
+    np.savez(tmp_path / "logs.npz", **logs | {"rewards": spoil(logs["rewards"])})
+    with pytest.raises(fednpg.FedNPGError, match=message):
+        train(demos=tmp_path / "logs.npz", iterations=17, **REPLAY)
+
+
+def test_a_mark_for_a_gap_in_logged_rewards_is_refused_but_not_at_a_termination(train, tmp_path):
+    logs = noisy_logs(rewards=True)
+    logs["rewards"][70] = -9999
+    np.savez(tmp_path / "logs.npz", **logs)
+    train(demos=tmp_path / "logs.npz", iterations=1, **REPLAY)
+    logs["terminations"][70] = False
+    np.savez(tmp_path / "logs.npz", **logs)
+    with pytest.raises(fednpg.InputError, match="row 70 of rewards"):
+        train(demos=tmp_path / "logs.npz", iterations=1, **REPLAY)
+
+
 def test_its_defaults_follow_the_flag_and_yield_to_the_users():
     plain, replaying = resolve({}), resolve({"replay": True})
     assert replaying.steps[0] < plain.steps[0] / 8

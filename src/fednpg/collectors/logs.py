@@ -1,4 +1,4 @@
-"""Logs of a controller: reading them, checking them, and comparing them with live steps.
+"""Logs of a controller: reading them, and checking them against their spaces.
 
 Logs come as arrays with a row for each step: `observations` and `actions`, and optionally
 `action_masks` and `episode_starts`. If a space is a Dict or a Tuple, its array is nested as the
@@ -47,8 +47,9 @@ _OPTIONAL_ARRAYS = ("action_masks", "episode_starts")
 _ARRAYS = ("observations", "actions", *_OPTIONAL_ARRAYS)
 _TOLERANCE = 1e-3  # the share of its range by which a logged action may pass a bound
 _NO_BOUND = 1e30  # Many people write the largest float for no bound, so this much stands for none.
-_OTHER_UNIT = 15.0  # the ratio of a feature's logged and live sizes that no plant is taken to show
-_FAR = 30.0  # the standard deviations from which a feature's logged and live values lie far apart
+OTHER_UNIT = 15.0  # the ratio of a feature's logged and live sizes that no plant is taken to show
+# Loggers write such numbers, with either sign, where they have no reading.
+_GAP_MARKS = (999, 999.9, 9999, 9999.9, 99_999, 999_999, 2**15 - 1, 2**15, 2**16 - 1, 2**32 - 1)
 _PIECE = 1 << 20  # how many numbers are flattened at once, since a pixel then takes eight bytes
 
 log = logging.getLogger(__name__)
@@ -252,78 +253,6 @@ def checked_observation(observation: Sample, spaces: Spaces) -> list[Array]:
     ]
 
 
-def check_units(logged: Array, live: Array) -> None:
-    """Compare logs with the first live batch. Both have a row of features for each step.
-
-    It raises `InputError` if a feature plainly has another unit, and warns if one may have. A
-    feature that is constant in either is let pass.
-    """
-    varies = (np.ptp(logged, axis=0) > 0) & (np.ptp(live, axis=0) > 0)
-    scaled = _is_far_larger(logged, live) | _is_far_larger(live, logged)
-    refused = varies & (scaled | _is_shifted(logged, live))
-    if refused.any():
-        raise InputError(
-            f"{_difference(logged, live, refused)}. If they are right, start from the run's "
-            "start.safetensors with --init-policy"
-        )
-    doubtful = varies & _may_be_shifted(logged, live)
-    if doubtful.any():
-        log.warning(
-            "%s, and that they were taken under the same wrappers. If they are right, the clone is "
-            "acting in states that they lack",
-            _difference(logged, live, doubtful),
-        )
-
-
-def _is_far_larger(one: Array, other: Array) -> Array:
-    """Tell for each feature whether both its usual and its largest size are far larger in `one`."""
-    large = np.quantile(np.abs(one), [0.9, 1], axis=0)
-    small = np.quantile(np.abs(other), [0.9, 1], axis=0)
-    return np.asarray(((large > _OTHER_UNIT * small) & (small > 0)).all(axis=0))
-
-
-def _is_shifted(logged: Array, live: Array) -> Array:
-    """Tell for each feature whether its two ranges lie far apart, as kelvins and °C do."""
-    deviation = np.maximum(logged.std(axis=0), live.std(axis=0))
-    return np.asarray(_gap_of_ranges(logged, live) > _FAR * deviation)
-
-
-def _may_be_shifted(logged: Array, live: Array) -> Array:
-    """Tell for each feature whether it lies far from the logs by their own deviation alone.
-
-    A clone of logs in the wrong unit drives the plant astray, which makes the live deviation too
-    large for `_is_shifted`. But an oven that is warming up looks just the same beside the true logs
-    of its steady state, so this is no ground for a refusal.
-    """
-    logged_mean = logged.mean(axis=0)
-    live_mean = live.mean(axis=0)
-    distance = np.abs(logged_mean - live_mean)
-    size = np.maximum(np.abs(logged_mean), np.abs(live_mean))
-    is_far_for_the_logs = distance > _FAR * logged.std(axis=0)
-    is_far_for_the_plant = (distance > _FAR * live.std(axis=0)) | (distance > size / 2)
-    never_meet = _gap_of_ranges(logged, live) > 0
-    return np.asarray(is_far_for_the_logs & is_far_for_the_plant & never_meet)
-
-
-def _gap_of_ranges(one: Array, other: Array) -> Array:
-    """Return the distance between each feature's two ranges, which is negative if they overlap."""
-    above = one.min(axis=0) - other.max(axis=0)
-    below = other.min(axis=0) - one.max(axis=0)
-    return np.asarray(np.maximum(above, below))
-
-
-def _difference(logged: Array, live: Array, marked: Array) -> str:
-    """Say how the first of the marked features differs, and what to check."""
-    feature = marked.argmax()
-    logged_range, live_range = (
-        f"{rows[:, feature].min():.3g} to {rows[:, feature].max():.3g}" for rows in (logged, live)
-    )
-    return (
-        f"feature {feature} runs from {logged_range} in the demos, but from {live_range} in the "
-        "environment; check the logs' units and the order of their columns"
-    )
-
-
 # Logs that come as lists of episodes.
 
 
@@ -406,10 +335,23 @@ def _with_outcomes(logs: Logs, arrays: Arrays, spaces: Spaces, is_episode: bool 
         if following is None and is_episode:
             following = _following_in_episode(logs, arrays, spaces)
         outcomes = checked_outcomes(given, logs.observations, logs.starts, following)
+        _refuse_gap_marks(outcomes)
     except InputError as error:
         return logs._replace(fault=str(error))
     starts = logs.starts | np.append(False, outcomes.ends[:-1])
     return logs._replace(starts=starts, outcomes=outcomes)
+
+
+def _refuse_gap_marks(outcomes: Outcomes) -> None:
+    """Refuse a reward that looks like a mark for a gap. At a termination it may be a penalty."""
+    rewards = outcomes.rewards[:, None]
+    is_mark = np.isclose(np.abs(rewards), _GAP_MARKS, rtol=1e-7).any(axis=1, keepdims=True)
+    _require(
+        ~(is_mark & _stands_apart(rewards)) | outcomes.terminated[:, None],
+        "rewards",
+        "looks like a logger's mark for a gap; take that row out, or in a table empty its cell. "
+        "If it is a true reward, change its last digit",
+    )
 
 
 def _following(logs: Logs, given: Arrays, spaces: Spaces) -> Following | None:
@@ -628,7 +570,7 @@ def _stands_apart(rows: Array) -> Array:
     sizes = np.abs(rows)
     is_largest = sizes == sizes.max(axis=0)
     runner_up = np.where(is_largest, 0, sizes).max(axis=0)
-    return np.asarray(is_largest & (sizes > _OTHER_UNIT * runner_up) & (runner_up > 0))
+    return np.asarray(is_largest & (sizes > OTHER_UNIT * runner_up) & (runner_up > 0))
 
 
 def _require(sound: Array, key: str, fault: str) -> None:

@@ -19,7 +19,8 @@ from fednpg.algorithms.base import SharedState
 from fednpg.algorithms.catalogue import kind_of
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.base import Behaviour, Collector
-from fednpg.collectors.logs import Logs, check_units
+from fednpg.collectors.log_comparison import LogComparison
+from fednpg.collectors.logs import Logs
 from fednpg.collectors.steps import Batch
 from fednpg.errors import InputError
 from fednpg.federation.messages import Contribute, Probe
@@ -102,7 +103,7 @@ class Agent:
         work: What it knows of the batch in hand, if there is one.
         warned_of_outliers: Whether it has warned of an observation far beyond the usual.
         cloned: Whether its logs went into the first policy.
-        logged_features: A sample of its logs' features, kept until its first live batch.
+        log_comparison: The comparison of its logs with its first live steps, until that is over.
     """
 
     def __init__(
@@ -133,7 +134,7 @@ class Agent:
         self.work: Work | None = None
         self.warned_of_outliers = False
         self.cloned = False
-        self.logged_features: Array | None = None
+        self.log_comparison: LogComparison | None = None
         # This is the evidence that the agent needs a code. It is dropped once the agent has warned.
         # Stored steps recur, so under replay every agent would seem to pull one way.
         self._pull = Pull() if learning.agents > 1 and not learning.replay else None
@@ -229,6 +230,7 @@ class Agent:
             log.warning("agent %d: its demos have no rewards, so they are only cloned", self.index)
         else:
             self.critic.remember(batch, iteration=0, stream=0)
+            log.info("agent %d: %s logged steps fill its buffer", self.index, f"{len(batch):,}")
 
     def fit_to_logs(self, shared: SharedState, random: np.random.Generator) -> LocalFit:
         """Take an iteration's steps of the critic's fit before iteration 1, and give the term."""
@@ -243,12 +245,10 @@ class Agent:
         seed = None if again else self._seed
         return Stream.DEMOS.generator(seed, self.index, 1)
 
-    def compare_with_logs(self, live_features: Array) -> None:
-        """Refuse logs whose features do not fit those of the agent's first live batch."""
-        logged = self.logged_features
-        self.logged_features = None
-        if logged is not None:
-            check_units(logged, live_features[:, : logged.shape[1]])
+    def compare_with_logs(self, live_features: Array, live_rewards: Array) -> None:
+        """Refuse logs that do not fit the agent's first live steps."""
+        if self.log_comparison and self.log_comparison.add(live_features, live_rewards):
+            self.log_comparison = None
 
     # Advantages, and the surrogate.
 

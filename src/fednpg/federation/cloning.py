@@ -18,6 +18,7 @@ from fednpg import trees
 from fednpg.aggregation.layout import NUMBER, Layout, Slot
 from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array
+from fednpg.collectors.log_comparison import REPLAY_LIVE_STEPS, LogComparison
 from fednpg.collectors.logs import Logs
 from fednpg.collectors.steps import Batch
 from fednpg.combinations import smallest_cohort
@@ -120,7 +121,12 @@ def _agent_moments(
         ]
     )
     if not logs.live:
-        agent.logged_features = observations[:, : spec.spaces.features].copy()
+        replays = spec.learning.replay
+        agent.log_comparison = LogComparison(
+            features=observations[:, : spec.spaces.features].copy(),
+            rewards=logs.outcomes.rewards if replays and logs.outcomes else None,
+            live_steps=REPLAY_LIVE_STEPS if replays else 1,
+        )
     if not spec.learning.normalise:
         observations = np.zeros_like(observations)  # The server is then to learn nothing of them.
 
@@ -330,7 +336,8 @@ def ramped(settings: Settings, iteration: int) -> Settings:
 
     A full step on an unfitted critic's advantages would undo the clone.
     """
-    progress = (iteration - CRITIC_ITERATIONS) / RAMP_ITERATIONS
+    waiting = 0 if settings.replay else CRITIC_ITERATIONS  # That critic is fitted before each step.
+    progress = (iteration - waiting) / RAMP_ITERATIONS
     share = min(max(progress, 0.0), 1.0)
     return settings.model_copy(update={"eta": share * settings.eta})
 

@@ -131,7 +131,7 @@ def agent_counts(
 
     # Add the batch to what the agent remembers.
     observations = spec.network.features.measured(batch.observations[-steps:], shared.iteration)
-    agent.compare_with_logs(observations)
+    agent.compare_with_logs(observations, batch.rewards[-steps:])
     spread = agent.critic.log_spread(batch)
     rewards = agent.state.rewards.after(batch, spread)
     episodes = agent.state.episodes.extended(batch)

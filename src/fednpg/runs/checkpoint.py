@@ -72,7 +72,12 @@ class Checkpoint:
         if not agents_path.exists():
             return checkpoint
         agents, _ = load_tree(agents_path, "agents' state")
-        read_chunks(agents, folder.replay)
+        try:
+            read_chunks(agents, folder.replay)
+        except InputError as error:
+            raise InputError(
+                f"{error}; to go on with agents that start afresh, move {folder.private} away"
+            ) from None
         return replace(checkpoint, agents=agents)
 
 

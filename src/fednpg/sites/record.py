@@ -314,7 +314,7 @@ class SiteRecord:
             self._progress_shown_at = time.monotonic()
             batches = joined.messages[messages.Counts.__name__]
             total = f"{joined.sizes.total():,}"
-            log.info("sent terms of %d batches, and %s bytes in all", batches, total)
+            log.info("sent terms of %d batches, and %s bytes so far", batches, total)
 
 
 @contextmanager

@@ -226,6 +226,8 @@ class Site:
 
         aggregation = "with" if learning.secure else "without"
         manner = f"{learning.algo}, {aggregation} secure aggregation"
+        if learning.replay:
+            manner += ", and with replay, for which this site stores its steps"
         guarantee = privacy_of(learning).description
         if guarantee:
             manner += f", at {guarantee}"
