@@ -22,9 +22,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    """But for those of a console, which install packages."""
+    """But for those of a console, which install packages, and those of plain text."""
     found = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    return [it for it in found if it[0] != "console"]
+    return [it for it in found if it[0] not in ("console", "text")]
 
 
 def run(language, code, folder):

@@ -182,7 +182,7 @@ def test_real_old_libraries_train_resume_join_and_compare(old_python, command, s
     address = f"127.0.0.1:{free_port()}"
     server, *certs = fednpg.certs(["a", "b"], out=tmp_path / "certs", host="127.0.0.1")
     sites = [
-        spawn("join", address, name, "--certs", folder, "--env-python", old_python)
+        spawn("join", address, name, "--certs", folder, "--env-python", old_python, "--min-sites=2")
         for folder in certs
     ]
     run = fednpg.serve(address, server, out=tmp_path / "served", **SMALL)
