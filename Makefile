@@ -22,6 +22,7 @@ test-floors: .venv-floors/.test
 	$(PYTHON) -m venv --clear .venv-floors
 	sed -n '/^dependencies/,$$p' pyproject.toml | grep -oE '"[^">]+>=[0-9.]+' \
 		| sed -E 's/"//; s/\[.*\]//; s/>=/==/' > .venv-floors/floors.txt
+	echo 'click<8.3' >> .venv-floors/floors.txt  # under a far newer one, the oldest Typer loses some help
 	.venv-floors/bin/pip install -q -c .venv-floors/floors.txt -e '.[test]'
 	touch $@
 

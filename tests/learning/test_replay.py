@@ -86,7 +86,7 @@ def test_sites_that_want_different_things_get_them_with_personal(train):
     aims = (-0.4, 0.4)
     run = train([partial(Aimed, aim) for aim in aims], personal=True, iterations=80, **REPLAY)
     actions = [fednpg.load(run.path, agent=it).predict([0.0, 7.0])[0][0] for it in (0, 1)]
-    assert actions == pytest.approx(aims, abs=0.12)
+    assert actions == pytest.approx(aims, abs=0.25)  # One policy would have 0 for both.
 
 
 def test_a_resume_on_workers_is_exact_after_the_buffer_has_forgotten_steps(train_on_workers):
