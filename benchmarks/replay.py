@@ -146,45 +146,59 @@ def figure():
 # Logs as experience.
 
 
-def noisy_logs(file, seed, steps=2000):
-    """Save Pendulum's steps under a controller that pushes with the swing, with much noise."""
+def spinning(cosine, sine, speed):
+    """Push with the swing. It seldom catches the pendulum, which arrives too fast."""
+    return -10 * sine - 2 * speed if cosine > 0.8 else 0.3 * speed
+
+
+def swinging_up(cosine, sine, speed):
+    """Pump in the energy that the pendulum lacks, and catch it at the top."""
+    lacking = 15 * (1 - cosine) - speed**2 / 2
+    return -10 * sine - 2 * speed if cosine > 0.8 else 0.2 * speed * lacking
+
+
+def noisy_logs(controller, seed, steps=2000):
+    """Pendulum's steps under a controller, with a noise of 1.5 on a torque within ±2."""
     env, random = gym.make("Pendulum-v1"), np.random.default_rng(seed)
     rows = []
     seen, _ = env.reset(seed=seed)
     for _ in range(steps):
-        cosine, sine, speed = seen
-        torque = -10 * sine - 2 * speed if cosine > 0.8 else 0.3 * speed
-        action = np.clip([np.clip(torque, -2, 2) + random.normal(0, 1.5)], -2, 2)
+        action = np.clip([np.clip(controller(*seen), -2, 2) + random.normal(0, 1.5)], -2, 2)
         following, reward, _, truncated, _ = env.step(action)
         rows.append((seen, action, reward, truncated))
         seen = env.reset()[0] if truncated else following
     names = ("observations", "actions", "rewards", "truncations")
-    logs = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
-    np.savez(file.with_stem(f"{file.stem}-rewards"), **logs)
-    np.savez(file, observations=logs["observations"], actions=logs["actions"])
-    return logs["rewards"].sum() / logs["truncations"].sum()
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def live_steps(controller, has_rewards, seed):
+    """Four agents' live steps, in all, until an evaluation earns −200, and the logs' return."""
+    with tempfile.TemporaryDirectory() as folder:
+        files, returns = [], []
+        for agent in range(4 if controller else 0):
+            logs = noisy_logs(controller, 10 * seed + agent)
+            returns.append(logs["rewards"].sum() / logs["truncations"].sum())
+            kept = logs if has_rewards else ("observations", "actions")
+            files.append(Path(folder, f"{agent}.npz"))
+            np.savez(files[-1], **{name: logs[name] for name in kept})
+
+        def goes_on(metrics):
+            return metrics.eval_return is None or metrics.eval_return < -200
+
+        settings = {"agents": 4, "replay": True, "seed": seed, "iterations": 80, "demos": files}
+        settings |= {"eval_every": 2, "eval_episodes": 10, "out": Path(folder, "run")}
+        last = fednpg.train("Pendulum-v1", callback=goes_on, progress=False, **settings).metrics[-1]
+    return np.inf if goes_on(last) else last.env_steps, np.mean(returns or np.nan)
 
 
 def logs():
-    """Four agents' live steps, in all, until an evaluation earns −200."""
-    steps = {"none": [], "": [], "-rewards": []}
-    earned = []
-    for seed, kind in product(SEEDS, steps):
-        with tempfile.TemporaryDirectory() as folder:
-            files = [Path(folder, f"{agent}.npz") for agent in range(4)]
-            earned += [noisy_logs(file, 10 * seed + at) for at, file in enumerate(files)]
-            demos = [] if kind == "none" else [it.with_stem(it.stem + kind) for it in files]
-            run = fednpg.train(
-                "Pendulum-v1",
-                **{"agents": 4, "replay": True, "seed": seed, "iterations": 80, "demos": demos},
-                **{"eval_every": 2, "eval_episodes": 10, "out": Path(folder, "run")},
-                progress=False,
-            )
-        reached = (it.env_steps for it in run.metrics if (it.eval_return or -np.inf) >= -200)
-        steps[kind].append(next(reached, np.inf))
-    names = {"none": "no logs", "": "logs without rewards", "-rewards": "logs with rewards"}
-    rows = [{"start": names[kind], "live_steps": listed(steps[kind])} for kind in steps]
-    write_table("replay-logs", [row | {"controller": round(np.mean(earned))} for row in rows])
+    cases = [(None, False), *product((spinning, swinging_up), (False, True))]
+    rows = []
+    for (controller, has_rewards), found in in_parallel(live_steps, cases).items():
+        steps, returns = np.transpose(found)
+        row = {"controller": controller and controller.__name__, "return": f"{returns.mean():.0f}"}
+        rows.append(row | {"rewards": has_rewards, "live_steps": listed(steps)})
+    write_table("replay-logs", rows)
 
 
 # What a large buffer costs.
@@ -227,8 +241,8 @@ def buffer():
 
 # Seconds to a return, beside SAC.
 
-TARGETS = {"Pendulum-v1": (-200, 500), "HalfCheetah-v5": (1000, 2000)}  # and steps between checks
-MOST_SECONDS = 240
+TARGETS = {"Pendulum-v1": (-200, 500), "HalfCheetah-v5": (500, 2000)}  # and steps between checks
+MOST_SECONDS = 60
 
 
 def trainer(learner, env, seed):
