@@ -33,8 +33,9 @@ from fednpg.models.mlp import Layer
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
 
-# Agents compare their units of reward on so many steps. A short batch would show only the moment.
-UNIT_STEPS = 256
+# Agents compare their units of reward on so many stored steps. A few would show only the moment.
+FEWEST_UNIT_STEPS = 256
+MOST_UNIT_STEPS = 4096
 
 
 class ReplayCritic(Critic):
@@ -85,9 +86,9 @@ class ReplayCritic(Critic):
 
     def log_spread(self, batch: Batch) -> float | None:
         """Give the spread of the latest stored rewards, once there are enough of them."""
-        if len(self._buffer) < UNIT_STEPS:
+        if len(self._buffer) < FEWEST_UNIT_STEPS:
             return None
-        latest = self._buffer.latest(2 * UNIT_STEPS)
+        latest = self._buffer.latest(MOST_UNIT_STEPS)
         return log_spread(latest.rewards, terminations=int(np.sum(latest.discounts == 0)))
 
     def begin(self, shared: SharedState, batch: Batch, adjustments: Adjustments) -> LocalFit | None:
