@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from checks import outcome, weights
-from deployments import Deployment, in_thread
+from deployments import Deployment
 from federations import Federation
 from toys import CALM, Aimed
 
@@ -189,5 +189,5 @@ def test_a_site_keeps_its_own_policy_and_gets_its_part_back_after_a_restart(tmp_
 
     take_part(deployment.serving(iterations=30, steps=128, personal=True, **CALM))
     assert not (deployment.run / "private").exists()
-    resumed = in_thread(fednpg.resume, deployment.run, iterations=31, progress=False)
-    take_part(deployment.listening(resumed))
+    resumed = deployment.resuming(iterations=31)
+    take_part(resumed)

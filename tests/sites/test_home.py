@@ -69,8 +69,7 @@ def alone(deployment, **options):
 
 
 def resumed(deployment, iterations):
-    resume = in_thread(fednpg.resume, deployment.run, iterations=iterations, progress=False)
-    return deployment.listening(resume)
+    return deployment.resuming(iterations=iterations)
 
 
 def contents(folder):

@@ -47,10 +47,13 @@ class LogComparison:
 
 def _check_sign(logged: Array, live: Array) -> None:
     """Refuse logged rewards that all have one sign, where the live ones all have the other."""
-    logged_signs = set(np.sign(logged[logged != 0]))
-    live_signs = set(np.sign(live[live != 0]))
-    if logged_signs and live_signs and logged_signs.isdisjoint(live_signs):
+    if _only_sign(logged) * _only_sign(live) == -1:
         raise InputError(f"{_rewards_differ(logged, live)}; a logged cost needs a minus sign")
+
+
+def _only_sign(rewards: Array) -> int:
+    """Give 1 or −1 if all rewards but zeros have that sign, and otherwise 0."""
+    return int(rewards.max() > 0) - int(rewards.min() < 0)
 
 
 def _check_size(logged: Array, live: Array) -> None:

@@ -88,8 +88,8 @@ class ReplayCritic(Critic):
         """Give the spread of the latest stored rewards, once there are enough of them."""
         if len(self._buffer) < FEWEST_UNIT_STEPS:
             return None
-        latest = self._buffer.latest(MOST_UNIT_STEPS)
-        return log_spread(latest.rewards, terminations=int(np.sum(latest.discounts == 0)))
+        rewards, discounts = self._buffer.latest_rewards(MOST_UNIT_STEPS)
+        return log_spread(rewards, terminations=int(np.sum(discounts == 0)))
 
     def begin(self, shared: SharedState, batch: Batch, adjustments: Adjustments) -> LocalFit | None:
         """Fit the critic to the stored steps, and give the agent's term if the critic is shared."""

@@ -180,7 +180,13 @@ class ReplayBuffer:
 
     def latest(self, count: int) -> Experience:
         """Give the latest `count` transitions, or all if there are fewer."""
-        return self._numbered(np.arange(max(self.first, self.stop - count), self.stop))
+        return self._numbered(self._latest_numbers(count))
+
+    def latest_rewards(self, count: int) -> tuple[Array, Array]:
+        """Give only the rewards and the discounts of `latest`, which spares copying the states."""
+        assert self.ring is not None
+        rows = self._latest_numbers(count) % len(self.ring.rewards)
+        return self.ring.rewards[rows], self.ring.discounts[rows]
 
     def save(self, since: int) -> Saved:
         """Give the buffer's state, with only those whole chunks that were filled since then."""
@@ -216,6 +222,9 @@ class ReplayBuffer:
             largest_reward=float(saved["largest_reward"]),
         )
         return empty._appended(Experience(**columns), iteration=-1)  # They are all on the disk.
+
+    def _latest_numbers(self, count: int) -> Array:
+        return np.arange(max(self.first, self.stop - count), self.stop)
 
     def _numbered(self, numbers: Array) -> Experience:
         assert self.ring is not None
