@@ -53,5 +53,4 @@ ABLATIONS = {
             f"{LEARNING}.value_scale.ValueScale.without_glitches": _second,
         },
     ),
-    "kept outputs": Ablation(("free mass", "Pendulum", "HalfCheetah"), {"keep_outputs": False}),
 }

@@ -171,8 +171,6 @@ class Learning(Options):
     """The first weight of discrete actions' entropy bonus. Unset: 0.5, or 0 from a given policy."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
-    keep_outputs: bool | None = None
-    """Move θ with the normaliser, to keep the policy's outputs. Unset: on, but for your algo."""
     standardise: bool = True
     """Standardise the federation's advantages, so that any scale or unit of reward works."""
     gamma: float | None = Field(None, ge=0, le=1)

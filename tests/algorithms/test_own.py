@@ -331,8 +331,6 @@ def test_theta_changes_only_by_an_algorithms_own_steps_along_the_true_gradient(t
     run = train(algo=Watching, log_std=-2, iterations=6)
     assert max(it.algorithm["moved"] for it in run.metrics[1:]) < 1e-6
     assert run.settings.std_rate == 1
-    kept = train(algo=Watching, log_std=-2, iterations=6, keep_outputs=True)
-    assert max(it.algorithm["moved"] for it in kept.metrics[1:]) > 1e-3
 
 
 def test_a_radius_that_sizes_no_step_is_named(train, caplog):

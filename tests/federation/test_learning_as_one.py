@@ -84,13 +84,13 @@ class Gamble(gym.Env):
 @pytest.mark.parametrize("agents", [1, 100])
 @pytest.mark.slow
 def test_a_large_loss_that_each_agent_seldom_sees_is_avoided(algo, agents):
-    federation, shares = Federation(Gamble, algo=algo, agents=agents, steps=2000 // agents), []
-    for _ in range(8):  # once it seldom gambles, a batch may show no loss, and tempt it back
-        federation.iterate(1)
-        shares.append(
-            federation.server.policy().predict(np.ones((4000, 1)), None, None, False)[0].mean()
-        )
-    assert min(shares) < 0.3  # it starts at a half, and rises if each agent scales its own batch
+    # The entropy bonus is off, since at first it is as large as this small advantage.
+    federation = Federation(Gamble, algo=algo, agents=agents, steps=2000 // agents, entropy=0)
+    federation.iterate(3)
+    policy = federation.server.policy()
+    (logits,) = policy.network.outputs(policy.parameters, policy.normaliser(np.ones((1, 1))))
+    share = 1 / (1 + np.exp(logits[0] - logits[1]))
+    assert share < 0.3  # It starts at a half, and rises if each agent scales its own batch.
 
 
 class Half(Target):

@@ -137,7 +137,6 @@ class Method(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried]):
         defaults: Its own defaults for general settings, where those differ.
         ignores: The general settings that have no effect on it.
         uses_critic: Whether a run of it has a critic.
-        can_keep_outputs: Whether θ may move with the normaliser.
         agent_state: The state that each agent starts with.
         server_state: The state that the server starts with.
         carried: The first value of the state that everyone holds.
@@ -146,7 +145,6 @@ class Method(ABC, Generic[Term, Broadcast, AgentState, ServerState, Carried]):
     defaults: ClassVar[Mapping[str, object]] = {}
     ignores: ClassVar[tuple[str, ...]] = ()
     uses_critic: ClassVar[bool] = True
-    can_keep_outputs: ClassVar[bool] = True
 
     agent_state: AgentState = Nothing()  # type: ignore[assignment]
     server_state: ServerState = Nothing()  # type: ignore[assignment]

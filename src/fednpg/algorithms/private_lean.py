@@ -163,7 +163,6 @@ class PrivateLean(Method[Array, Broadcast, Nothing, Nothing, Carried]):
     }
     ignores = ("standardise", "thinning", "critic_hidden", "action_penalty", "entropy", "bits")
     uses_critic = False
-    can_keep_outputs = False  # The normaliser moves only in the search for the features' units.
 
     def __init__(self, learning: Learning, network: PolicyNetwork) -> None:
         self.learning = learning

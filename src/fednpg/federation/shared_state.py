@@ -21,12 +21,9 @@ from fednpg.errors import InputError
 from fednpg.federation.messages import Update
 from fednpg.learning import moments
 from fednpg.learning.fitting import FederatedCritic
-from fednpg.models.mlp import MLP
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
-
-WIDE_LOG_STD = -1.3  # A policy explores widely while its mean log deviation is above this.
 
 # The codec's random draws follow a key. Each kind of the server's messages has its own part in it.
 BROADCAST_KEY = 0
@@ -77,7 +74,6 @@ class StateMachine:
         self._method = method
         self._critic = critic
         self._codec = codec
-        self._keeps_outputs = learning.keep_outputs and method.can_keep_outputs
         self.fit_steps = len(critic.steps(1)) if critic else 0
         self.initial: SharedState = Shared(
             iteration=1,
@@ -110,24 +106,11 @@ class StateMachine:
         return after
 
     def _renormalised(self, shared: SharedState, new: Normaliser) -> SharedState:
-        """Take a new normaliser, and change each MLP's first layer so that it keeps its outputs.
-
-        A policy that still explores widely is left as it is. It learns faster if a move of the
-        normaliser changes its outputs.
-        """
-        network = self._network
-        old = shared.normaliser
-
-        parameters = shared.parameters
-        log_std = network.log_std(parameters)
-        explores_widely = network.draws and log_std.mean(dtype=float) > WIDE_LOG_STD
-        if isinstance(network.model, MLP) and self._keeps_outputs and not explores_widely:
-            parameters = old.carried_to(new, network.model, parameters)
-
+        """Take a new normaliser, and have the shared critic keep its values under it."""
         critic = shared.critic
-        if self._critic and not network.features.pixels:
-            critic = self._critic.renormalised(critic, old, new)
-        return replace(shared, parameters=parameters, normaliser=new, critic=critic)
+        if self._critic and not self._network.features.pixels:
+            critic = self._critic.renormalised(critic, shared.normaliser, new)
+        return replace(shared, normaliser=new, critic=critic)
 
     # The messages that an update is made of.
 

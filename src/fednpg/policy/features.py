@@ -63,8 +63,7 @@ class Normaliser(NamedTuple):
     def carried_to(self, new: "Normaliser", mlp: MLP, parameters: Array) -> Array:
         """Return parameters that give the same outputs under `new`, for the features it refines.
 
-        Otherwise each move would be a step outside the trust region, and mostly the same way. A
-        feature whose scale is new, or far off, was not fit to be used, and keeps its weights.
+        A feature whose scale is new, or far off, was not fit to be used, and keeps its weights.
         """
         ratio = new.scale / self.scale
         shift = (new.mean - self.mean) / self.scale

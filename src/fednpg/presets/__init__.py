@@ -187,9 +187,8 @@ def with_defaults(
     defaults: dict[str, object] = {
         "gamma": discount,
         "gae_lambda": 0.95,
-        # The user's algorithm gets the true gradient, and a θ that only its own steps change.
+        # The user's algorithm gets the true gradient.
         "std_rate": 0.7 if issubclass(kind, tuple(ALGORITHMS.values())) else 1.0,
-        "keep_outputs": settings.algo in ALGORITHMS,
         # The bonus would undo some of what a given policy or a clone knows.
         "entropy": 0.0 if settings.init_policy or settings.demos else 0.5,
         "bits": _default_bits(settings, spaces),
@@ -305,8 +304,6 @@ def _without_effect(
             yield "with a shared critic", _OF_OWN_CRITICS
     if not settings.standardise:
         yield "without standardise", ("action_penalty", "entropy")
-    if not settings.normalise:
-        yield "without normalise", ("keep_outputs",)
     if settings.episodes:
         yield "with episodes", ("steps",)
     if not settings.eval_every:

@@ -17,7 +17,7 @@ RETIRED = {
 _GEOMETRY = {"cnn_padding": "padded", "cnn_coarse": "coarse"}
 # A run that had turned a rule off, as the paper's preset does, goes without its successors.
 _SUCCESSORS: dict[tuple[str, object], Saved] = {
-    ("polyak", 0.0): {"hold_solved": False, "keep_outputs": False},
+    ("polyak", 0.0): {"hold_solved": False},
     ("clipped_gradient", False): {"action_penalty": 0.0, "entropy": 0.0},
 }
 _DEFAULT_STD_RATE = 0.7
