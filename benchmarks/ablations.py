@@ -31,7 +31,6 @@ ABLATIONS = {
     ),
     "true curvature": Ablation(("Hopper", "Taxi", "HalfCheetah"), {"true_curvature": False}),
     "falling radius": Ablation(("trip", "deadline", "free mass", "homes"), {"delta_halflife": 0}),
-    "hold": Ablation(("CartPole",), {"hold_solved": False}),
     "action penalty": Ablation(("dose", "homes", "HalfCheetah"), {"action_penalty": 0}),
     "entropy": Ablation(("Taxi", "tic-tac-toe", "late reward"), {"entropy": 0}),
     "discount by time limit": Ablation(("Hopper", "HalfCheetah"), {"gamma": 0.99}),

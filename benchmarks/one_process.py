@@ -2,7 +2,7 @@
 
 import cloudpickle
 
-from fednpg.engines.host import EnvRequest, Host
+from fednpg.engines.host import EnvRequest, Guarding, Host
 from fednpg.envs.making import Source
 from fednpg.federation.dry_run import Direct
 from fednpg.federation.server import Server
@@ -27,6 +27,7 @@ class Federation(Direct):
         spaces = checks[0].spaces
         self.settings = with_defaults(settings, max(check.discount for check in checks), spaces)
         for agent in range(len(factories)):
+            self.host.guard(agent, Guarding(settings.limits_of(agent)))
             self.host.start(agent, (self.settings.learning, {}))
         super().__init__(list(self.host._agents.values()))
         self.server = Server(self.settings, Spec(self.settings.learning, spaces), self)
@@ -39,6 +40,9 @@ class Federation(Direct):
         for _ in range(iterations or self.settings.iterations):
             self.outcomes.append(self.server.iterate())
         return self
+
+    def standings(self):
+        return [self.host.standing(agent, None) for agent in self.available()]
 
     def policy(self, agent):
         """The agent's own policy in a personal run, and otherwise the common one."""

@@ -17,6 +17,7 @@ _HOMES = {
     "sites.joining": ("join",),
     "runs.loop": ("Run",),
     "runs.metrics": ("Metrics",),
+    "runs.status": ("status",),
     "runs.trained": ("evaluate", "export"),
     "runs.training": ("resume", "serve", "train"),
     "studies.comparing": ("compare",),
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from fednpg.runs.evaluation import Evaluation as Evaluation
     from fednpg.runs.loop import Run as Run
     from fednpg.runs.metrics import Metrics as Metrics
+    from fednpg.runs.status import status as status
     from fednpg.runs.trained import evaluate as evaluate
     from fednpg.runs.trained import export as export
     from fednpg.runs.training import resume as resume

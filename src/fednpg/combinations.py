@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from fednpg.config import Learning, Settings
+from fednpg.config import NO_DEMOS, Learning, Settings
 from fednpg.errors import InputError
 
 PRIVATE_ALGORITHM = "fednpg-lean"
 PRIVATE_EPISODES = 32  # per agent and iteration, if nothing else is asked for
 ROBUST_AGENTS = range(3, 1001)  # every two terms are compared
+ONE_PLANT = (
+    "a fallback guards one plant, and --envs steps several at once; leave --envs out, or give "
+    "--fallback none"
+)
 
 
 class Clash(NamedTuple):
@@ -28,6 +32,10 @@ def lockstep(learning: Learning) -> str | None:
     if learning.episodes:
         return "--episodes asks each site for whole episodes"
     return None
+
+
+def _asks_for_fallback(run: Learning) -> bool:
+    return any(name != NO_DEMOS for name in getattr(run, "fallback", ()))
 
 
 CLASHES = (
@@ -91,6 +99,23 @@ CLASHES = (
         reason="--epsilon has no share of its budget for --demos",
         nearest="--init-policy, with a policy that was cloned from logs which need no protection",
     ),
+    Clash(
+        holds=lambda run: run.epsilon and getattr(run, "limit", ()),
+        reason="--limit would carry each episode's cost into later terms, which --epsilon cannot "
+        "account for",
+        nearest="to take a fixed price on the cost off the reward",
+    ),
+    Clash(
+        holds=lambda run: run.epsilon and _asks_for_fallback(run),
+        reason="a fallback lets each episode decide on later ones, which --epsilon cannot "
+        "account for",
+        nearest="--fallback none",
+    ),
+    Clash(
+        holds=lambda run: run.envs > 1 and _asks_for_fallback(run),
+        reason="a fallback guards one plant, and --envs steps several at once",
+        nearest="one of the two alone",
+    ),
 )
 
 
@@ -151,6 +176,8 @@ def check_world(settings: Settings, alike: bool) -> None:
         reason = "carries one player's episode into the others', which --epsilon cannot account for"
     elif settings.own_pace:
         reason = "has one clock for all players, so leave --own-pace out"
+    elif len({tuple(settings.limits_of(agent)) for agent in range(settings.agents)}) > 1:
+        reason = "records the same costs for all players, so none of its limits may be inf"
     elif settings.envs > 1:
         reason = "is stepped in one copy, so leave --envs out"
     elif settings.engine == "ray":

@@ -23,7 +23,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from fednpg import arguments
+from fednpg import arguments, limits
 from fednpg.columns import as_entries, parsed
 from fednpg.errors import InputError, unknown
 from fednpg.importing import Named, is_controller
@@ -60,10 +60,10 @@ INCIDENTAL = frozenset(
 )
 CLASSES = ("algo", "network")  # the settings that can name a class of the user's
 # A resume may be given these settings.
-RESUMABLE = INCIDENTAL | {"min_agents", "secure", "own_pace", "wrapper", *CLASSES}
+RESUMABLE = INCIDENTAL | {"min_agents", "secure", "own_pace", "wrapper", "fallback", *CLASSES}
 
-# Text in these lists is never split at its commas. The flags of the first four are repeated.
-_NOT_SPLIT = ("info", "wrapper", "demos", "columns", *ARGUMENTS)
+# Text in these lists is never split at its commas. Their flags are repeated.
+_NOT_SPLIT = ("info", "wrapper", "demos", "columns", "fallback", "limit", *ARGUMENTS)
 _SCIENTIFIC = r"\d+(\.\d+)?[eE]\+?\d\d?"  # as in 1e6
 _THOUSANDS = r",0\d|^\d,\d{3}$"  # as in 1,024
 _SHORTEST_PADDED_EPISODES = 64  # steps, in a batch of whole episodes
@@ -337,14 +337,16 @@ class Settings(Learning):
     """η, a factor on the length of each step."""
     true_curvature: bool = True
     """Scale each step by its measured KL, so that it meets the radius."""
-    hold_solved: bool = True
-    """Take no step while every reward is the highest seen so far, and no episode terminates."""
     line_search: bool = True
     """Shorten a step until it gains and its KL is within the radius."""
     init_policy: str | None = None
     """A saved policy or run folder to start from. It sets the network and its shape."""
     demos: tuple[str, ...] = ()
     """Logs (.npz, .csv, .parquet, minari:ID) or a module:function to clone: one, or one each."""
+    fallback: tuple[str, ...] = ()
+    """A module:function that acts while the policy is not trusted, or none. Unset: the demos'."""
+    limit: tuple[str, ...] = ()
+    """KEY=VALUE: the mean over episodes of the sum of info[KEY] stays within VALUE, or one each."""
     columns: tuple[str, ...] = ()
     """NAME=A,B: a table's columns for observations, actions, rewards or episodes, in the demos."""
     target_return: float | None = None
@@ -396,6 +398,10 @@ class Settings(Learning):
             return (self.demos[agent],)
         return self.demos
 
+    def limits_of(self, agent: int) -> dict[str, float]:
+        """Return the most that each of this agent's costs may be."""
+        return limits.of_agent(self.limit, agent)
+
     def to_toml(self) -> str:
         """Return the text of a run's config.toml, which states its format version."""
         values = self.model_dump(exclude_none=True)
@@ -434,6 +440,25 @@ class Settings(Learning):
             return ()
         return names
 
+    @field_validator("fallback", mode="wrap")
+    @classmethod
+    def _controllers_as_names(cls, value: object, _: ValidatorFunctionWrapHandler) -> object:
+        if value is None:
+            return ()
+        entries = value if isinstance(value, list | tuple) else [value]
+        for entry in entries:
+            is_name = isinstance(entry, str) and (entry == NO_DEMOS or {":", "<"} & set(entry))
+            if not (is_name or entry is None or entry is False or is_controller(entry)):
+                raise ValueError(f"fallback takes module:function or none, not {entry!r:.60}")
+        return tuple(_demos_name(None if entry is False else entry) for entry in entries)
+
+    @field_validator("limit", mode="wrap")
+    @classmethod
+    def _limits_as_entries(cls, value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        entries = handler(limits.as_entries(value))
+        limits.parsed(entries)  # This refuses a malformed entry.
+        return entries
+
     @field_validator("columns", mode="wrap")
     @classmethod
     def _columns_as_entries(cls, value: object, handler: ValidatorFunctionWrapHandler) -> object:
@@ -448,11 +473,17 @@ class Settings(Learning):
 
     @model_validator(mode="after")
     def _one_per_agent(self) -> Self:
-        for name in ("steps", "env", "agent_env_args", "demos"):
+        for name in ("steps", "env", "agent_env_args", "demos", "fallback"):
             value = getattr(self, name)
             if isinstance(value, tuple) and len(value) > 1 and len(value) != self.agents:
                 hint = f"; {DEMOS_FORMS}" if name == "demos" else ""
                 raise ValueError(f"{name} has {len(value)} entries for {self.agents} agents{hint}")
+        for key, values in limits.parsed(self.limit).items():
+            if len(values) not in (1, self.agents):
+                raise ValueError(
+                    f"the limit on {key!r} has {len(values)} values for {self.agents} agents; "
+                    "write a number with a point, and with no comma"
+                )
         if (self.min_agents or 1) > self.agents:
             raise ValueError(f"min_agents is {self.min_agents}, but agents is {self.agents}")
         return self
@@ -469,6 +500,8 @@ def _wrapper_name(wrapper: Any) -> object:
 
 def _demos_name(demos: object) -> str:
     """Give a function or arrays a name that carries them. A run stores only the name."""
+    if isinstance(demos, Named):
+        return demos
     if isinstance(demos, str | os.PathLike | None):
         return os.fspath(demos or NO_DEMOS)
     are_logs = isinstance(demos, Mapping) or (isinstance(demos, tuple) and len(demos) in (2, 3))
@@ -477,7 +510,7 @@ def _demos_name(demos: object) -> str:
     try:
         digest = hashlib.sha256(cloudpickle.dumps(demos)).hexdigest()[:8]
     except Exception as error:
-        raise ValueError(f"the demos cannot be sent to a worker: {error}") from None
+        raise ValueError(f"the demos or the fallback cannot be sent to a worker: {error}") from None
     label = getattr(demos, "__name__", "logs")
     return Named.of(cast(type, demos), f"<{label} {digest}>")
 

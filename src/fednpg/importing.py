@@ -4,6 +4,7 @@ import os
 import site
 import sys
 import sysconfig
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,6 +60,16 @@ def named(given: str | type, role: str) -> Named:
     if not isinstance(kind, type):
         raise InputError(f"{given!r:.200} names no class; write the {role} as module:Class")
     return Named.of(kind, given)
+
+
+def importable_name(name: str) -> str:
+    """Return the module:name under which a carried object can be imported, or else `name`."""
+    if isinstance(name, Named):
+        with suppress(AttributeError, ImportError, ValueError):
+            own = f"{name.kind.__module__}:{name.kind.__qualname__}"
+            if resolve_name(own) is name.kind:
+                return own
+    return str(name)
 
 
 def is_controller(given: object) -> bool:

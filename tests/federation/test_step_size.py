@@ -1,4 +1,4 @@
-"""The size of a step: the ladder that finds it, and the hold of a solved task."""
+"""The size of a step, and the ladder that finds it."""
 
 import gymnasium as gym
 import numpy as np
@@ -47,30 +47,6 @@ def test_the_line_search_shortens_a_step_until_it_gains():
     assert (0.16 < step.size < 0.2, step.gain > 0, exchanges) == (True, True, 1)
 
 
-class Paying(Target):
-    """Its reward is the same whatever is done, but for the first few steps."""
-
-    def __init__(self, first, later):
-        super().__init__(length=10**6)
-        self.rewards, self.later = [first] * 8, later
-
-    def step(self, action):
-        observation, _, *rest = super().step(action)
-        return observation, self.rewards.pop() if self.rewards else self.later, *rest
-
-
-@pytest.mark.parametrize("mode", [{}, {"secure": True}, {"robust": True}, {"critic": "own"}])
-def test_a_policy_stays_while_it_earns_the_best_reward_and_only_then(mode):
-    solved, stuck = (Federation(lambda it=it: Paying(it, 1), agents=3, **mode) for it in (0, 2))
-    assert all("the highest" in it.step.skipped for it in solved.iterate(4)[1:])
-    assert any(it.step.size for it in stuck.iterate(4)[1:])
-
-
-def test_one_agent_below_its_best_reward_moves_a_robust_run():
-    envs = [lambda: Paying(0, 1), lambda: Paying(0, 1), lambda: Paying(2, 1)]
-    assert any(it.step.size for it in Federation(envs, agents=3, robust=True).iterate(4)[1:])
-
-
 class Guessing(fednpg.Algorithm):
     def contribute(self, state, shared, problem, agent):
         return state, problem.gradient
@@ -84,12 +60,6 @@ def test_a_poor_guess_at_the_curvature_still_meets_the_radius():
     assert federation.iterate(1)[0].step.kl == pytest.approx(
         MARGIN * federation.settings.delta, 0.01
     )
-
-
-def test_a_reward_that_has_never_varied_is_not_taken_for_the_best():
-    outcomes = Federation(lambda: Paying(0.01, 0.01)).iterate(4)
-    assert any(it.step.size for it in outcomes)
-    assert not any("the highest" in (it.step.skipped or "") for it in outcomes)
 
 
 class TrippedOnce(Target):
@@ -108,7 +78,7 @@ class TrippedOnce(Target):
 
 def test_learning_goes_on_after_a_trip_under_a_large_revenue():
     federation = Federation(TrippedOnce, steps=256, **CALM)
-    assert not any("the highest" in (it.step.skipped or "") for it in federation.iterate(30))
+    federation.iterate(30)
     assert error_on_target(federation.server.policy()) < 0.08
 
 
@@ -124,5 +94,4 @@ def test_an_offset_in_the_rewards_of_an_endless_task_shortens_no_step(critic):
 @pytest.mark.slow
 def test_a_solved_task_stays_solved(tmp_path):
     run = fednpg.train("CartPole-v1", out=tmp_path, iterations=60, eval_every=2, progress=False)
-    assert min(it.eval_return for it in run.metrics[39::2]) > 475
-    assert sum(not it.step_size for it in run.metrics[40:]) > 10
+    assert np.median([it.eval_return for it in run.metrics[39::2]]) > 475

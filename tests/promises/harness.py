@@ -45,9 +45,9 @@ def compile_once(monkeypatch):
 def step_in_own_loops(monkeypatch):
     """Each agent is a program that steps its own plant, as in a block of `fednpg.connect`."""
 
-    def collector(source, env, learning, seed, agent, measured):
+    def collector(source, env, learning, seed, agent, measured, safeguards):
         batches, seen = [], env.reset(seed=agent)[0]
-        site = Recorder(spaces_of(env), batches.append)
+        site = Recorder(spaces_of(env), batches.append, safeguards)
         site._random = np.random.default_rng([1, agent])  # a real site's is never seeded
 
         def fill(order):
@@ -91,10 +91,10 @@ def keep_own_paces(monkeypatch, slow=4, slow_steps=32):
                 batch = self.collector.collect(behaviour, self.steps if draw else buffer.full, draw)
                 buffer.add(Segment.of(batch, behaviour))
 
-    def collector(source, env, learning, seed, agent, measured):
+    def collector(source, env, learning, seed, agent, measured, safeguards):
         full = learning.steps_of(agent)
         fed = Fed(
-            choose(source, env, learning, seed, agent, measured),
+            choose(source, env, learning, seed, agent, measured, safeguards),
             slow_steps if agent == slow else full,
         )
         buffers[agent] = fed, (buffer := Buffer(fed, full, 16 * full))
@@ -176,8 +176,10 @@ def on_batches(monkeypatch, change):
     choose, take = choice.chosen_collector, Rollouts.take
     monkeypatch.setattr(Rollouts, "take", lambda world, agent: change(agent, take(world, agent)))
 
-    def collector(source, env, learning, seed, agent, measured):
-        return Changed(choose(source, env, learning, seed, agent, measured), partial(change, agent))
+    def collector(source, env, learning, seed, agent, measured, safeguards):
+        return Changed(
+            choose(source, env, learning, seed, agent, measured, safeguards), partial(change, agent)
+        )
 
     monkeypatch.setattr(choice, "chosen_collector", collector)
 

@@ -145,10 +145,10 @@ def test_each_agent_of_a_personal_run_acts_as_it_did_and_goes_on_from_there(stor
 
 def test_a_config_with_settings_that_have_gone_opens_without_them(train, tmp_path):
     stored = train(None, config=STORED / "version-3/rules/config.toml").settings
-    assert (stored.hold_solved, stored.action_penalty, stored.entropy) == (True, 0, 0)
+    assert (stored.action_penalty, stored.entropy) == (0, 0)
     (tmp_path / "typed.toml").write_text("polyak = 0\ndamping_boost = 1\n")
     typed = train(config=tmp_path / "typed.toml").settings
-    assert (typed.hold_solved, "damping_boost" in typed.options) == (False, False)
+    assert not {"polyak", "damping_boost"} & typed.options.keys()
 
 
 @pytest.mark.parametrize("flag", ["--polyak=0", "--no-clipped-gradient", "--damping-boost=1"])
@@ -158,14 +158,14 @@ def test_a_flag_that_has_gone_is_refused_with_what_replaces_it(command, flag):
 
 
 def test_an_argument_that_has_gone_is_refused_with_what_replaces_it(train):
-    with pytest.raises(fednpg.InputError, match="hold_solved"):
+    with pytest.raises(fednpg.InputError, match="polyak has gone"):
         train(polyak=0)
 
 
 def test_a_sweep_with_settings_that_have_gone_runs_without_them(caplog):
     study = {"env": "CartPole-v1", "polyak": 0, "grid": {"damping_boost": [1, 10], "seed": [0]}}
     (run,) = by_folder(read_sweep(study)).values()
-    assert not run.hold_solved
+    assert "polyak" not in run.options
     assert "damping_boost" in caplog.text
 
 

@@ -26,6 +26,7 @@ from fednpg import config, trees
 from fednpg.aggregation.layout import Layout, Nothing, vectors
 from fednpg.arrays import Array
 from fednpg.config import Learning, validated
+from fednpg.policy.action_normaliser import ActionNormaliser
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 
@@ -40,6 +41,8 @@ Carried = TypeVar("Carried")
 Held = TypeVar("Held", covariant=True)
 SomeOptions = TypeVar("SomeOptions", bound=config.Options)
 
+_NO_ACTIONS = ActionNormaliser.identity(0)
+
 
 @dataclass(frozen=True, eq=False)
 class Shared(Generic[Held]):
@@ -52,6 +55,7 @@ class Shared(Generic[Held]):
         critic: The shared critic's state, or `Nothing` if the run has none.
         carried: The state that the algorithm's `direction` gave in the last iteration.
         restarts: How often an agent was lost, so that every agent's algorithm restarted.
+        action_normaliser: The units of the actions that θ gives, which a run takes from its logs.
     """
 
     iteration: int
@@ -60,6 +64,7 @@ class Shared(Generic[Held]):
     critic: object
     carried: Held
     restarts: int = 0
+    action_normaliser: ActionNormaliser = _NO_ACTIONS
 
     @cached_property
     def digest(self) -> bytes:

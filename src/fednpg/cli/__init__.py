@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "train": "Train one policy with a federation of agents.",
     "resume": "Carry a run on from its last checkpoint. What no flag changes stays as it was.",
+    "status": "Show how a run or a site is doing, while it runs too.",
     "evaluate": "Run a policy for some episodes, and report their returns and lengths.",
     "export": "Export a policy, with its normaliser and action bounds.",
     "sweep": "Run a grid of settings and seeds. Run it again to carry on after an interruption.",

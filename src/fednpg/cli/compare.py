@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import fednpg
-from fednpg.cli.flags import ENV_ARGUMENT, Flag, flags_of
+from fednpg.cli.flags import BASELINE, ENV_ARGUMENT, flags_of
 from fednpg.cli.options import ENV_ARG_FLAGS, setting_flags
 from fednpg.cli.output import prints_to_stderr
 
@@ -20,11 +20,7 @@ _SETTING_FLAGS = setting_flags(
 @flags_of(
     fednpg.compare,
     env=ENV_ARGUMENT,
-    baseline=Flag(
-        metavar="module:function",
-        kind=list[str],
-        help="A controller, or 'nothing', as one more column.",
-    ),
+    baseline=BASELINE,
     extra=ENV_ARG_FLAGS | _SETTING_FLAGS,
 )
 def compare(**arguments: Any) -> None:
@@ -58,6 +54,12 @@ def _cell(mean: Any, high: Any) -> str:
 
 
 def _verdict(row: Mapping[str, object]) -> str:
+    if row.get("over_a_limit"):
+        return f"{_winner(row)}; over a limit: {row['over_a_limit']}"
+    return _winner(row)
+
+
+def _winner(row: Mapping[str, object]) -> str:
     if row["best"]:
         return str(row["best"])
     if row["beaten"]:

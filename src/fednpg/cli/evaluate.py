@@ -1,10 +1,12 @@
 """The command `fednpg evaluate`."""
 
 import json
+import math
+from dataclasses import asdict
 from typing import Any
 
 import fednpg
-from fednpg.cli.flags import POLICY_ARGUMENT, Flag, flags_of
+from fednpg.cli.flags import BASELINE, POLICY_ARGUMENT, Flag, flags_of
 from fednpg.cli.options import ENV_ARG
 from fednpg.cli.output import prints_to_stderr
 
@@ -21,6 +23,7 @@ _COLUMNS = ("mean", "std", "min", "max")
     ),
     env_args=ENV_ARG,
     video=Flag(metavar="FILE"),
+    baseline=BASELINE,
     extra={"as_json": Flag(spelling="--json", kind=bool, help="Print JSON instead of a table.")},
 )
 def evaluate(as_json: bool = False, **arguments: Any) -> None:
@@ -29,7 +32,7 @@ def evaluate(as_json: bool = False, **arguments: Any) -> None:
         result = fednpg.evaluate(**arguments)
     deterministic = arguments["deterministic"]
     if as_json:
-        print(json.dumps(result.summary() | {"deterministic": deterministic} | vars(result)))
+        print(json.dumps(result.summary() | {"deterministic": deterministic} | asdict(result)))
     else:
         _print_table(result, deterministic)
 
@@ -42,8 +45,33 @@ def _print_table(result: "fednpg.Evaluation", deterministic: bool) -> None:
     for row in _ROWS:
         values = [summary[f"{row}_{column}"] for column in _COLUMNS]
         print(row, *(f"{value:>10.5g}" for value in values))
-    for key, value in result.info.items():
+    if result.baselines:
+        _print_beside_baselines(result)
+        return
+    for key, value in (result.info | result.costs).items():
         print(f"{key}: {value:.5g}")
     if result.environments > 1:
         for agent, value in enumerate(result.agent_returns):
             print(f"agent {agent}: return {value:.5g}")
+
+
+def _print_beside_baselines(result: "fednpg.Evaluation") -> None:
+    """Print a column of means for the policy, and one for each baseline."""
+    columns = {"policy": _means(result)}
+    columns |= {name: _means(baseline) for name, baseline in result.baselines.items()}
+    rows = dict.fromkeys(row for means in columns.values() for row in means)
+    margin = max(map(len, rows))
+    print("\n" + " " * margin, *(f"{name:>10}" for name in columns))
+    for row in rows:
+        cells = [
+            f"{means.get(row, math.nan):>{max(len(name), 10)}.5g}"
+            for name, means in columns.items()
+        ]
+        print(row.ljust(margin), *cells)
+
+
+def _means(result: "fednpg.Evaluation") -> dict[str, float]:
+    means = {"return": result.return_mean} | result.info | result.costs
+    if result.environments > 1:
+        means |= {f"agent {agent}": value for agent, value in enumerate(result.agent_returns)}
+    return means

@@ -46,6 +46,11 @@ ENV_ARGUMENT = Flag(
     help="A Gymnasium id, module:Name-v0, a factory as module:function, or a PettingZoo module.",
 )
 POLICY_ARGUMENT = Flag(positional=True, metavar="DIR", help="A run folder, or a policy file.")
+BASELINE = Flag(
+    metavar="module:function",
+    kind=list[str],
+    help="A controller, or 'nothing', as one more column.",
+)
 
 # A parameter with one of these names is given in the same way to every command that has it.
 _COMMON_FLAGS = {
@@ -56,6 +61,7 @@ _COMMON_FLAGS = {
     "env": Flag(metavar="ENV", kind=str, help="An environment, instead of the stored one."),
     "env_python": Flag(metavar="PATH", kind=str),  # A Path would drop the dot of ./python.
     "info": Flag(metavar="KEY"),
+    "iteration": Flag(metavar="K"),
     "listen": Flag(metavar="HOST:PORT"),
     "network": Flag(metavar="module:Class"),
     "out": Flag(metavar="DIR"),

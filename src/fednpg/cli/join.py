@@ -18,6 +18,8 @@ from fednpg.sites.record import Joined
     env_args=ENV_ARG,
     demos=Flag(metavar="FILE|minari:ID|module:function"),
     columns=Flag(metavar="NAME=A,B", kind=list[str]),
+    limit=Flag(metavar="KEY=VALUE", kind=list[str]),
+    fallback=Flag(metavar="module:function|none"),
     log=Flag(metavar="FILE"),
 )
 def join(**arguments: Any) -> None:

@@ -17,7 +17,7 @@ from fednpg.runs.trust import stored_run
 
 # `setting_flags` leaves these settings out, because a single VALUE cannot give them.
 WITHOUT_FLAG = ("env", *ARGUMENTS)
-_REPEATED = ("wrapper", "info", "demos", "columns")
+_REPEATED = ("wrapper", "info", "demos", "columns", "fallback", "limit")
 
 ENV_ARG = Flag(
     spelling="--env-arg",
@@ -82,7 +82,7 @@ def _chosen_algorithm(arguments: Sequence[str]) -> str:
         algo = Request.of({}, typed.config, None).chosen.get("algo")
         # A stored run must be trusted before its algorithm is imported. The rest of the code that
         # it names is checked later, once it is known which flags replace it.
-        stored_run(typed.config, ("env", "wrapper", "network", "demos", "env_python"))
+        stored_run(typed.config, ("env", "wrapper", "network", "demos", "fallback", "env_python"))
     with prints_to_stderr():
         return found(algo or Settings.model_fields["algo"].default)
 

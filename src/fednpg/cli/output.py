@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from fednpg.aggregation.privacy import privacy_of
-from fednpg.runs.metrics import RECENT_EPISODES, recent_return
+from fednpg.runs.metrics import RECENT_EPISODES, Metrics, recent_return
 from fednpg.runs.watchers import sparkline
 
 if TYPE_CHECKING:
@@ -59,6 +59,9 @@ def print_summary(run: "Run") -> None:
         "iterations": f"{last.iteration}, {skips.total()} skipped; stopped by {run.stopped_by}",
         "skipped because": "; ".join(f"{why} ({count})" for why, count in skips.most_common()),
         "return": _return_row(run),
+        "controller": _controller_row(last),
+        "costs": ", ".join(f"{key} {value:.4g}" for key, value in last.costs.items()),
+        "overridden": "" if last.overridden is None else f"{last.overridden:.1%} of the steps",
         "curve": sparkline(history),
         "latest by agent": _agents_row(run),
         "distrusted": "; ".join(f"agent {agent}: {why}" for agent, why in last.distrusted),
@@ -90,6 +93,12 @@ def _return_row(run: "Run") -> str:
     return "no episode ended"
 
 
+def _controller_row(last: Metrics) -> str:
+    if last.controller_return is None:
+        return ""
+    return f"{last.controller_return:.5g}; it took {last.fallback_share:.0%} of the latest episodes"
+
+
 def _agents_row(run: "Run") -> str:
     """List the latest return of each of the first agents."""
     latest = {}
@@ -107,5 +116,9 @@ def _privacy_row(run: "Run") -> str:
 
 
 def _evaluation_row(run: "Run") -> str:
-    scores = [metrics.eval_return for metrics in run.metrics if metrics.eval_return is not None]
+    scores = [
+        metrics.eval_return
+        for metrics in run.metrics
+        if metrics.eval_return is not None and metrics.eval_keeps_limits
+    ]
     return f"{max(scores):.5g}, in best.safetensors" if scores else ""

@@ -13,6 +13,7 @@ from fednpg.config import RESUMABLE, Settings
     fednpg.resume,
     without=["callback", "progress"],
     path=Flag(positional=True, metavar="DIR"),
+    from_iteration=Flag(metavar="K"),
     extra=setting_flags(without=Settings.model_fields.keys() - RESUMABLE, show_defaults=False),
 )
 def resume(**arguments: Any) -> None:

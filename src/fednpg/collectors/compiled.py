@@ -130,6 +130,8 @@ class CompiledDriver(Driver):
             real=np.ones(rows, bool),
             finished=columns["over"],
             returns=np.full(rows, np.nan),
+            episode_costs=np.zeros((rows, 0)),
+            policy_took_part=np.ones(rows, bool),
         )
 
 

@@ -16,16 +16,19 @@ import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.collectors import datasets
+from fednpg.collectors.fallback import Fallback
 from fednpg.collectors.logs import Logs, checked_logs, checked_observation, read_logs
 from fednpg.collectors.outcomes import Outcomes, numbered
 from fednpg.collectors.tables import is_table, read_table
 from fednpg.config import NO_DEMOS, Settings, validated
+from fednpg.envs.bridge import with_every_info
 from fednpg.envs.episodes import Solo, episode_steps
 from fednpg.envs.interface import SEEDS, as_reward, reseeded
+from fednpg.envs.making import loaded_in
 from fednpg.envs.naming import Env
 from fednpg.envs.world import View
 from fednpg.errors import InputError
-from fednpg.importing import Named, imported, is_controller
+from fednpg.importing import Named, is_controller
 from fednpg.policy.controllers import Controller
 from fednpg.policy.spaces import Sample, Spaces
 from fednpg.storage.files import as_path
@@ -49,8 +52,8 @@ class Demonstrator:
     """The user's controller, with a log of its first `CONTROLLER_STEPS` steps."""
 
     def __init__(self, name: str, controller: object, spaces: Spaces) -> None:
-        self._name = name
-        self._controller = Controller(controller, spaces)
+        self.name = name
+        self.controller = Controller(controller, spaces)
         self._spaces = spaces
         self._steps: list[Logs] = []
         self._results: dict[int, _Result] = {}  # by the step, for each that was observed
@@ -66,14 +69,14 @@ class Demonstrator:
         """Check, log and return the controller's action. `starting` marks an episode's first."""
         self._waiting = False
         masks = self._spaces.masks_for(observation, masks)
-        action = self._controller.act(observation, masks, starting)
+        action = self.controller.act(observation, masks, starting)
         values = {"observations": observation, "actions": action}
         options = sum(self._spaces.action_map.groups)
         if masks is not None:
             values["action_masks"] = self._spaces.legal(masks)[0]
         elif options:  # A program may give masks at some steps only, and the rows must join.
             values["action_masks"] = np.ones(options, bool)
-        step = checked_logs(self._name, values, self._spaces, one_step=True)
+        step = checked_logs(self.name, values, self._spaces, one_step=True)
         if not self.full:
             self._steps.append(step._replace(starts=np.array([starting])))
             self._waiting = True
@@ -95,7 +98,7 @@ class Demonstrator:
                 raise InputError(f"it got the reward {paid}")
             final = checked_observation(after, self._spaces) if needs_final else None
         except InputError as error:
-            self._fault = f"the demos {self._name} cannot be replayed: at step {step:,}, {error}"
+            self._fault = f"the demos {self.name} cannot be replayed: at step {step:,}, {error}"
             return
         self._results[step] = _Result(
             reward=paid,
@@ -147,12 +150,16 @@ class Share:
 
 
 def opened(
-    name: str, spaces: Spaces, consecutive: bool = False, columns: Sequence[str] = ()
+    name: str,
+    spaces: Spaces,
+    consecutive: bool = False,
+    columns: Sequence[str] = (),
+    env: Env | None = None,
 ) -> Logs | Demonstrator | None:
     """Return what one entry of the setting `demos` stands for, or None for no demonstrations.
 
     This may import a module, so the name must come from the user, and not from a stored run.
-    `consecutive` and `columns` are as for `dealt`.
+    `consecutive` and `columns` are as for `dealt`. A controller may live in the Python of `env`.
     """
     if name == NO_DEMOS:
         return None
@@ -166,7 +173,7 @@ def opened(
         return datasets.read_dataset(name, spaces)
     if is_file(name):
         return read_logs(name, spaces)
-    controller = imported(name)
+    controller = loaded_in(env, name)
     if not is_controller(controller):
         raise InputError(
             f"{name} names no controller; --demos takes a file, minari:ID or module:function"
@@ -206,6 +213,22 @@ def holds_logs(name: str) -> bool:
     return is_file(name) or name.startswith(datasets.PREFIX)
 
 
+def names_controller(name: str) -> bool:
+    """Tell whether an entry of `demos` stands for a controller."""
+    return name != NO_DEMOS and not holds_logs(name)
+
+
+def fallbacks_of(settings: Settings) -> tuple[str, ...]:
+    """Return the setting `fallback`, or where that is unset the controllers among the demos.
+
+    With several environments at an agent, which can only be a simulator, there is none by default.
+    """
+    if settings.fallback or settings.envs > 1:
+        return settings.fallback or (NO_DEMOS,)
+    names = tuple(name if names_controller(name) else NO_DEMOS for name in settings.demos)
+    return names or (NO_DEMOS,)
+
+
 def holds_table(name: str) -> bool:
     """Tell whether an entry of `demos` stands for a table, or for a share of one."""
     given: object = name.kind if isinstance(name, Named) else None
@@ -213,9 +236,9 @@ def holds_table(name: str) -> bool:
 
 
 def of_site(
-    demos: object, spaces: Spaces, has_policy: bool, columns: object = ()
+    demos: object, spaces: Spaces, has_policy: bool, columns: object = (), env: Env | None = None
 ) -> Logs | Demonstrator | None:
-    """Open the argument `demos` of `join` or `connect`. A site with a policy runs no controller."""
+    """Open the argument `demos` of `join` or `connect`. A site with a policy logs no controller."""
     settings = validated(Settings, {"demos": demos, "columns": columns, "agents": 1})
     names = settings.demos
     if settings.columns and not any(map(holds_table, names)):
@@ -223,10 +246,10 @@ def of_site(
     if not names:
         return None
     (name,) = names
-    given = opened(name, spaces, columns=settings.columns)
+    given = opened(name, spaces, columns=settings.columns, env=env)
     if isinstance(given, Demonstrator):
         if has_policy:
-            log.warning("this site has a policy to act on already, so its controller is not used")
+            log.info("this site has a policy already, so its controller is not cloned")
             return None
         log.info("logging %d steps of the controller %s before joining", CONTROLLER_STEPS, name)
     return given
@@ -238,14 +261,19 @@ def dealt(
     spaces: Spaces,
     consecutive: bool = False,
     columns: Sequence[str] = (),
+    bridged: bool = False,
 ) -> dict[int, Logs | str]:
     """Return the logs, or the name of the controller, of each agent that has either.
 
     `names` has one entry for each agent, or one for all. The rows of logs for all are dealt out:
     in turn, or in `consecutive` stretches, which a history and replay need. `columns` is the
-    setting of that name, for the entries that are tables.
+    setting of that name, for the entries that are tables. With `bridged`, the environments have
+    a Python of their own, and so only they can tell whether a controller exists.
     """
-    entries = [opened(name, spaces, consecutive, columns) for name in names]
+    entries = [
+        name if bridged and names_controller(name) else opened(name, spaces, consecutive, columns)
+        for name in names
+    ]
     if not entries:
         return {}
     is_for_all = len(names) == 1
@@ -255,7 +283,7 @@ def dealt(
         demos = entries[index]
         if is_for_all and isinstance(demos, Logs):
             demos = _share_of(demos, agent, agents, consecutive)
-        if isinstance(demos, Demonstrator):
+        if isinstance(demos, Demonstrator | str):
             by_agent[agent] = names[index]
         elif demos is not None:
             by_agent[agent] = demos
@@ -272,16 +300,23 @@ def _share_of(logs: Logs, agent: int, agents: int, consecutive: bool) -> Logs | 
 
 
 def demonstrated(
-    demos: Logs | Demonstrator | None, env: Env, seed: int | None, agent: int
+    demos: Logs | Demonstrator | None,
+    env: Env,
+    seed: int | None,
+    agent: int,
+    fallback: Fallback | None = None,
 ) -> Logs | None:
     """Run a controller until its log is full, and return that. Logs come back as they are.
 
-    It runs in the agent's own environment, because there may be no way to make a second one.
+    It runs in the agent's own environment, because there may be no way to make a second one. If it
+    is the `fallback`'s controller too, these episodes begin that one's record.
     """
     if not isinstance(demos, Demonstrator):
         return demos
     own_seed = int(Stream.DEMOS.generator(seed, agent).integers(SEEDS))
-    env, observation = reseeded(env, own_seed)
+    if fallback and fallback.name != demos.name:
+        fallback = None
+    env, observation = reseeded(with_every_info(env) if fallback else env, own_seed)
 
     def act(player: int, view: View, starting: bool) -> Sample:
         return demos.act(view.observation, view.legal, starting)
@@ -292,6 +327,8 @@ def demonstrated(
             step = steps[0]
             truncated = step.over and not step.terminated
             demos.observe(step.reward, solo.observation, step.terminated, truncated)
+            if fallback and math.isfinite(step.reward):
+                fallback.observe(step.reward, step.info, step.over)
             if demos.full:
                 return demos.logs()
         observation, _ = env.reset()

@@ -28,8 +28,11 @@ class Driver(ABC):
 
     divisible = False  # whether a run can have any length at no extra cost
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, costs: Sequence[str] = ()) -> None:
+        """`costs` names the entries of `info` to keep of every step."""
         self.width = width
+        self._costs = costs
+        self._cost_totals = np.zeros((width, len(costs)))  # of each episode so far
         # Each episode's rewards so far, or NaN if it is not to be logged. None before a restart.
         self._totals: Array | None = None
 
@@ -42,6 +45,7 @@ class Driver(ABC):
         """
         head_starts = self._reset(random, staggered)
         self._totals = np.where(head_starts, np.nan, 0)
+        self._cost_totals = np.zeros_like(self._cost_totals)
 
     def abandon(self) -> None:
         """Forget the episodes in progress, so that the next run restarts."""
@@ -60,6 +64,8 @@ class Driver(ABC):
         transitions = self._advance(policies, count, streams, one_episode)
         transitions.check_finite(policies[0].network.features)
         self._totals = transitions.fill_returns(self._totals)
+        if self._costs:
+            self._cost_totals = transitions.fill_episode_costs(self._cost_totals)
         return transitions
 
     @property

@@ -456,7 +456,7 @@ def _observed_masks(observations: list[Array], spaces: Spaces) -> Array:
 def _as_choices(actions: list[Array], mapping: ActionMap) -> Array:
     """Invert the action map. `actions` has an array for each part, in the order of the choices."""
     numbers = np.hstack([part.reshape(len(part), -1) for part in actions])
-    return np.asarray((numbers - mapping.centre) / np.where(mapping.scale > 0, mapping.scale, 1))
+    return mapping.inverse(numbers)
 
 
 def _check_legal(choices: Array, legal: Array, mapping: ActionMap) -> None:

@@ -7,6 +7,7 @@ step into the same record as our own acting loop does, and hands the batch over 
 import math
 import time
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
@@ -16,13 +17,14 @@ import numpy as np
 from fednpg.arrays import Array
 from fednpg.collectors.base import Behaviour
 from fednpg.collectors.buffer import Buffer, Sampler, Segment
+from fednpg.collectors.fallback import NO_SAFEGUARDS, Safeguards
 from fednpg.collectors.steps import Batch, Transitions
 from fednpg.config import MAX_STEPS
 from fednpg.envs.groups import Outcome, ending
-from fednpg.envs.interface import Measured, as_reward
+from fednpg.envs.interface import Measured, as_reward, costs_in, overrides_in
 from fednpg.errors import InputError
 from fednpg.policy.history import History
-from fednpg.policy.spaces import Spaces
+from fednpg.policy.spaces import Sample, Spaces
 
 SEGMENT_SECONDS = 0.05  # At its own pace, a program hands its steps over this often.
 _SEGMENTS_IN_A_BATCH = 4  # A batch is handed over in at least so many segments.
@@ -100,7 +102,10 @@ class Recorder:
     """
 
     def __init__(
-        self, spaces: Spaces, deliver: Callable[[Callable[[], Batch | Segment]], None]
+        self,
+        spaces: Spaces,
+        deliver: Callable[[Callable[[], Batch | Segment]], None],
+        safeguards: Safeguards = NO_SAFEGUARDS,
     ) -> None:
         self.posted: Order | None = None  # another thread may replace it at any time
         self._spaces = spaces
@@ -116,9 +121,18 @@ class Recorder:
         self._past: Array | None = None  # the state of that history; None where it begins anew
         self._return = 0.0  # of the episode so far; NaN if one of its steps is missing
         self._between_episodes = True
+        self._fallback = safeguards.fallback
+        self._controllers_action: Sample = None  # of the pending step, if the controller took it
+        self._costs = list(safeguards.limits)
+        self._cost_totals = np.zeros(len(self._costs))  # of the episode so far
+
+    @property
+    def controller_acted(self) -> bool:
+        """Whether the last action was the fallback's controller's."""
+        return self._controllers_action is not None
 
     def act(self, observation: object, masks: object = None) -> Any:
-        """Draw an action from the latest policy."""
+        """Draw an action from the latest policy, or give the fallback's if that is due."""
         if self._refused_was_over is not None:
             self.truncate(over=self._refused_was_over)
         if self._pending is not None:
@@ -137,7 +151,9 @@ class Recorder:
         if network.history != self._history:
             self._history = network.history
             self._past = None
-        step = Transitions.blank(1, features, network, masked=True, measured=order.measured)
+        step = Transitions.blank(
+            1, features, network, masked=True, measured=order.measured, costs=len(self._costs)
+        )
         step.observations[:] = network.features.packed(self._history.rows(features, self._past))
         step.legal[:] = legal
         self._take_up(order)
@@ -146,35 +162,68 @@ class Recorder:
         network.forbid(noise, step.legal)
         outputs = network.outputs(behaviour.parameters, behaviour.inputs(step.observations))
         step.choices[:] = network.mode(outputs + noise)
+        numbers = self._spaces.action_map(step.choices[0])
+        own = None
+        if self._fallback:
+            own = self._fallback.act(observation, masks, self._between_episodes, proposed=numbers)
+        action = self._spaces.as_action(numbers if own is None else own)
+        self._controllers_action = None if own is None else deepcopy(action)
         self._pending = step
         self._acted_on = order
-        return self._spaces.as_action(self._spaces.action_map(step.choices[0]))
+        return action
 
     def observe(
-        self, reward: object, after: object, terminated: bool, truncated: bool, info: object
+        self,
+        reward: object,
+        after: object,
+        terminated: bool,
+        truncated: bool,
+        info: object,
+        action: Sample = None,
     ) -> None:
-        """Record what came of the last action. `after` is the observation that it led to."""
+        """Record what came of the last action.
+
+        `after` is the observation that it led to. `action` is what was really done, if that may be
+        something else. `info` can say so too.
+        """
         step = self._pending
         order = self._acted_on
         if step is None or order is None:
             raise InputError("observe() came with no action; call act() first")
         over = bool(terminated or truncated)
         self._refused_was_over = over  # The step counts as refused until its checks have passed.
-        paid = _finite_reward(reward)
+        paid = finite_reward(reward)
+        costs = np.nan_to_num(costs_in(info, self._costs)) if self._costs else 0
         features = self._features("observe() got", after)
-        past = self._history.state(step.observations, step.choices)
+        outcome = Outcome(
+            following=features,
+            rewards=paid,
+            infos=(info,),
+            turnover=ending(terminated) if over else None,
+            overrides=overrides_in((info,)) if action is None else {0: action},
+        )
+        if self._fallback:
+            policy_took_part = self._fallback.account.policy_has_acted
+            outcome = outcome.under_fallback(self._controllers_action, policy_took_part)
+        now = slice(0, 1)
+        if outcome.overrides:
+            step.write_overrides(now, outcome, self._spaces)
+        past = self._history.state(step.observations, step.taken) if self._history.length else None
         following = order.behaviour.network.features.packed(self._history.rows(features, past))
-        turnover = ending(terminated) if over else None
-        outcome = Outcome(following=features, rewards=paid, infos=(info,), turnover=turnover)
-        step.write(slice(0, 1), following, outcome, order.measured)
+        step.write(now, following, outcome, order.measured, self._costs)
+        if self._fallback:
+            self._fallback.observe(paid, info, over)
         self._pending = None
         self._refused_was_over = None
 
         self._between_episodes = over
         self._past = past
         self._return += paid
+        self._cost_totals += costs
         if over:
             step.returns[0] = self._return
+            step.episode_costs[0] = self._cost_totals
+            self._cost_totals[:] = 0
             self._past = None
             self._return = 0.0
         if self._filling is not None:
@@ -193,6 +242,7 @@ class Recorder:
         self._refused_was_over = None
         self._past = None
         self._return = 0.0 if over else math.nan
+        self._cost_totals[:] = 0
         self._between_episodes = over
 
     def _take_up(self, order: Order) -> None:
@@ -219,7 +269,8 @@ class Recorder:
         return np.array([features])  # a copy, since a program may reuse its buffer
 
 
-def _finite_reward(reward: object) -> float:
+def finite_reward(reward: object) -> float:
+    """Convert the reward that `observe` was given, or raise an `InputError`."""
     paid = as_reward(reward, "observe() got")
     if not math.isfinite(paid):
         raise InputError(f"observe() got the reward {paid}, and needs one with no NaN or infinity")

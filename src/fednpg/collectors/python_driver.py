@@ -43,9 +43,13 @@ class PythonDriver(Driver):
     """
 
     def __init__(
-        self, group: EnvGroup, measured: Measured, restart_after: int | None = None
+        self,
+        group: EnvGroup,
+        measured: Measured,
+        restart_after: int | None = None,
+        costs: Sequence[str] = (),
     ) -> None:
-        super().__init__(group.width)
+        super().__init__(group.width, costs)
         self.group = group
         self.divisible = isinstance(group, Single)
         self._measured = measured
@@ -94,7 +98,12 @@ class PythonDriver(Driver):
         network = policies[0].network
         spaces = self.group.spaces
         record = Transitions.blank(
-            count, self.group.no_observations(), network, spaces.masked, self._measured
+            count,
+            self.group.no_observations(),
+            network,
+            spaces.masked,
+            self._measured,
+            len(self._costs),
         )
         workspace = Workspace(
             observations=record.observations,
@@ -102,8 +111,10 @@ class PythonDriver(Driver):
             choices=record.choices,
             actions=np.empty(record.choices.shape),
         )
-        loop = _CompiledLoop if self._in_one_call(network) else _Loop
-        run_on = loop(self.group, policies, workspace, record, self._measured).run
+        if self._in_one_call(network):
+            run_on = _CompiledLoop(self.group, policies, workspace, record).run
+        else:
+            run_on = _Loop(self.group, policies, workspace, record, self._measured, self._costs).run
 
         self._globals.restore()
         time = 0
@@ -119,7 +130,7 @@ class PythonDriver(Driver):
             if one_episode:
                 break
         self._globals = GlobalState.now()
-        return record if time == count else record.taken(np.arange(time * self.width), self.width)
+        return record if time == count else record.rows(np.arange(time * self.width), self.width)
 
     def _in_one_call(self, network: PolicyNetwork) -> bool:
         """Whether our MuJoCo stepper can run the policy itself."""
@@ -142,11 +153,12 @@ class PythonDriver(Driver):
             "actions": np.concatenate(stretches) if stretches else np.empty(0),
             "observations": self._observations,
             "totals": self._totals,
+            "cost_totals": self._cost_totals,
         }
 
     def restore(self, saved: Saved) -> Iterator[str | None]:
         """Replay the saved actions from the saved seed, and check that they lead where they did."""
-        if not saved:
+        if "seed" not in saved:
             return
         group = self.group
         actions = _saved_actions(saved, group)
@@ -175,6 +187,8 @@ class PythonDriver(Driver):
             if np.array_equal(observations, seen) and not paid_otherwise.any():
                 self._observations = saved_observations
                 self._totals = saved_totals
+                if self._costs:
+                    self._cost_totals = saved["cost_totals"]
                 self._trail = self._trail._replace(length=len(actions), actions=(actions,))
                 self._globals = GlobalState.now()
                 return
@@ -192,7 +206,9 @@ class _Loop:
         workspace: Workspace,
         record: Transitions,
         measured: Measured,
+        costs: Sequence[str],
     ) -> None:
+        self._costs = costs
         self._group = group
         self._network = policies[0].network
         self._workspace = workspace
@@ -225,13 +241,15 @@ class _Loop:
                 self._check_observations(now, time)
 
             outcome = group.step(actions[now])
+            if outcome.overrides:
+                record.write_overrides(now, outcome, group.spaces)
             observations = outcome.following
             past = None
             if history.length:
-                past = history.state(record.observations[now], record.choices[now])
+                past = history.state(record.observations[now], record.taken_at(now))
                 observations = history.rows(observations, past)
             rows = packed(observations)
-            record.write(now, rows, outcome, self._measured)
+            record.write(now, rows, outcome, self._measured, self._costs)
 
             turnover = outcome.turnover
             if turnover is not None:
@@ -258,7 +276,6 @@ class _CompiledLoop:
         policies: Sequence[Behaviour],
         workspace: Workspace,
         record: Transitions,
-        measured: Measured,
     ) -> None:
         assert isinstance(group, Single)
         self._group = group

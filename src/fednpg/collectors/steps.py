@@ -24,12 +24,16 @@ import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.envs.groups import Outcome
-from fednpg.envs.interface import Measured, measures
+from fednpg.envs.interface import Measured, costs_in, measures
 from fednpg.errors import AgentError
+from fednpg.policy.action_normaliser import ActionNormaliser
 from fednpg.policy.features import Features, Normaliser
 from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.spaces import Spaces
 
 Rows = Array | slice  # which rows of a record to take
+
+_ROUNDING = 1e-6  # An applied action within this share of the asked one is the same.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +45,32 @@ class Steps:
     rewards: Array
     # The action masks, with no columns if there are none.
     legal: Array = field(default_factory=lambda: np.zeros((0, 0), bool))
+    # The entries of `info` that the agent has a limit on, with NaN where a step lacks one.
+    costs: Array = field(default_factory=lambda: np.zeros((0, 0)))
+    # The choices that stand for what was really done, or NaN where that is the policy's action.
+    applied: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    # True where a fallback's controller acted in place of the policy.
+    by_controller: Array = field(default_factory=lambda: np.zeros(0, bool))
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    @property
+    def taken(self) -> Array:
+        """The choices that were carried out: the applied ones, and otherwise the policy's."""
+        return _carried_out(self.choices, self.applied)
+
+    @property
+    def overridden(self) -> Array:
+        """For each step, whether the policy acted and something else was done."""
+        if not self.applied.size:
+            return np.zeros(len(self), bool)
+        return np.asarray(~np.isnan(self.applied[:, 0]) & ~self.by_controller)
+
+    @property
+    def policy_steps(self) -> int:
+        """The number of steps in which the policy acted, and not a controller."""
+        return len(self) - int(self.by_controller.sum())
 
     def columns(self, rows: Rows = slice(None)) -> dict[str, Any]:
         """Give these rows of each field of `Steps`, by the field's name."""
@@ -60,6 +87,8 @@ class Batch(Steps):
     final_observations: Array = field(default_factory=lambda: np.zeros(0))
     # The returns of the episodes that ended.
     returns: Array = field(default_factory=lambda: np.zeros(0))
+    # The sum of each limited cost in each of those episodes.
+    episode_costs: Array = field(default_factory=lambda: np.zeros((0, 0)))
     # For each entry of `info` that is logged: how many of those episodes had it, and its sum.
     measures: Array = field(default_factory=lambda: np.zeros((1, 2)))
     # If some steps were taken under an earlier policy μ, each step's min(1, π/μ).
@@ -72,7 +101,7 @@ class Batch(Steps):
         starts = np.cumsum([0, *map(len, parts[:-1])])
         truncations = [part.truncations + start for part, start in zip(parts, starts, strict=True)]
         names = [column.name for column in fields(Steps)]
-        names += ["ends", "final_observations", "returns", "ratios"]
+        names += ["ends", "final_observations", "returns", "episode_costs", "ratios"]
         return cls(
             **_concatenated(parts, names),
             truncations=np.concatenate(truncations),
@@ -89,14 +118,19 @@ class Batch(Steps):
             ends=self.ends[first:],
             truncations=self.truncations[kept] - first,
             final_observations=self.final_observations[kept],
+            episode_costs=self.episode_costs[:0],
             measures=np.zeros_like(self.measures),
             reused=count,
         )
 
-    def normalised(self, features: Features, normaliser: Normaliser) -> "Batch":
-        """Give the batch with its observations as a network takes them."""
+    def normalised(
+        self, features: Features, normaliser: Normaliser, actions: ActionNormaliser | None = None
+    ) -> "Batch":
+        """Give the batch with its observations as a network takes them, and its actions too."""
         return replace(
             self,
+            choices=actions(self.choices) if actions else self.choices,
+            applied=actions(self.applied) if actions else self.applied,
             observations=features.normalised(self.observations, normaliser),
             final_observations=features.normalised(self.final_observations, normaliser),
         )
@@ -108,8 +142,14 @@ class Batch(Steps):
 
     @property
     def importance(self) -> Array:
-        """Each step's truncated importance weight."""
-        return self.ratios if len(self.ratios) else np.ones(len(self))
+        """Each step's truncated importance weight. That of a controller's step is zero."""
+        weights = self.ratios if len(self.ratios) else np.ones(len(self))
+        return np.where(self.by_controller, 0, weights) if self.by_controller.any() else weights
+
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether the present policy is known to have taken every step."""
+        return not (len(self.ratios) or self.by_controller.any())
 
     @property
     def terminations(self) -> int:
@@ -133,6 +173,8 @@ class Transitions(Steps):
     over: Array  # whether the trajectory ends here, by termination or truncation
     finished: Array  # whether the episode's return is complete. In a world, that is at its end.
     returns: Array  # of each finished episode that is logged, and otherwise NaN
+    episode_costs: Array  # the sum of each cost over each finished episode
+    policy_took_part: Array  # False at the end of an episode that was all a controller's
     measures: Array  # the logged entries of a finished episode's last `info`, and otherwise NaN
 
     @classmethod
@@ -143,19 +185,25 @@ class Transitions(Steps):
         network: PolicyNetwork,
         masked: bool,
         measured: Measured,
+        costs: int = 0,
     ) -> Self:
         """Make room for `count` steps of each environment, all real and with no end so far.
 
         `observations` has a flattened one for each environment, and is read only for its shape.
+        `costs` is how many of those the agent has a limit on.
         """
         width = len(observations)
         rows = count * width
         like = network.first_rows(np.zeros_like(observations[:1]))
+        choices = np.empty((rows, network.draws + len(network.groups)), np.float32)
         return cls(
             observations=np.empty((rows, like.shape[1]), like.dtype),
-            choices=np.empty((rows, network.draws + len(network.groups)), np.float32),
+            choices=choices,
             rewards=np.empty(rows),
             legal=np.empty((rows, sum(network.groups) if masked else 0), bool),
+            costs=np.full((rows, costs), np.nan),
+            applied=np.full_like(choices, np.nan),
+            by_controller=np.zeros(rows, bool),
             width=width,
             following=np.empty((rows, like.shape[1]), like.dtype),
             real=np.ones(rows, bool),
@@ -163,16 +211,47 @@ class Transitions(Steps):
             over=np.zeros(rows, bool),
             finished=np.zeros(rows, bool),
             returns=np.full(rows, np.nan),
+            episode_costs=np.zeros((rows, costs)),
+            policy_took_part=np.ones(rows, bool),
             measures=np.full((rows, len(measured)), np.nan),
         )
 
-    def write(self, now: slice, following: Array, outcome: Outcome, measured: Measured) -> None:
+    def write_overrides(self, now: slice, outcome: Outcome, spaces: Spaces) -> None:
+        """Record in the rows `now` what was done in place of the policy's actions."""
+        assert outcome.overrides is not None
+        self.by_controller[now] = outcome.by_controller
+        mapping = spaces.action_map
+        for index, action in outcome.overrides.items():
+            row = now.start + index
+            numbers = spaces.numbers_of(action, "the applied action is")
+            asked = spaces.numbers_of(spaces.as_action(mapping(np.nan_to_num(self.choices[row]))))
+            same = np.abs(numbers - asked) <= _ROUNDING * np.abs(asked)
+            if outcome.by_controller:
+                self.applied[row] = mapping.inverse(numbers)
+            elif not same.all():
+                self.applied[row] = np.where(same, self.choices[row], mapping.inverse(numbers))
+
+    def taken_at(self, now: slice) -> Array:
+        """Give the choices that were carried out in the rows `now`."""
+        return _carried_out(self.choices[now], self.applied[now])
+
+    def write(
+        self,
+        now: slice,
+        following: Array,
+        outcome: Outcome,
+        measured: Measured,
+        costs: Sequence[str] = (),
+    ) -> None:
         """Record in the rows `now` what the environments made of one step's actions.
 
-        `following` is the outcome's observations in the form of a row.
+        `following` is the outcome's observations in the form of a row. `measured` names the entries
+        of `info` to log at an episode's end, and `costs` those to keep of every step.
         """
         self.following[now] = following
         self.rewards[now] = outcome.rewards
+        if costs:
+            self.costs[now] = [costs_in(outcome.infos[row], costs) for row in range(self.width)]
         turnover = outcome.turnover
         if turnover is None:
             return
@@ -180,6 +259,7 @@ class Transitions(Steps):
         self.terminated[now] = turnover.terminated
         self.over[now] = turnover.over
         self.finished[now] = turnover.finished
+        self.policy_took_part[now] = turnover.policy_took_part
         for index in np.flatnonzero(turnover.finished).tolist():
             found = measures(outcome.infos[index], measured)
             self.measures[now.start + index] = [found.get(key or "", np.nan) for key in measured]
@@ -191,14 +271,14 @@ class Transitions(Steps):
             return parts[0]
         return replace(parts[0], **_concatenated(parts, _ARRAYS))
 
-    def taken(self, rows: Rows, width: int) -> "Transitions":
+    def rows(self, rows: Rows, width: int) -> "Transitions":
         """Give only these rows, which must be whole steps of `width` environments."""
         arrays: dict[str, Any] = {name: _taken(getattr(self, name), rows) for name in _ARRAYS}
         return Transitions(width=width, **arrays)
 
     def of_one(self, index: int, count: int | None = None) -> "Transitions":
         """Give the steps of one environment: all, or the first `count`."""
-        return self.taken(np.arange(index, len(self), self.width)[:count], width=1)
+        return self.rows(np.arange(index, len(self), self.width)[:count], width=1)
 
     def fill_returns(self, totals: Array) -> Array:
         """Write the return of each finished episode, and give the sums of those that go on.
@@ -206,15 +286,28 @@ class Transitions(Steps):
         `totals` is each environment's sum of rewards in its episode before these steps. A total
         of NaN stands for an episode that is not to be logged.
         """
-        rewards = np.where(self.real, self.rewards, 0).reshape(-1, self.width).T
+        return self._fill_sums(self.rewards, totals, self.returns)
+
+    def fill_episode_costs(self, totals: Array) -> Array:
+        """Do as `fill_returns` does for each cost. `totals` has a column for each."""
+        totals = totals.copy()
+        for column, costs in enumerate(np.nan_to_num(self.costs).T):
+            sums = np.zeros(len(self))
+            totals[:, column] = self._fill_sums(costs, totals[:, column], sums)
+            self.episode_costs[:, column] = sums
+        return totals
+
+    def _fill_sums(self, values: Array, totals: Array, episode_sums: Array) -> Array:
+        """Sum each finished episode's values into `episode_sums`, and give the other episodes'."""
+        values = np.where(self.real, values, 0).reshape(-1, self.width).T
         finished = self.finished.reshape(-1, self.width).T
         # Each environment has a row, which is cut after every finished episode. The zero at its
         # end leaves something after the last cut.
-        addends = np.column_stack([totals, rewards, np.zeros(self.width)])
+        addends = np.column_stack([totals, values, np.zeros(self.width)])
         starts = np.column_stack([np.ones(self.width, bool), np.zeros(self.width, bool), finished])
         sums = np.add.reduceat(addends.ravel(), np.flatnonzero(starts))
         unfinished = starts.sum(axis=1).cumsum() - 1
-        self.returns.reshape(-1, self.width).T[finished] = np.delete(sums, unfinished)
+        episode_sums.reshape(-1, self.width).T[finished] = np.delete(sums, unfinished)
         return np.asarray(sums[unfinished])
 
     def check_finite(self, features: Features) -> None:
@@ -237,11 +330,11 @@ class Transitions(Steps):
         """Give the real steps, or those that are `kept`, as one environment's after another's.
 
         Wherever the next step of a trajectory is not kept, the trajectory is truncated. Every
-        finished episode is logged, even if its last step is not kept.
+        finished episode of the policy's is logged, even if its last step is not kept.
         """
         kept = self.real if kept is None else kept
-        places = np.arange(len(self)).reshape(-1, self.width).T.ravel()
-        places = places[kept[places]]
+        all_places = np.arange(len(self)).reshape(-1, self.width).T.ravel()
+        places = all_places[kept[all_places]]
         in_order = self.width == 1 and len(places) == len(self)
         columns = self.columns(slice(None) if in_order else places)
         columns["rewards"] = np.asarray(columns["rewards"], float)
@@ -252,8 +345,9 @@ class Transitions(Steps):
         truncations = np.flatnonzero(ends & ~self.terminated[places])
         final_observations = self.following[places[truncations]]
 
-        returns = self.returns.reshape(-1, self.width).T.ravel()
-        found = self.measures[~np.isnan(self.returns)]
+        is_logged = ~np.isnan(self.returns) & self.policy_took_part
+        logged = all_places[is_logged[all_places]]
+        found = self.measures[is_logged]
         known = np.isfinite(found)
         sums = np.where(known, found, 0).sum(axis=0, dtype=float)
         return Batch(
@@ -261,7 +355,8 @@ class Transitions(Steps):
             ends=ends,
             truncations=truncations,
             final_observations=final_observations.astype(self.observations.dtype, copy=False),
-            returns=returns[~np.isnan(returns)],
+            returns=self.returns[logged],
+            episode_costs=self.episode_costs[logged],
             measures=np.column_stack([known.sum(axis=0), sums]),
         )
 
@@ -277,6 +372,10 @@ def not_finite(what: str, step: int) -> AgentError:
 def _refuse(what: str, bad: Array, width: int) -> None:
     if bad.any():
         raise not_finite(what, int(bad.argmax()) // width)
+
+
+def _carried_out(choices: Array, applied: Array) -> Array:
+    return np.where(np.isnan(applied), choices, applied) if applied.size else choices
 
 
 def _taken(column: Array, rows: Rows) -> Array:

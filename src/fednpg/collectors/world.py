@@ -26,8 +26,10 @@ Policies = Callable[[int], tuple[int, Callable[[int], Behaviour]]]
 class Rollouts:
     """A world's steps, dealt out to its players. An episode carries on from batch to batch."""
 
-    def __init__(self, env: Env, learning: Learning, policies: Policies) -> None:
-        self.driver = PythonDriver(Players(env), learning.measured)
+    def __init__(
+        self, env: Env, learning: Learning, policies: Policies, costs: Sequence[str] = ()
+    ) -> None:
+        self.driver = PythonDriver(Players(env), learning.measured, costs=costs)
         self._names = cast(World, env.unwrapped).names
         self._learning = learning
         self._policies = policies

@@ -17,6 +17,7 @@ from fednpg.envs.checking import EnvCheck
 from fednpg.errors import InputError
 from fednpg.federation.cohort import Transport
 from fednpg.federation.spec import Spec
+from fednpg.federation.standing import Standing
 from fednpg.policy.spaces import Spaces
 
 # A served run's folder, and each of its sites' folders, holds the run's id in this file.
@@ -72,6 +73,10 @@ class Engine(Transport):
 
         It leaves out the chunks of stored steps that the states from before `since` had already.
         """
+
+    @abstractmethod
+    def standings(self) -> list[Standing]:
+        """Tell how each agent is doing, as far as this process may know it."""
 
     def halt(self) -> None:
         """Drop the work in hand when a run ends early, so that `save` and `close` can follow."""

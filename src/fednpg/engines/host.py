@@ -10,6 +10,7 @@ timeout holds for each slice, so it bounds a hang and not the length of the job.
 import gc
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,8 +21,9 @@ import cloudpickle
 from fednpg.arrays import Saved
 from fednpg.collectors.base import Behaviour, Collector
 from fednpg.collectors.demos import demonstrated, opened
+from fednpg.collectors.fallback import Safeguards
 from fednpg.collectors.logs import Logs
-from fednpg.config import Learning
+from fednpg.config import NO_DEMOS, Learning
 from fednpg.envs.checking import EnvCheck, checked_env
 from fednpg.envs.episodes import Episode, Frame, Trial, play
 from fednpg.envs.interface import GlobalState, seed_globals, spaces_of
@@ -30,6 +32,8 @@ from fednpg.envs.naming import Env
 from fednpg.envs.world import World, players_of
 from fednpg.errors import AgentError, FedNPGError, InputError, describe
 from fednpg.federation.spec import Spec
+from fednpg.federation.standing import Standing
+from fednpg.limits import Limits
 from fednpg.policy.spaces import Spaces
 
 if TYPE_CHECKING:
@@ -56,6 +60,13 @@ class EnvRequest(NamedTuple):
     source: bytes
     seed: int | None
     stored_spaces: Spaces | None = None
+
+
+class Guarding(NamedTuple):
+    """An agent's limits, and the name of its fallback's controller."""
+
+    limits: Limits = {}  # noqa: RUF012
+    fallback: str = NO_DEMOS
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,7 @@ class Host:
         self._logs: dict[int, Logs | None] = {}
         # A paused job is kept with the state that the global random generators had at the pause.
         self._jobs: dict[int, tuple[Iterator[object], GlobalState]] = {}
+        self._safeguards: dict[int, Safeguards] = defaultdict(Safeguards)
         self._spec: Spec | None = None
         # In a PettingZoo world all the players live in this process, and share its rollouts.
         self._rollouts: Rollouts | None = None
@@ -117,6 +129,10 @@ class Host:
         # The spaces are rebuilt from Gymnasium's own classes, which any process can unpickle.
         return replace(check, spaces=Spaces.from_description(check.spaces.describe()))
 
+    def guard(self, agent: int, guarding: Guarding) -> None:
+        """Give an agent its safeguards, after `open` and before anything else."""
+        self._safeguards[agent] = Safeguards.in_env(self._envs[agent], *guarding)
+
     def open_demos(self, agent: int, argument: tuple[Logs | str, int]) -> None:
         """Keep an agent's demonstrations for `start`.
 
@@ -124,8 +140,8 @@ class Host:
         """
         given, seed = argument
         env = self._envs[agent]
-        demos = opened(given, spaces_of(env)) if isinstance(given, str) else given
-        self._logs[agent] = demonstrated(demos, env, seed, agent)
+        demos = opened(given, spaces_of(env), env=env) if isinstance(given, str) else given
+        self._logs[agent] = demonstrated(demos, env, seed, agent, self._safeguards[agent].fallback)
 
     def start(self, agent: int, argument: tuple[Learning, Saved]) -> Progress[str]:
         """Create an agent from the settings and its saved state, which is empty in a new run.
@@ -143,7 +159,8 @@ class Host:
             self._spec = Spec(learning, spaces_of(self._envs[agent]))
         collector = self._new_collector(agent, learning)
         self._collectors[agent] = collector
-        client = Client(agent, self._spec, collector, learning.seed)
+        limits = self._safeguards[agent].limits
+        client = Client(agent, self._spec, collector, learning.seed, limits=limits)
         client.take_logs(self._logs.pop(agent, None))
         self._agents[agent] = client
 
@@ -195,6 +212,10 @@ class Host:
         """Return an agent's reply to a request from the server."""
         return self._agents[agent].handle(request)
 
+    def standing(self, agent: int, _: None) -> Standing:
+        """Tell how an agent is doing."""
+        return Standing.of(str(agent), self._agents[agent].agent, self._safeguards[agent].fallback)
+
     def save(self, agent: int, argument: tuple[int, int]) -> Saved:
         """Return an agent's state, as `Engine.save` asks. Agent 0's includes that of any world."""
         iteration, since = argument
@@ -238,12 +259,19 @@ class Host:
             from fednpg.collectors.world import PlayerCollector, Rollouts
 
         env = self._envs[agent]
+        safeguards = self._safeguards[agent]
         if not players_of(env):
             return chosen_collector(
-                self._sources[agent], env, learning, learning.seed, agent, learning.measured
+                self._sources[agent],
+                env,
+                learning,
+                learning.seed,
+                agent,
+                learning.measured,
+                safeguards,
             )
         if self._rollouts is None:
-            self._rollouts = Rollouts(env, learning, self._policies)
+            self._rollouts = Rollouts(env, learning, self._policies, list(safeguards.limits))
         return PlayerCollector(self._rollouts, agent)
 
     def _policies(self, asker: int) -> tuple[int, Callable[[int], Behaviour]]:

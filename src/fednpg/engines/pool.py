@@ -15,16 +15,17 @@ from gymnasium.envs.registration import EnvSpec
 
 from fednpg.aggregation.privacy import privacy_of
 from fednpg.arrays import Saved
-from fednpg.collectors.demos import dealt
+from fednpg.collectors.demos import dealt, names_controller
 from fednpg.combinations import check_world
-from fednpg.config import Settings
+from fednpg.config import NO_DEMOS, Settings
 from fednpg.engines.base import Engine, announce
-from fednpg.engines.host import Argument, EnvRequest, Host, HostMethod, Progress, Result
+from fednpg.engines.host import Argument, EnvRequest, Guarding, Host, HostMethod, Progress, Result
 from fednpg.envs.checking import EnvCheck
 from fednpg.envs.episodes import Episode, Frame, Trial
 from fednpg.envs.making import Source
 from fednpg.errors import FedNPGError, InputError
 from fednpg.federation.spec import Spec
+from fednpg.federation.standing import Standing
 from fednpg.policy.spaces import Spaces
 
 # A worker gets this long for its imports and compilation, on top of the setting `timeout`.
@@ -111,19 +112,34 @@ class WorkerPool(Engine):
         if players:
             self._become_world(players)
             checks = dict.fromkeys(self.agents, checks[0])
+        if self.guardings:
+            self.call(Host.guard, self.guardings, seconds)
         announce({agent: check.fault for agent, check in checks.items()})
         return [checks[agent] for agent in self.agents]
+
+    @property
+    def guardings(self) -> dict[int, Guarding]:
+        """The limits and the fallback of each agent that has either."""
+        names = self.settings.fallback or (NO_DEMOS,)
+        guardings = {
+            agent: Guarding(self.settings.limits_of(agent), fallback=names[agent % len(names)])
+            for agent in self.agents
+        }
+        return {agent: own for agent, own in guardings.items() if own != Guarding()}
+
+    def standings(self) -> list[Standing]:
+        """Ask the workers how their agents are doing. Those of a dead one are not connected."""
+        found = self.call(Host.standing, dict.fromkeys(self.agents), self.settings.timeout)
+        return [found.get(agent) or Standing(str(agent), connected=False) for agent in self.agents]
 
     def open_demos(self, spaces: Spaces) -> bool:
         """Give each agent its logs, or have it log its controller. Tell whether any has either."""
         settings = self.settings
         consecutive = settings.replay or settings.history > 0
-        demos = dealt(settings.demos, len(self.agents), spaces, consecutive, settings.columns)
-        has_controller = any(isinstance(given, str) for given in demos.values())
-        if self._is_world and has_controller:
-            raise InputError(
-                "a controller cannot step a world without the other players; give --demos its logs"
-            )
+        bridged = bool(settings.env_python)
+        demos = dealt(
+            settings.demos, len(self.agents), spaces, consecutive, settings.columns, bridged
+        )
         self._agents_with_demos = list(demos)
         arguments = {agent: (given, self.settings.seed) for agent, given in demos.items()}
         self.call(Host.open_demos, arguments, _DEMOS_BATCHES * self.settings.timeout)
@@ -196,6 +212,11 @@ class WorkerPool(Engine):
     def _become_world(self, players: int) -> None:
         """Check that the settings suit a world, and have one agent for each of its players."""
         all_alike = len(set(self.sources.values())) == 1
+        if any(map(names_controller, (*self.settings.demos, *self.settings.fallback))):
+            raise InputError(
+                "a controller cannot step a world without the other players, and so is no "
+                "fallback there; give --demos its logs"
+            )
         check_world(self.settings, alike=all_alike)
         self._is_world = True
         self.agents = list(range(players))

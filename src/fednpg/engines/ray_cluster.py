@@ -215,6 +215,7 @@ class RayEngine(WorkerPool):
         afresh: tuple[Learning, Saved] = (self._spec.learning, {})
         worker.revival = [
             worker.submit(Host.open, self.env_requests),
+            worker.submit(Host.guard, self.guardings),
             worker.submit(Host.start, dict.fromkeys(worker.agents, afresh)),
         ]
 

@@ -4,6 +4,7 @@ That process runs `simulator.py`. Here, `Bridge` starts it, and `Bridged` or `Br
 in for its environment. Both sides are the owner's own processes, so pickles may pass between them.
 """
 
+import inspect
 import json
 import os
 import pickle
@@ -31,7 +32,7 @@ from fednpg.child import Child
 from fednpg.envs import simulator
 from fednpg.envs.simulator import Foreign
 from fednpg.errors import TRACEBACK, AgentError, InputError
-from fednpg.importing import check_module
+from fednpg.importing import check_module, imported
 from fednpg.policy.spaces import Sample, Space, Spaces
 from fednpg.storage.files import as_path
 
@@ -142,7 +143,7 @@ class _SimulatorProcess(Child):
     def __init__(self, bridge: Bridge, arguments: Arguments) -> None:
         command, variables = _launch(bridge)
         super().__init__(_PROGRAM, variables, python=command)
-        self._bridge = bridge
+        self.bridge = bridge
         self._arguments = arguments
         self._poll = select.poll()
         self._poll.register(self.connection, select.POLLIN)
@@ -154,7 +155,7 @@ class _SimulatorProcess(Child):
 
     def find(self) -> Found:
         """Have the simulator look up the bridge's name. Raise `InputError` if it cannot."""
-        bridge = self._bridge
+        bridge = self.bridge
         try:
             is_function, file = self.ask("find", bridge.name, bridge.folders)
         except AgentError as error:
@@ -165,8 +166,8 @@ class _SimulatorProcess(Child):
 
     def ask(self, method: str, *arguments: object) -> Foreign:
         """Call a method of `Simulator`. Raise `AgentError` if it raises, crashes or hangs."""
-        timeout = self._bridge.timeout
-        if method in ("find", "make"):
+        timeout = self.bridge.timeout
+        if method in ("find", "make", "find_controller"):
             timeout += _START_SECONDS
         seconds = _TIMEOUT_SHARE * timeout
         try:
@@ -253,8 +254,51 @@ class Bridged(gym.Env[Sample, Sample]):
     def render(self) -> Foreign:
         return self._process.ask("render")
 
+    def controller(self, name: str) -> object:
+        """Load the controller module:name, from our Python or else from the simulator's.
+
+        One that shares the environment's module is always the simulator's.
+        """
+        if name.rpartition(":")[0] != self._process.bridge.name.rpartition(":")[0]:
+            with suppress(InputError):
+                return imported(name)
+        return BridgedController(self._process, name)
+
     def close(self) -> None:
         self._process.close()
+
+
+def with_every_info(env: gym.Env[Sample, Sample]) -> gym.Env[Sample, Sample]:
+    """Have an environment in another process send the `info` of every step, and return it."""
+    if isinstance(env.unwrapped, Bridged):
+        env.unwrapped.last_info_only = False
+    return env
+
+
+class BridgedController:
+    """The user's controller, which lives in the process of a `Bridged` environment.
+
+    It takes the arguments that the user's own does, so `Controller` treats it like any other.
+    """
+
+    def __init__(self, process: _SimulatorProcess, name: str) -> None:
+        self._process = process
+        self._name = name
+        try:
+            parameters = process.ask("find_controller", name)
+        except AgentError as error:
+            raise InputError(f"cannot load the controller {name}: {error}") from None
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        self.__signature__ = inspect.Signature(
+            [inspect.Parameter(parameter, keyword) for parameter in parameters]
+        )
+
+    def __call__(self, observation: Sample, /, **arguments: object) -> Sample:
+        return self._process.ask("control", self._name, observation, arguments)
+
+    def reset(self) -> None:
+        """Call the controller's own `reset`, if it has one."""
+        self._process.ask("reset_controller", self._name)
 
 
 class BridgedWorld:

@@ -10,17 +10,26 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.config import MAX_EPISODE_STEPS, SUCCESS
-from fednpg.envs.interface import as_reward, first_reset, mask_reader, measures, reseeded, spaces_of
-from fednpg.envs.making import time_limit
+from fednpg.envs.bridge import with_every_info
+from fednpg.envs.interface import (
+    APPLIED,
+    as_reward,
+    costs_in,
+    first_reset,
+    mask_reader,
+    measures,
+    reseeded,
+    spaces_of,
+)
+from fednpg.envs.making import loaded_in, time_limit
 from fednpg.envs.naming import Env
 from fednpg.envs.world import Transition, View, World
 from fednpg.errors import AgentError, InputError
-from fednpg.policy.controllers import Controller
+from fednpg.policy.controllers import Controller, checked_controller
 from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Sample, Spaces
 from fednpg.streams import Stream
@@ -33,7 +42,10 @@ _PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco
 class Baseline:
     """The user's controller in place of a policy, or with none the action nearest to zero."""
 
-    pickled: bytes | None  # the controller, as the owner's own process has pickled it
+    name: str | None  # of the controller. One that was given as an object rides on its name.
+    env: Env | None = (
+        None  # It is set where the trial is played, since a controller may live there.
+    )
     # These two are set for each episode, as a policy's are.
     spaces: Spaces | None = None
     random: np.random.Generator | None = None
@@ -41,7 +53,9 @@ class Baseline:
     @cached_property
     def _controller(self) -> Controller:
         assert self.spaces is not None
-        given = cloudpickle.loads(self.pickled) if self.pickled else self._idle
+        if self.name is None:
+            return Controller(self._idle, self.spaces)
+        given = checked_controller(self.name, loaded_in(self.env, self.name))
         return Controller(given, self.spaces)
 
     def predict(
@@ -49,6 +63,9 @@ class Baseline:
     ) -> tuple[Sample, None]:
         """Act as `Policy.predict` does. The controller keeps its own state."""
         return self._controller.act(observation, masks, start), None
+
+    def overridden(self, state: None, action: Sample) -> None:
+        """Take an applied action, as `Policy.overridden` does. A controller is not told of it."""
 
     def _idle(self, observation: Sample) -> Sample:
         assert self.spaces is not None
@@ -67,6 +84,7 @@ class Trial:
     filmed: bool = False
     measured: Sequence[str] = (SUCCESS,)  # entries of `info`
     own: Mapping[int, Policy] = field(default_factory=dict)  # in a world, in place of `policy`
+    costs: Sequence[str] = ()  # entries of `info` to sum over each episode
 
 
 @dataclass(frozen=True)
@@ -80,6 +98,7 @@ class Episode:
     info: dict[str, float]
     # In a world, each player that took part has its own. `total` and `info` are then their means.
     players: "dict[int, Episode]" = field(default_factory=dict)
+    costs: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -146,6 +165,10 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
     spaces = spaces_of(env)
     if isinstance(trial.policy, Policy) and spaces != trial.policy.spaces:
         raise InputError(f"the policy has {trial.policy.spaces}, but the environment has {spaces}")
+    if isinstance(trial.policy, Baseline):
+        trial = replace(trial, policy=replace(trial.policy, env=env))
+    if trial.costs:
+        with_every_info(env)
     # The environment applies its own limit, which a wrapper may stretch beyond the one that shows.
     usual = max(time_limit(env) or 0, MAX_EPISODE_STEPS)
     cap = usual if trial.max_steps is None else trial.max_steps
@@ -159,13 +182,13 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
         else:
             observation, _ = first_reset(env, spaces, seed)
         world = env.unwrapped if isinstance(env.unwrapped, World) else Solo(env, observation)
-        steps = episode_steps(world, _acting(trial, spaces, seed))
         scores: dict[int, _Score] = defaultdict(_Score)
+        steps = episode_steps(world, _acting(trial, spaces, seed, scores))
         length = 0
         while world.live and length < cap:
             yield _frame(env) if trial.filmed else None
             for player, step in next(steps).items():
-                scores[player].add(step, trial.measured)
+                scores[player].add(step, trial)
             length += 1
         if isinstance(world, Solo):
             yield scores[0].episode(seed, trial.measured)
@@ -174,11 +197,15 @@ def play(trial: Trial, env: Env) -> Iterator[Episode | Frame | None]:
         total = sum(episode.total for episode in players.values()) / max(1, len(players))
         info = mean_info([episode.info for episode in players.values()])
         capped = bool(world.live)
-        yield Episode(seed, total=total, length=length, capped=capped, info=info, players=players)
+        costs = mean_info([episode.costs for episode in players.values()])
+        yield Episode(seed, total, length, capped=capped, info=info, players=players, costs=costs)
 
 
-def _acting(trial: Trial, spaces: Spaces, seed: int) -> Act:
-    """Give the function that acts in one episode, for each player by its own policy."""
+def _acting(trial: Trial, spaces: Spaces, seed: int, scores: "Mapping[int, _Score]") -> Act:
+    """Give the function that acts in one episode, for each player by its own policy.
+
+    `scores` has each player's episode so far, with any override of its last action.
+    """
     random = Stream.ACTIONS.generator(seed)
     policies: dict[int, Policy | Baseline] = {}
     states: dict[int, Any] = {}
@@ -188,6 +215,8 @@ def _acting(trial: Trial, spaces: Spaces, seed: int) -> Act:
             policy = trial.own.get(player, trial.policy)
             policies[player] = replace(policy, spaces=spaces, random=random)
         state = None if starting else states[player]
+        if state is not None and scores[player].applied is not None:
+            state = policies[player].overridden(state, scores[player].applied)
         action, states[player] = policies[player].predict(
             view.observation, state, starting, trial.deterministic, view.legal
         )
@@ -204,13 +233,19 @@ class _Score:
     length: int = 0
     over: bool = False
     info: object = None
+    applied: Sample = None  # what was really done in the last step, if the environment said so
+    costs: dict[str, float] = field(default_factory=dict)
 
-    def add(self, step: Transition, measured: Sequence[str]) -> None:
+    def add(self, step: Transition, trial: Trial) -> None:
+        self.applied = step.info.get(APPLIED) if isinstance(step.info, Mapping) else None
+        for key, cost in zip(trial.costs, costs_in(step.info, trial.costs), strict=True):
+            if not math.isnan(cost):
+                self.costs[key] = self.costs.get(key, 0.0) + cost
         self.total += step.reward
         self.length += 1
         self.over = step.over
         # A world may reuse the table of a player that has left.
-        self.info = measures(step.info, measured) if step.over else step.info
+        self.info = measures(step.info, trial.measured) if step.over else step.info
 
     def episode(self, seed: int, measured: Sequence[str]) -> Episode:
         if not math.isfinite(self.total):
@@ -221,6 +256,7 @@ class _Score:
             length=self.length,
             capped=not self.over,
             info=measures(self.info, measured),
+            costs=self.costs,
         )
 
 

@@ -13,10 +13,19 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fednpg.arrays import Array
-from fednpg.envs.interface import SEEDS, Measured, as_reward, mask_reader, spaces_of
+from fednpg.envs.bridge import with_every_info
+from fednpg.envs.interface import (
+    APPLIED,
+    SEEDS,
+    Measured,
+    as_reward,
+    mask_reader,
+    overrides_in,
+    spaces_of,
+)
 from fednpg.envs.naming import Env
 from fednpg.envs.world import World
-from fednpg.policy.spaces import Spaces
+from fednpg.policy.spaces import Sample, Spaces
 
 
 class Turnover(NamedTuple):
@@ -27,6 +36,7 @@ class Turnover(NamedTuple):
     over: Array  # whether the trajectory ends here, by termination or truncation
     finished: Array  # whether the episode's return is complete
     observations: Array | None  # to act on next; None if the group needs a reset first
+    policy_took_part: bool = True  # False if the episode was all a fallback's controller's
 
 
 class Outcome(NamedTuple):
@@ -39,6 +49,17 @@ class Outcome(NamedTuple):
     # it is empty from the MuJoCo stepper, and from a `Bridged` environment until an episode's end.
     infos: Sequence[Any]
     turnover: Turnover | None = None  # None if every row took the step, and goes on
+    overrides: Mapping[int, Sample] | None = None  # what was really done, for the rows that say
+    by_controller: bool = False  # whether a fallback's controller acted in place of the policy
+
+    def under_fallback(self, action: Sample | None, policy_took_part: bool) -> "Outcome":
+        """Add the action of a fallback's controller, if it acted, for a group of one."""
+        turnover = self.turnover and self.turnover._replace(policy_took_part=policy_took_part)
+        if action is None:
+            return self._replace(turnover=turnover)
+        # An interlock has the last word over the controller too.
+        overrides = self.overrides or {0: action}
+        return self._replace(turnover=turnover, overrides=overrides, by_controller=True)
 
 
 def ending(terminated: bool) -> Turnover:
@@ -88,17 +109,21 @@ class EnvGroup(ABC):
 
 
 class Single(EnvGroup):
-    """One environment, which gets a new seed for each episode."""
+    """One environment, which gets a new seed for each episode.
 
-    def __init__(self, env: Env, measured: Measured) -> None:
+    With `needs_every_step`, no fast path is taken that skips a step's `info`.
+    """
+
+    def __init__(self, env: Env, measured: Measured, needs_every_step: bool = False) -> None:
         super().__init__(spaces_of(env), width=1)
-        self._env = _with_fast_stepper(env, measured)
+        self.observation: Sample = None  # the latest, as the environment gave it
+        self._env = with_every_info(env) if needs_every_step else _with_fast_stepper(env, measured)
         self.accelerated = self._env is not env  # whether it has `stretch`
         self._masks = mask_reader(env)
 
     def reset(self, seed: int | None) -> Array:
-        observation, _ = self._env.reset(seed=seed)
-        return self.spaces.flatten(observation)
+        self.observation, _ = self._env.reset(seed=seed)
+        return self.spaces.flatten(self.observation)
 
     def legal(self) -> Array:
         assert self._masks is not None
@@ -109,11 +134,13 @@ class Single(EnvGroup):
         observation, reward, terminated, truncated, info = self._env.step(
             spaces.as_action(actions[0])
         )
+        self.observation = observation
         return Outcome(
             spaces.flatten(observation),
             reward if type(reward) is float else as_reward(reward),
             (info,),
             ending(terminated) if terminated or truncated else None,
+            overrides_in((info,)) if type(info) is not dict or APPLIED in info else None,
         )
 
     def stretch(
@@ -128,11 +155,17 @@ class Single(EnvGroup):
 class Copies(EnvGroup):
     """Copies of one environment, which step in turn. After its end, each takes a step to reset."""
 
-    def __init__(self, envs: Sequence[Env], time_limit: int | None, measured: Measured) -> None:
+    def __init__(
+        self,
+        envs: Sequence[Env],
+        time_limit: int | None,
+        measured: Measured,
+        needs_every_step: bool = False,
+    ) -> None:
         super().__init__(spaces_of(envs[0]), len(envs))
         self.seeds = SEEDS - self.width  # each copy adds its number to the seed
         self._envs = envs
-        self._copies = [Single(env, measured) for env in envs]
+        self._copies = [Single(env, measured, needs_every_step) for env in envs]
         self._time_limit = time_limit
         self._steps_left = [math.inf] * self.width  # before we truncate each episode
 
@@ -178,10 +211,11 @@ class Copies(EnvGroup):
             if outcome.turnover is not None or not self._steps_left[index]:
                 over[index] = True
         self.acting = ~over
+        overrides = overrides_in(infos)
         turnover = Turnover(
             real=real, terminated=terminated, over=over, finished=over, observations=following
         )
-        return Outcome(following, rewards, infos, turnover)
+        return Outcome(following, rewards, infos, turnover, overrides)
 
     def close(self) -> None:
         for env in self._envs[1:]:  # the first is its owner's to close
@@ -226,6 +260,7 @@ class Players(EnvGroup):
                 is_table = isinstance(step.info, Mapping)
                 self._last_infos[player] = dict(cast(Any, step.info)) if is_table else None
 
+        overrides = overrides_in(infos)
         finished = np.zeros(self.width, bool)
         observations = self._look() if self._world.live else None
         if observations is None:
@@ -239,7 +274,7 @@ class Players(EnvGroup):
             finished=finished,
             observations=observations,
         )
-        return Outcome(following, rewards, infos, turnover)
+        return Outcome(following, rewards, infos, turnover, overrides)
 
     def _look(self) -> Array:
         """Note who is live, and give their observations. An absent player's are zeros."""

@@ -18,6 +18,7 @@ from fednpg.errors import InputError
 from fednpg.policy.spaces import MASK, Sample, Spaces
 
 SEEDS = 2**31 - 1  # Seeds are less than this, because many simulators take a signed 32-bit one.
+APPLIED = "applied_action"  # In this entry of `info`, a simulator says what it really did.
 
 Measured = Sequence[str | None]  # the entries of `info` to log, with None for one that is withheld
 
@@ -184,6 +185,28 @@ def measures(info: object, keys: Measured) -> dict[str, float]:
         if number is not None and math.isfinite(number):
             found[key] = number
     return found
+
+
+def costs_in(info: object, keys: Sequence[str]) -> list[float]:
+    """Return these entries of a step's `info`, with NaN for each that it lacks."""
+    costs = []
+    for key in keys:
+        given = info.get(key) if isinstance(info, Mapping) else None
+        cost = math.nan if given is None else _as_number(given)
+        if cost is None or not (given is None or math.isfinite(cost)):
+            raise InputError(f"info[{key!r}] is {given!r:.60}, and a cost is one finite number")
+        costs.append(cost)
+    return costs
+
+
+def overrides_in(infos: Sequence[object]) -> dict[int, Sample] | None:
+    """Return the applied action of each row whose `info` has one, or None if none has."""
+    overrides = {
+        row: info[APPLIED]
+        for row, info in enumerate(infos)
+        if isinstance(info, Mapping) and info.get(APPLIED) is not None
+    }
+    return overrides or None
 
 
 def _as_number(value: object) -> float | None:

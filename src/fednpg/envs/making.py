@@ -25,6 +25,7 @@ from fednpg.config import MAX_EPISODE_STEPS, MAX_STEPS, Settings
 from fednpg.envs import naming
 from fednpg.envs.bridge import Bridged
 from fednpg.envs.interface import (
+    APPLIED,
     ObservedMasks,
     check_answers,
     layers,
@@ -36,6 +37,7 @@ from fednpg.envs.naming import Env, EnvLike, FuncEnv, Origin, Recipe, Resolved, 
 from fednpg.envs.vectors import FirstOfVector
 from fednpg.envs.world import World
 from fednpg.errors import FedNPGError, InputError, describe
+from fednpg.importing import Named, imported
 from fednpg.streams import Stream
 
 # These are the wrappers that `gym.make` adds by itself.
@@ -220,6 +222,26 @@ def functions_of(env: Env) -> FuncEnv | None:
     functions = getattr(inner, "func_env", None)
     agree_on_masks = bool(mask_reader(env)) == hasattr(functions, "action_masks")
     return functions if agree_on_masks else None
+
+
+def overrides_actions(functions: FuncEnv) -> bool:
+    """Tell whether a `FuncEnv` gives an applied action, which a compiled rollout would not keep."""
+    import jax
+
+    def info_of_a_step(key: jax.Array) -> object:
+        state = functions.initial(key)
+        action = jax.tree.map(jax.numpy.asarray, deepcopy(functions.action_space).sample())
+        return functions.transition_info(state, action, functions.transition(state, action, key))
+
+    return APPLIED in jax.eval_shape(info_of_a_step, jax.random.PRNGKey(0))
+
+
+def loaded_in(env: Env | None, name: str) -> object:
+    """Load the controller module:name. If `env` has a Python of its own, it may live there."""
+    if isinstance(name, Named):
+        return name.kind
+    inner = env.unwrapped if env else None
+    return inner.controller(name) if isinstance(inner, Bridged) else imported(name)
 
 
 def sources(

@@ -41,6 +41,7 @@ _BUILT_IN: tuple[Foreign, ...] = (float, int, str, bytes, tuple, list)
 _CONSTRUCTORS = (np.ndarray, operator.getitem, dict, *_BUILT_IN, *_TIMES)
 _SPACES = ("Dict", "Tuple", "Box", "Discrete", "MultiDiscrete", "MultiBinary")
 _LIBRARIES = ("gymnasium", "gym")
+_APPLIED = "applied_action"  # as in interface.py, which this file cannot import
 _ANY_KEYWORD = "**"  # stands for a function's **kwargs among the names of its parameters
 
 
@@ -114,6 +115,8 @@ class Simulator:
         """
         module, _, task = name.rpartition(":")
         self._id: str | None = None
+        self._folders = folders
+        self._controllers: dict[str, Foreign] = {}
         seed_globals(0)  # What a module draws as it is imported must be the same for all agents.
         found = _imported(module, task, folders) if module else None
         makes_a_world = task == "parallel_env" or hasattr(found, "parallel_env")
@@ -218,7 +221,8 @@ class Simulator:
     def step(self, action: Foreign, last_info_only: bool = False) -> Foreign:
         """Take a step, and return Gymnasium's five values. A world adds its live players.
 
-        With `last_info_only`, `info` is empty until the episode ends, which saves much of the time.
+        With `last_info_only`, `info` has at most the applied action until the episode ends, which
+        saves much of the time.
         A malformed answer is passed on as it is, for our own process to name its fault.
         """
         answer = self._env.step(action)
@@ -230,10 +234,36 @@ class Simulator:
         if is_old:
             answer = _from_old_step(*answer)
         if last_info_only and isinstance(answer, tuple) and len(answer) == 5:
-            observation, reward, terminated, truncated, _ = answer
+            observation, reward, terminated, truncated, info = answer
             if not (terminated or truncated):
-                return observation, reward, terminated, truncated, {}
+                overrides = isinstance(info, Mapping) and _APPLIED in info
+                info = {_APPLIED: info[_APPLIED]} if overrides else {}
+                return observation, reward, terminated, truncated, info
         return answer
+
+    def find_controller(self, name: str) -> list[str]:
+        """Load the controller module:name, and return the names of its parameters."""
+        module, _, attribute = name.rpartition(":")
+        found = _imported(module, attribute, self._folders)
+        controller = found() if isinstance(found, type) else found
+        function = getattr(controller, "predict", controller)
+        if not callable(function):
+            raise LookupError(f"{attribute!r} is no function, and has no method predict")
+        self._controllers[name] = controller
+        return sorted(_parameter_names(function) - {_ANY_KEYWORD})
+
+    def control(self, name: str, observation: Foreign, arguments: dict[str, object]) -> Foreign:
+        """Return what a controller gives for an observation."""
+        controller = self._controllers[name]
+        function: Foreign = getattr(controller, "predict", controller)
+        return function(observation, **arguments)
+
+    def reset_controller(self, name: str) -> None:
+        """Tell a controller that an episode begins, if it has a method `reset`."""
+        controller = self._controllers[name]
+        reset = getattr(getattr(controller, "__self__", controller), "reset", None)
+        if callable(reset):
+            reset()
 
     def action_masks(self) -> Foreign:
         """Return the action masks, which the environment has as a method or as a value."""

@@ -9,7 +9,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from fednpg.arrays import Array
 from fednpg.envs.groups import EnvGroup, Outcome, Turnover
-from fednpg.envs.interface import SEEDS, check_answers, mask_reader
+from fednpg.envs.interface import APPLIED, SEEDS, check_answers, mask_reader, overrides_in
 from fednpg.envs.naming import Env, Info, Vector
 from fednpg.errors import InputError
 from fednpg.policy.spaces import Sample, Spaces, assembled, leaves, part_at
@@ -39,6 +39,15 @@ class _Infos(Sequence[Info]):
             if has_key is None or has_key[index]:
                 own[key] = values[index]
         return own
+
+    def overrides(self, real: Array) -> dict[int, Sample] | None:
+        """Give the applied action of each sub-environment that took a step and says what it was."""
+        if APPLIED not in self.infos and not self.over.any():
+            return None
+        if isinstance(self.infos.get(APPLIED), Mapping):
+            raise InputError(f"a vector's info[{APPLIED!r}] must be an array, and not a dict")
+        rows = real if APPLIED in self.infos else self.over
+        return overrides_in([self[row] if wanted else None for row, wanted in enumerate(rows)])
 
 
 class VectorGroup(EnvGroup):
@@ -94,7 +103,8 @@ class VectorGroup(EnvGroup):
         turnover = Turnover(
             real=real, terminated=terminated, over=over, finished=over, observations=observations
         )
-        return Outcome(following, rewards, _Infos(infos, over), turnover)
+        own_infos = _Infos(infos, over)
+        return Outcome(following, rewards, own_infos, turnover, own_infos.overrides(real))
 
     def legal(self) -> Array:
         # A sub-environment that waits for its reset ignores its action, and may allow none.

@@ -30,6 +30,7 @@ from fednpg.federation.step_size import Effect, Effects, Line, multiples
 from fednpg.learning.action_values import LocalFit
 from fednpg.learning.advantages import trace_shares
 from fednpg.learning.calibration import Normalisation, Offset, RewardsSeen, Unit
+from fednpg.learning.constraints import Constraints
 from fednpg.learning.critic_targets import SharedCriticView, Targets
 from fednpg.learning.critics import Adjustments, Critic, Estimate
 from fednpg.learning.disagreement import PULL_NOTICE, WATCH_EVERY, Pull
@@ -39,6 +40,7 @@ from fednpg.learning.own_critic import OwnCritic
 from fednpg.learning.personal import Code
 from fednpg.learning.replay import ReplayCritic
 from fednpg.learning.surrogate import Surrogate
+from fednpg.limits import Limits
 from fednpg.streams import Stream
 
 UNIT_NOTICE = (
@@ -99,6 +101,7 @@ class Agent:
         spec: What every party builds alike from the settings.
         collector: The source of its batches.
         critic: What gives it advantages.
+        constraints: Its limits and its overrides, with what it has learned of them.
         state: What it carries from one iteration to the next.
         work: What it knows of the batch in hand, if there is one.
         warned_of_outliers: Whether it has warned of an observation far beyond the usual.
@@ -107,7 +110,13 @@ class Agent:
     """
 
     def __init__(
-        self, index: int, spec: Spec, collector: Collector, seed: int | None, min_steps: int = 1
+        self,
+        index: int,
+        spec: Spec,
+        collector: Collector,
+        seed: int | None,
+        min_steps: int = 1,
+        limits: Limits | None = None,
     ) -> None:
         """Make an agent that has yet to sample.
 
@@ -122,6 +131,7 @@ class Agent:
         self._min_steps = min_steps
         self._steps = learning.steps_of(index)
         self.critic = _critic_of(spec, index, seed)
+        self.constraints = Constraints(limits or {}, spec.network, learning, index, seed)
         self.state = AgentState(
             algorithm=spec.method.agent_state,
             increments=Increments.none(spec.network.features.width),
@@ -157,21 +167,22 @@ class Agent:
 
     def behaviour(self, shared: SharedState) -> Behaviour:
         """Give the policy that the agent acts on, which is the shared one with its code."""
-        parameters = self.own_parameters(shared.parameters)
-        return replace(self.spec.behaviour(shared), parameters=parameters)
+        return self.spec.behaviour(shared, self.code.policy if self.code else None)
 
     # Sampling.
 
     def sample(self, shared: SharedState) -> Batch:
         """Take the iteration's batch: a number of steps, or of whole episodes with `--episodes`."""
         episodes = self.spec.learning.episodes
+        behaviour = self.behaviour(shared)
         if episodes:
             batch = self._batch_of_episodes(shared, episodes)
         else:
-            behaviour = self.behaviour(shared)
             batch = self.collector.collect(behaviour, self._steps, self._start_batch(shared))
             self.work = Work(tally=batch.tally, steps=batch.new_steps)
         self.critic.remember(batch, shared.iteration, self._stream)
+        log_std = self.spec.network.log_std(behaviour.parameters)
+        self.constraints.remember(batch, log_std, shared.iteration, self._stream)
         return batch
 
     def _batch_of_episodes(self, shared: SharedState, count: int) -> Batch:
@@ -189,11 +200,14 @@ class Agent:
         """Yield at least `count` episodes, and go on until they hold `steps` steps."""
         work = Work(tally=np.zeros_like(self.state.episodes.latest), steps=0)
         self.work = work
-        for episode in self.collector.episodes(self.behaviour(shared), self._start_batch(shared)):
+        episodes = self.collector.episodes(self.behaviour(shared), self._start_batch(shared))
+        for number, episode in enumerate(episodes, 1):
             work.tally = work.tally + episode.tally
             work.steps += episode.new_steps
             yield episode
             ended, _ = work.tally[0]  # The first row is the count and the sum of the returns.
+            if episode.by_controller.any():  # The tally leaves a controller's episodes out.
+                ended = number
             if ended >= count and work.steps >= steps:
                 return
 
@@ -274,7 +288,10 @@ class Agent:
 
     def estimate(self, shared: SharedState, batch: Batch, targets: object) -> Estimate:
         """Estimate a normalised batch's advantages, in the federation's unit of reward."""
-        return self.critic.estimate(shared, batch, self._adjustments(), targets)
+        adjustments = self._adjustments()
+        estimate = self.critic.estimate(shared, batch, adjustments, targets)
+        penalties = self.constraints.penalties(shared, batch, estimate.batch, adjustments)
+        return replace(estimate, penalties=penalties)
 
     def _adjustments(self) -> Adjustments:
         return Adjustments(
@@ -294,7 +311,7 @@ class Agent:
         """
         learning = self.spec.learning
         network = self.spec.network
-        bounds = self.spec.spaces.action_map.draw_bounds
+        bounds = shared.action_normaliser(self.spec.spaces.action_map.draw_bounds)
         batch = estimate.batch
 
         normalisation = Normalisation(centre=request.centre, scale=request.scale)
@@ -304,6 +321,9 @@ class Agent:
             self.keep(offset=self.state.offset.after(batch, mean, normalisation, estimate.slope))
             own = self.own_parameters(shared.parameters)
             advantages += bonuses(network, own, batch, bounds, learning, shared.iteration)
+        if estimate.penalties is not None:
+            spread = 1.0 if learning.standardise else float(advantages.std()) or 1.0
+            advantages -= spread * estimate.penalties
 
         for action in set(actions_in_narrow_band(batch, bounds).tolist()) - self._warned_actions:
             log.warning(NARROW_NOTICE, self.index, action)
@@ -397,6 +417,7 @@ class Agent:
         past = copy(self)
         past.collector = copy(self.collector)
         past.critic = copy(self.critic)
+        past.constraints = copy(self.constraints)
         past.work = None
         return past
 
@@ -405,6 +426,7 @@ class Agent:
         return {
             "collector": self.collector.save(),
             "critic": self.critic.save(since),
+            "constraints": self.constraints.save(since),
             "state": trees.saved(self.state),
         }
 
@@ -414,6 +436,7 @@ class Agent:
         It yields None after each step that it replays, and a notice if the replay fails.
         """
         self.critic.restore(saved.get("critic", {}))
+        self.constraints.restore(saved.get("constraints", {}))
         self.state = trees.restored(self.state, saved["state"])
         if self.state.unit.log_size:
             log.warning(UNIT_NOTICE, self.index, 1 / self.state.unit.size)

@@ -32,6 +32,7 @@ from fednpg.federation.messages import (
 from fednpg.federation.private_round import round_of
 from fednpg.federation.spec import Spec
 from fednpg.federation.sync import Replica
+from fednpg.limits import Limits
 
 if TYPE_CHECKING:
     from fednpg.aggregation.masks import Identity
@@ -71,9 +72,10 @@ class Client:
         seed: int | None,
         identity: "Identity | None" = None,
         min_steps: int = 1,
+        limits: Limits | None = None,
     ) -> None:
         """Make a client with a new `Agent`. A site's `identity` signs its keys for secure sums."""
-        self.agent = Agent(index, spec, collector, seed, min_steps)
+        self.agent = Agent(index, spec, collector, seed, min_steps, limits)
         self.replica = Replica(spec.states.initial)
         self.logs: Logs | None = None
         self._spec = spec

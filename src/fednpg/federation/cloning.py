@@ -30,7 +30,9 @@ from fednpg.learning import conjugate_gradients, moments
 from fednpg.learning.fitting import FederatedCritic
 from fednpg.learning.moments import Increments, Moments
 from fednpg.models.mlp import MLP
-from fednpg.policy.features import Normaliser
+from fednpg.policy.action_normaliser import ActionNormaliser
+from fednpg.policy.network import PolicyNetwork
+from fednpg.policy.spaces import ActionMap
 
 if TYPE_CHECKING:
     from fednpg.federation.agent import Agent
@@ -51,8 +53,15 @@ SIZES = tuple(DAMPING_FACTORS)
 FIRST_DAMPING = 0.1
 LEAST_DAMPING = 1e-5
 
-# This is the floor of a draw's deviation. At twice this, the clone of a poor gait falls early.
-LEAST_STD = 0.05
+# The exploration noise is what the clone leaves unexplained, within these shares of the logged
+# actions' spread. At twice the least, the clone of a poor gait falls early.
+LEAST_NOISE = 0.1
+MOST_NOISE = 0.5
+# A spread is this times a mean absolute deviation. For a normal distribution that is its standard
+# deviation, but a few large actions, such as boluses, raise it far less.
+_SPREAD_FACTOR = 1.25
+_ROUNDING = 1e-6  # Logged draws with a smaller spread are constant.
+_SHOWN_ACTIONS = 8
 SMOOTHING = 0.05  # A random legal option replaces this share of the logged discrete actions.
 
 MOMENT_MINIBATCHES = 8  # The observations' moments are measured on this many minibatches.
@@ -74,6 +83,31 @@ class _Minibatch(NamedTuple):
     legal: Array
 
 
+class _LoggedDraws(NamedTuple):
+    """The mean and the spread of each continuous action in all the logs, where bounds are ±1."""
+
+    mean: Array
+    spread: Array
+
+    @classmethod
+    def of(cls, mean: Array, deviation: Array, mapping: ActionMap) -> "_LoggedDraws":
+        """Find the spreads from mean absolute deviations.
+
+        An action that never varies takes half its own size, and one that is zero half its bounds.
+        """
+        draws = mapping.draws
+        sizes = np.abs(mean - mapping.inverse(np.zeros_like(mapping.centre))[:draws])
+        of_constants = np.where(sizes > _ROUNDING, np.minimum(sizes, 1), 1) / 2
+        spread = _SPREAD_FACTOR * deviation
+        return cls(mean=mean, spread=np.where(spread > _ROUNDING, spread, of_constants))
+
+    def normaliser(self, network: PolicyNetwork) -> ActionNormaliser:
+        """Give the units in which most logged draws span −1 to 1, as between bounds they would."""
+        if not ActionNormaliser.suits(network):
+            return ActionNormaliser.identity(network.draws)
+        return ActionNormaliser(mean=self.mean, scale=2 * self.spread)
+
+
 def agent_clone(
     agent: "Agent", logs: Logs, random: np.random.Generator, server: AgentChannel
 ) -> Conversation[None]:
@@ -81,15 +115,16 @@ def agent_clone(
     spec = agent.spec
     network = spec.network
 
-    # 1 and 2. Find the agent's weight, and pool the observations' moments for the normaliser.
+    # 1 and 2. Find the agent's weight, and pool the logs' moments for the two normalisers.
     increments = yield from _agent_moments(agent, logs, random, server)
-    shared = _first_state(spec, increments)
+    draws = yield from _agent_draws(spec, logs, server)
+    shared = _first_state(spec, increments, draws)
 
     # 3. Fit the policy. A step's sizes are tried on another minibatch than gave its direction.
     parameters = shared.parameters
     for step in range(_step_count(spec)):
-        problem = _likelihood(agent, logs, random, parameters, shared.normaliser, step)
-        held_out = _likelihood(agent, logs, random, parameters, shared.normaliser, step)
+        problem = _likelihood(agent, logs, random, parameters, shared, step)
+        held_out = _likelihood(agent, logs, random, parameters, shared, step)
         direction = yield from _agent_direction(spec, problem, server)
         candidates = [parameters + size * direction for size in SIZES]
         mean_log_ratios = [held_out.log_ratios(candidate).mean() for candidate in candidates]
@@ -103,9 +138,9 @@ def agent_clone(
 
     # 5. Say how far the logged draws lie from the fitted ones.
     fitted = network.outputs(parameters, held_out.inputs)[:, : network.draws]
-    squared_errors = np.mean((held_out.choices[:, : network.draws] - fitted) ** 2, axis=0)
+    errors = np.abs(held_out.choices[:, : network.draws] - fitted).mean(axis=0)
     agent.cloned = True
-    yield from server.mean(squared_errors, exact(network.draws))
+    yield from server.mean(errors, exact(network.draws))
 
 
 def _agent_moments(
@@ -147,6 +182,17 @@ def _agent_moments(
     return total
 
 
+def _agent_draws(spec: Spec, logs: Logs, server: AgentChannel) -> Conversation[_LoggedDraws]:
+    """Pool the mean of the logged draws, and then their distances from it."""
+    layout = exact(spec.network.draws)
+    own = logs.choices[:, : spec.network.draws].astype(float)
+    total, weight = yield from server.all_reduce(server.weight * own.mean(axis=0), layout)
+    mean = total.astype(float) / weight
+    distances = np.abs(own - mean).mean(axis=0)
+    total, weight = yield from server.all_reduce(server.weight * distances, layout)
+    return _LoggedDraws.of(mean, total.astype(float) / weight, spec.spaces.action_map)
+
+
 def _agent_direction(spec: Spec, problem: "Surrogate", server: AgentChannel) -> Conversation[Array]:
     """Send the gradient and any Fisher products, and give the direction that the server finds."""
     vector = exact(spec.network.size, unlike=False)
@@ -163,7 +209,7 @@ def _agent_critic(
     """Fit the action-value critic to the logs' steps, with the values of the clone."""
     spec = agent.spec
     parameters = shared.parameters.copy()
-    spec.network.log_std(parameters)[:] = np.log(LEAST_STD)
+    spec.network.log_std(parameters)[:] = np.log(LEAST_NOISE / 2)
     shared = replace(shared, parameters=parameters)
     if not spec.critic:
         for _ in range(LOG_FITS):
@@ -206,7 +252,7 @@ def _likelihood(
     logs: Logs,
     random: np.random.Generator,
     parameters: Array,
-    normaliser: Normaliser,
+    shared: SharedState,
     step: int,
 ) -> "Surrogate":
     """Draw a minibatch for this step of the fit, and give its surrogate with all advantages 1."""
@@ -222,9 +268,10 @@ def _likelihood(
         network.forbid(noise, minibatch.legal)
     replaced = random.random(minibatch.choices.shape) < SMOOTHING
     replaced[:, : network.draws] = False
-    choices = np.where(replaced, network.mode(noise), minibatch.choices).astype(np.float32)
+    logged = shared.action_normaliser(minibatch.choices)
+    choices = np.where(replaced, network.mode(noise), logged).astype(np.float32)
 
-    inputs = network.features.normalised(minibatch.rows, normaliser)
+    inputs = network.features.normalised(minibatch.rows, shared.normaliser)
     if network.history.length and step < STEPS:
         inputs[:, network.history.features :] = 0
 
@@ -245,13 +292,14 @@ def server_clone(
     """Take the server's part in fitting the first policy.
 
     Give the shared state that the run starts from, and the moments behind its normaliser.
-    `log_std` is the user's own floor for the exploration, which replaces `LEAST_STD`.
+    `log_std` is the user's own floor for the exploration, where the actions' bounds are ±1.
     """
     network = spec.network
 
-    # 1 and 2. Total the agents' weights, and pool the observations' moments for the normaliser.
+    # 1 and 2. Total the agents' weights, and pool the logs' moments for the two normalisers.
     request, increments = _server_moments(spec, agents)
-    shared = _first_state(spec, increments)
+    request, draws = _server_draws(spec, agents, request)
+    shared = _first_state(spec, increments, draws)
 
     # 3. Fit the policy.
     request, parameters = _server_fit(spec, agents, request, shared.parameters)
@@ -260,22 +308,47 @@ def server_clone(
     if spec.learning.replay:
         request, shared = _server_critic(spec, agents, request, shared)
 
-    # 5. Set its exploration to what the fit leaves unexplained, or else to the floor.
-    variances = agents.mean(request, exact(network.draws)).mean
-    if network.draws:
-        log.info(
-            "the clone is fitted: a deviation of up to %.2g is unexplained, "
-            "where the actions' bounds are ±1",
-            np.sqrt(variances.max(initial=0)),
-        )
-    else:
-        log.info("the clone is fitted")
-    floor = LEAST_STD if log_std is None else np.exp(log_std)
-    network.log_std(parameters)[:] = np.log(np.maximum(variances, floor**2)) / 2
+    # 5. Set its exploration to what the fit leaves unexplained, but not too much or too little.
+    scale = shared.action_normaliser.scale
+    unexplained = _SPREAD_FACTOR * scale * agents.mean(request, exact(network.draws)).mean
+    least = LEAST_NOISE * draws.spread if log_std is None else np.exp(log_std)
+    noise = np.maximum(np.minimum(unexplained, MOST_NOISE * draws.spread), least)
+    network.log_std(parameters)[:] = np.log(noise / scale)
+    _announce(spec.spaces.action_map, draws, unexplained, noise)
 
     steps_per_iteration = sum(map(spec.learning.steps_of, range(spec.learning.agents)))
     behind = Moments.behind(shared.normaliser, NORMALISER_ITERATIONS * steps_per_iteration)
     return replace(shared, parameters=parameters), behind
+
+
+def _announce(mapping: ActionMap, draws: _LoggedDraws, unexplained: Array, noise: Array) -> None:
+    """Say how good the clone is and how widely it will explore, in the environment's units."""
+    log.info("the clone is fitted")
+    for action in range(min(mapping.draws, _SHOWN_ACTIONS)):
+        unit = mapping.scale[action]
+        log.info(
+            "action %d: the logs have %.4g ± %.3g, of which ± %.2g is unexplained; "
+            "the exploration noise starts at ± %.3g",
+            action,
+            mapping.centre[action] + unit * draws.mean[action],
+            unit * draws.spread[action],
+            unit * unexplained[action],
+            unit * noise[action],
+        )
+
+
+def _server_draws(
+    spec: Spec, agents: ServerChannel, request: Totals
+) -> tuple[Totals, _LoggedDraws]:
+    """Meet `_agent_draws`, starting with `request`. Give the next request too."""
+    layout = exact(spec.network.draws)
+    pooled = []
+    for _ in ("mean", "deviation"):
+        reply = agents.sum(request, layout).sum
+        request, total = agents.totals(reply, layout)
+        pooled.append(total.astype(float) / round(reply.weight))
+    mean, deviation = pooled
+    return request, _LoggedDraws.of(mean, deviation, spec.spaces.action_map)
 
 
 def _server_moments(spec: Spec, agents: ServerChannel) -> tuple[Totals, Increments]:
@@ -354,7 +427,7 @@ def _step_count(spec: Spec) -> int:
     return STEPS + HISTORY_STEPS if spec.network.history.length else STEPS
 
 
-def _first_state(spec: Spec, total: Increments) -> SharedState:
+def _first_state(spec: Spec, total: Increments, draws: _LoggedDraws) -> SharedState:
     """Give the shared state that the fit starts from. `total` sums the logged observations."""
     network = spec.network
     shared = spec.states.initial
@@ -375,4 +448,9 @@ def _first_state(spec: Spec, total: Increments) -> SharedState:
         input_weights[constant] = 0
         if network.history.length:
             input_weights[network.history.features :] = 0
-    return replace(shared, parameters=parameters, normaliser=normaliser)
+    return replace(
+        shared,
+        parameters=parameters,
+        normaliser=normaliser,
+        action_normaliser=draws.normaliser(network),
+    )

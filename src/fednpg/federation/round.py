@@ -36,7 +36,9 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
 
     # 1. Sample a batch under the shared policy, and find how it compares with the others'.
     batch = agent.sample(shared)
-    normalised = batch.normalised(spec.network.features, shared.normaliser)
+    normalised = batch.normalised(
+        spec.network.features, shared.normaliser, shared.action_normaliser
+    )
     targets = agent.targets(shared, normalised)
     server.fit_critic(targets, steps=1)  # The fit's first step needs no rewards.
     counts = yield from statistics.agent_counts(agent, shared, batch, server)
@@ -161,7 +163,9 @@ def server_round(
         unsent = b""
         return agents.mean(request, Effects.layout(ladder=bool(request.aim)), Effects.check).mean
 
-    step = step_size.choose(settings, shared.iteration, proposal.curvature, probe, counts.solved)
+    step = step_size.choose(
+        settings, shared.iteration, proposal.curvature, probe, report.policy_share
+    )
     if settings.personal:  # Each code takes the same step as θ, so its agent needs the size now.
         probe(step.size, aim=0.0)
     if proposal.curvature and step.size:

@@ -106,9 +106,7 @@ class Server:
         self.shared = spec.states.initial
         samples = 0.0
         if start is not None:
-            self.shared = replace(
-                self.shared, parameters=start.parameters, normaliser=start.normaliser
-            )
+            self.shared = spec.with_policy(self.shared, start)
             samples = start.samples
         self.state = ServerState(
             algorithm=spec.method.server_state,
@@ -131,6 +129,13 @@ class Server:
         """Give the shared policy as it is now."""
         policy = self._spec.policy(self.shared, self.state.moments.samples)
         return replace(policy, wrappers=self._settings.wrapper)
+
+    def go_back_to(self, policy: Policy) -> None:
+        """Make an earlier policy of this run the shared one. The iterations' count goes on."""
+        renormalised = self._spec.states.renormalised(self.shared, policy.normaliser)
+        self.shared = self._spec.with_policy(renormalised, policy)
+        self.state = self.state._replace(moments=Moments.behind(policy.normaliser, policy.samples))
+        self._forget(list(range(self._settings.agents)))
 
     # Behaviour cloning.
 

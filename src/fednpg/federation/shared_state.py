@@ -21,6 +21,7 @@ from fednpg.errors import InputError
 from fednpg.federation.messages import Update
 from fednpg.learning import moments
 from fednpg.learning.fitting import FederatedCritic
+from fednpg.policy.action_normaliser import ActionNormaliser
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.streams import Stream
@@ -81,6 +82,7 @@ class StateMachine:
             normaliser=Normaliser.initial(network.features.width, will_move=learning.normalise),
             critic=critic.initial if critic else Nothing(),
             carried=method.carried,
+            action_normaliser=ActionNormaliser.identity(network.draws),
         )
         self.advance = lru_cache(maxsize=4)(self._advance)
         self.received = lru_cache(maxsize=2)(self._received)
@@ -102,10 +104,10 @@ class StateMachine:
                 after = replace(after, critic=fit.state)
         if update.normaliser:
             mean, std = moments.decode(update.normaliser, shared.normaliser)
-            after = self._renormalised(after, shared.normaliser.moved_to(mean, std))
+            after = self.renormalised(after, shared.normaliser.moved_to(mean, std))
         return after
 
-    def _renormalised(self, shared: SharedState, new: Normaliser) -> SharedState:
+    def renormalised(self, shared: SharedState, new: Normaliser) -> SharedState:
         """Take a new normaliser, and have the shared critic keep its values under it."""
         critic = shared.critic
         if self._critic and not self._network.features.pixels:
@@ -180,7 +182,8 @@ class StateMachine:
         return Shared(**trees.rebuilt(template, arrays))  # type: ignore[arg-type]
 
     def from_saved(self, saved: Saved) -> SharedState:
-        """Read a shared state from a checkpoint."""
+        """Read a shared state from a checkpoint. One of format 3 has no action normaliser."""
+        saved = {"action_normaliser": self.initial.action_normaliser._asdict()} | saved
         return Shared(**trees.restored(self.initial.blocks(), saved))  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """What every party builds alike from the settings and the spaces, and the limits that follow."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fednpg.federation.shared_state import StateMachine
 from fednpg.learning.action_values import ActionValueNetwork, SharedActionValues
 from fednpg.learning.fitting import FederatedCritic
 from fednpg.learning.shared_critic import SharedCritic
+from fednpg.policy.action_normaliser import ActionNormaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.saved import Policy
 from fednpg.policy.spaces import Spaces
@@ -92,10 +94,13 @@ class Spec:
         """Give the largest weight that a batch of this agent may have."""
         return self.weight(agent, self.most_steps(agent))
 
-    def behaviour(self, shared: SharedState) -> Behaviour:
-        """Give a shared state's policy, in the form that a collector acts on."""
+    def behaviour(self, shared: SharedState, code: Array | None = None) -> Behaviour:
+        """Give a shared state's policy with any agent's code, as a collector acts on it."""
+        parameters = shared.parameters if code is None else shared.parameters + code
         return Behaviour(
-            network=self.network, parameters=shared.parameters, normaliser=shared.normaliser
+            network=self.network,
+            parameters=shared.action_normaliser.folded(self.network, parameters),
+            normaliser=shared.normaliser,
         )
 
     def policy(self, shared: SharedState, samples: float) -> Policy:
@@ -106,10 +111,22 @@ class Spec:
         return Policy(
             spaces=self.spaces,
             network=self.network,
-            parameters=shared.parameters,
+            parameters=self.behaviour(shared).parameters,
             normaliser=shared.normaliser,
             samples=samples,
             iterations=shared.iteration - 1,
+            action_normaliser=shared.action_normaliser,
+        )
+
+    def with_policy(self, shared: SharedState, policy: Policy) -> SharedState:
+        """Give a shared state with this policy's θ and its normalisers."""
+        actions = policy.action_normaliser
+        # The method of a private run takes its batches as they come.
+        if actions is None or not isinstance(self.method, Algorithm):
+            actions = ActionNormaliser.identity(self.network.draws)
+        parameters = actions.unfolded(self.network, policy.parameters)
+        return replace(
+            shared, parameters=parameters, normaliser=policy.normaliser, action_normaliser=actions
         )
 
 

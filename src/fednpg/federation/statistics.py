@@ -51,7 +51,6 @@ class AgentCounts(NamedTuple):
 
     Attributes:
         reward_varied: Those that have seen their reward change, and so have a unit of reward.
-        could_gain: Those whose batch did not earn the best reward at every step.
         unit_due: Those whose unit of reward is due to be compared.
         unfitted: Those with a feature whose size the normaliser does not fit, when it is due to
             move.
@@ -61,7 +60,6 @@ class AgentCounts(NamedTuple):
     """
 
     reward_varied: float
-    could_gain: float
     unit_due: float
     unfitted: float
     awaiting_return: float
@@ -71,12 +69,7 @@ class AgentCounts(NamedTuple):
     def layout(spec: Spec) -> "Layout[AgentCounts]":
         """Give the layout of the counts in this run."""
         rows = spec.tally_rows if spec.learning.secure else 0
-        return Layout(AgentCounts, (_FLAG, _FLAG, _FLAG, _FLAG, _FLAG, Slot(rows, 32, unlike=True)))
-
-    @property
-    def solved(self) -> bool:
-        """Whether every step earned the best reward, in a task that is known to have worse."""
-        return self.reward_varied > 0 and not self.could_gain
+        return Layout(AgentCounts, (_FLAG, _FLAG, _FLAG, _FLAG, Slot(rows, 32, unlike=True)))
 
     def has_every_return(self, spec: Spec) -> bool:
         """Say whether every agent has a return, but for as many as may be liars that delay it."""
@@ -133,7 +126,7 @@ def agent_counts(
     observations = spec.network.features.measured(batch.observations[-steps:], shared.iteration)
     agent.compare_with_logs(observations, batch.rewards[-steps:])
     spread = agent.critic.log_spread(batch)
-    rewards = agent.state.rewards.after(batch, spread)
+    rewards = agent.state.rewards.after(spread)
     episodes = agent.state.episodes.extended(batch)
     agent.keep(rewards=rewards, episodes=episodes)
     if learning.normalise:
@@ -147,7 +140,6 @@ def agent_counts(
 
     own = AgentCounts(
         reward_varied=rewards.varied,
-        could_gain=rewards.could_gain(batch),
         unit_due=learning.standardise and spread is not None and _unit_is_due(agent, shared),
         unfitted=bool(magnitudes.any() and moments.unfitted(magnitudes, shared.normaliser).any()),
         awaiting_return=episodes.awaits_first_return,
@@ -236,11 +228,14 @@ class Progress(NamedTuple):
         episodes: How many episodes they have ended.
         steps: One number, the new steps, if sites sample at their own pace. Otherwise it is empty,
             since all steps are new.
+        by_controller: The share of the surrogate's samples that a fallback's controller took,
+            times the batch's weight.
     """
 
     agents: float
     episodes: float
     steps: Array
+    by_controller: float = 0.0
 
     @staticmethod
     def layout(spec: Spec) -> "Layout[Progress]":
@@ -248,7 +243,7 @@ class Progress(NamedTuple):
         agents = Slot(None, 32, name="agents")
         episodes = Slot(None, 32, counted_by="agents")
         steps = Slot(1 if spec.learning.own_pace else 0, 32, unlike=True)
-        return Layout(Progress, (agents, episodes, steps))
+        return Layout(Progress, (agents, episodes, steps, Slot(None, 32)))
 
 
 class Report(NamedTuple):
@@ -330,9 +325,13 @@ def agent_report(
         increments = server.weighted(agent.state.increments, measured_steps)
         agent.keep(increments=Increments.none(spec.network.features.width))
 
+    samples = estimate.batch
+    by_controller = server.weight * (1 - samples.policy_steps / len(samples))
     report = Report(
         tally=episodes.latest * released[:, None],
-        progress=Progress(agents=ended > 0, episodes=ended, steps=new_steps),
+        progress=Progress(
+            agents=ended > 0, episodes=ended, steps=new_steps, by_controller=by_controller
+        ),
         advantages=advantages,
         increments=increments,
     )
@@ -390,11 +389,13 @@ class PooledReport(NamedTuple):
         statistics: What the metrics say of the batches.
         normalisation: The centre and the scale of all the advantages.
         increments: The observations' sums when the normaliser is due to move, and else `Nothing`.
+        policy_share: The share of the samples that the policy took, and not a controller.
     """
 
     statistics: BatchStatistics
     normalisation: Normalisation
     increments: Increments | Nothing
+    policy_share: float
 
     def update_moments(self, past: Moments, shared: SharedState) -> tuple[Moments, bytes]:
         """Give the moments of all batches so far, and the normaliser's encoded move, if any."""
@@ -430,6 +431,7 @@ def server_report(
         statistics=_batch_statistics(spec, total, counts, samples, agents.cohort.members),
         normalisation=normalisation,
         increments=report.increments,
+        policy_share=float(np.clip(1 - report.progress.by_controller / total.sum.weight, 0, 1)),
     )
 
 

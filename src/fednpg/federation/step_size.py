@@ -173,7 +173,7 @@ def choose(
     iteration: int,
     curvature: float | None,
     probe: Callable[[float, float], Effects],
-    solved: bool = False,
+    policy_share: float = 1.0,
 ) -> Step:
     """Choose the size of an iteration's step, or skip the step.
 
@@ -184,7 +184,8 @@ def choose(
         probe: A function of a size and of the KL that is aimed at. It measures that size on the
             agents' batches, and the whole ladder unless the aim is zero. It is called at least
             once, even for a skipped step, since its first call carries the broadcast.
-        solved: Whether no reward is left to gain.
+        policy_share: The share of the samples that the policy took, and not a controller. The
+            radius shrinks with it, since a gradient from fewer samples is noisier.
     """
     lines: list[Line] = []
 
@@ -196,7 +197,7 @@ def choose(
         effect = lines[-1].at(size)
         return Step(size=size, gain=effect.gain, kl=effect.kl)
 
-    reason = _reason_to_skip(settings, curvature, solved)
+    reason = _reason_to_skip(settings, curvature, policy_share)
     if reason:
         try_size(0.0)
         return Step(skipped=reason)
@@ -204,7 +205,7 @@ def choose(
         return replace(try_size(settings.eta), has_radius=False)
 
     # 1. Line 13 has sqrt(2Nδ / (Σg_i)ᵀy). The curvature here is a mean over agents, so N cancels.
-    limit = radius(settings, iteration)
+    limit = policy_share * radius(settings, iteration)
     aim = 0.0
     if settings.true_curvature:
         aim = limit * MARGIN if settings.line_search else limit
@@ -227,14 +228,12 @@ def choose(
     return step
 
 
-def _reason_to_skip(settings: Settings, curvature: float | None, solved: bool) -> str | None:
+def _reason_to_skip(settings: Settings, curvature: float | None, policy_share: float) -> str | None:
     """Say why no step should be tried at all, or give None."""
     if not settings.eta:  # Only the first iterations after behaviour cloning have η at zero.
         return "the critic is first fitted to the cloned policy"
-    if solved and settings.hold_solved:
-        # The advantages are then only the critic's error, which standardising makes as large as
-        # ever. Steps along them would walk at random until the policy fails.
-        return "the rewards match the highest seen so far"
+    if not policy_share:
+        return "the controllers took every step"
     if curvature is None or curvature > 0:
         return None
     if curvature == 0:

@@ -21,7 +21,7 @@ def advantages(batch: Batch, values: Array, final_values: Array, learning: Learn
 
     The weight w_t is 1 for a step of the present policy π. For one that was taken under an earlier
     policy μ, it is the truncated importance weight min(1, π/μ), as in V-trace (Espeholt et al.,
-    2018).
+    2018). For a step of a fallback's controller it is 0.
 
     Args:
         batch: The steps, as one trajectory after another.
@@ -78,10 +78,10 @@ def trace_shares(batch: Batch, learning: Learning) -> Array | None:
     A step's trace is the sum of the weights that GAE gives to its own and to later TD errors. That
     is its advantage if every TD error is 1. The result is None if all the steps are on-policy.
     """
-    if not len(batch.ratios):
+    if batch.is_on_policy:
         return None
     weighted = replace(batch, rewards=np.ones(len(batch)))
-    unweighted = replace(weighted, ratios=np.zeros(0))
+    unweighted = replace(weighted, ratios=np.zeros(0), by_controller=np.zeros(0, bool))
     values = np.zeros(len(batch))
     final_values = np.zeros(len(batch.truncations))
     weighted_traces = advantages(weighted, values, final_values, learning)

@@ -185,22 +185,13 @@ class RewardsSeen(NamedTuple):
     """What an agent remembers of its rewards.
 
     Attributes:
-        best: The highest reward so far, or zero if that is more.
         varied: 1 once the rewards have differed within a batch, and 0 until then.
         log_spread: The `log_spread` of the last batch in which they differed.
     """
 
-    best: float = 0.0
     varied: float = 0.0
     log_spread: float = 0.0
 
-    def after(self, batch: Batch, spread: float | None) -> "RewardsSeen":
+    def after(self, spread: float | None) -> "RewardsSeen":
         """Take in one more batch, whose `log_spread` is `spread`."""
-        best = max(self.best, float(batch.rewards.max()))
-        if spread is None:
-            return self._replace(best=best)
-        return RewardsSeen(best=best, varied=1.0, log_spread=spread)
-
-    def could_gain(self, batch: Batch) -> bool:
-        """Say whether some step paid less than the best, or ended an episode and so forwent it."""
-        return bool(batch.rewards.min() < self.best or batch.terminations)
+        return self if spread is None else RewardsSeen(varied=1.0, log_spread=spread)

@@ -46,11 +46,13 @@ class Estimate:
         advantages: Each step's, in the federation's unit of reward and not yet standardised.
         slope: How far the mean advantage falls when the agent's offset rises by one. It is zero
             for a critic that takes no offset.
+        penalties: What the agent's costs take off each standardised advantage, if it has any.
     """
 
     batch: Batch
     advantages: Array
     slope: float = 0.0
+    penalties: Array | None = None
 
     @cached_property
     def sums(self) -> AdvantageSums:
@@ -85,6 +87,16 @@ class Critic(ABC):
         self, shared: SharedState, batch: Batch, adjustments: Adjustments, targets: Any
     ) -> Estimate:
         """Give the batch's advantages, and learn from it. `targets` is what `begin` gave."""
+
+    def advantages_of(
+        self, samples: Batch, shared: SharedState, batch: Batch, adjustments: Adjustments
+    ) -> Array:
+        """Learn from a batch, and give the advantages of the samples that another critic chose.
+
+        This is how an agent's own critic of a cost goes along with the critic of its rewards.
+        """
+        targets = self.begin(shared, batch, adjustments)
+        return self.estimate(shared, batch, adjustments, targets).advantages
 
     def warm_up(self, shared: SharedState, targets: Any) -> None:
         """Compile what the agent's terms of the federation's fit will run."""

@@ -48,7 +48,7 @@ def bonuses(
     if learning.action_penalty and network.draws:
         total -= learning.action_penalty * _overshoot(network, parameters, batch, bounds)
     if learning.replay and network.draws:
-        total -= REPLAY_PRICE * _square_length(network, batch, bounds)
+        total -= REPLAY_PRICE * _square_length(network, batch)
     if learning.entropy and network.groups:
         halflife = REPLAY_ENTROPY_HALFLIFE if learning.replay else ENTROPY_HALFLIFE
         entropy_weight = learning.entropy * 0.5 ** ((iteration - 1) / halflife)
@@ -71,12 +71,13 @@ def _overshoot(network: PolicyNetwork, parameters: Array, batch: Batch, bounds: 
     return np.asarray(beyond @ np.exp(-network.log_std(parameters)))
 
 
-def _square_length(network: PolicyNetwork, batch: Batch, bounds: Array) -> Array:
-    """Give Σ_j a_j² for each step, over the draws that have two bounds and so span −1 to 1.
+def _square_length(network: PolicyNetwork, batch: Batch) -> Array:
+    """Give Σ_j a_j² for each step, over the draws that have two bounds.
 
     An action-value critic is steepest where it knows least, and would drive the means to their
     bounds. SAC's entropy of a squashed Gaussian holds such a price (Haarnoja et al., 2018).
     """
+    bounds = [network.history.low, network.history.high]
     has_two_bounds = np.isclose(np.abs(bounds), 1).all(axis=0)
     return np.asarray(batch.choices[:, : network.draws] ** 2 @ has_two_bounds)
 

@@ -75,7 +75,7 @@ class OwnCritic(Critic):
 
         # 1. Put the batch after the remembered ones. The critic needs no masks, and no glitches.
         clipped = limits.without_glitches(batch)
-        newest = replace(clipped, legal=batch.legal[:0])
+        newest = replace(clipped, legal=batch.legal[:0], applied=batch.applied[:0])
         batches = [*_latest(self._memory, capacity - steps), newest]
         # The first batch is not remembered, since it was seen before there was a normaliser.
         self._memory = _latest(batches, capacity - steps) if iteration > 1 else []

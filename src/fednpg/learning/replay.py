@@ -37,6 +37,8 @@ from fednpg.streams import Stream
 FEWEST_UNIT_STEPS = 256
 MOST_UNIT_STEPS = 4096
 
+_LARGEST_DRAW = 1e38  # It stands for no bound, and fits in a float32.
+
 
 class ReplayCritic(Critic):
     """One agent's buffer, and its use of an action-value critic.
@@ -122,12 +124,15 @@ class ReplayCritic(Critic):
         noise[1::2, : policy.draws] = -noise[::2, : policy.draws]
 
         choices, outputs = _act_and_value(
-            policy, self._network, parameters, self._fitted.parameters, states, noise
+            policy,
+            self._network,
+            parameters,
+            self._fitted.parameters,
+            states,
+            noise,
+            self._bounds(shared),
         )
-        values = self._fitted.scale * np.asarray(outputs, float).reshape(
-            REPLAY_STATES, REPLAY_ACTIONS
-        )
-        advantages = (values - values.mean(axis=1, keepdims=True)).ravel()
+        advantages = self._advantages(outputs)
         samples = Batch(
             observations=states,
             choices=np.asarray(choices, np.float32),
@@ -136,6 +141,20 @@ class ReplayCritic(Critic):
             ends=np.ones(len(states), bool),
         )
         return Estimate(batch=samples, advantages=advantages)
+
+    def advantages_of(
+        self, samples: Batch, shared: SharedState, batch: Batch, adjustments: Adjustments
+    ) -> Array:
+        self.begin(shared, batch, adjustments)
+        outputs = _value(
+            self._policy,
+            self._network,
+            self._fitted.parameters,
+            samples.observations,
+            samples.choices,
+            self._bounds(shared),
+        )
+        return self._advantages(outputs)
 
     def fit(
         self, shared: SharedState, adjustments: Adjustments, random: np.random.Generator
@@ -157,11 +176,12 @@ class ReplayCritic(Critic):
         rewards = self._buffer.level.errors(stored) / (adjustments.unit * state.scale)
         transitions = _Transitions(
             states=shared.normaliser(stored.observations),
-            choices=stored.choices,
+            choices=shared.action_normaliser(stored.choices),
             rewards=rewards.astype(np.float32),
             discounts=stored.discounts.astype(np.float32),
             following=shared.normaliser(stored.following),
             following_noise=self._noise(parameters, stored.following_legal, random),
+            bounds=self._bounds(shared),
         )
         after, self._adam = _fit(
             self._policy,
@@ -191,6 +211,18 @@ class ReplayCritic(Critic):
         self._buffer = self._buffer.restored(saved.get("buffer", {}))
         self._adam = Adam(**saved["adam"])
         self._own_weights = np.array(saved["weights"])
+
+    def _advantages(self, outputs: Array) -> Array:
+        """Take the mean value of each state's actions off the value of each."""
+        outputs = np.asarray(outputs, float).reshape(REPLAY_STATES, REPLAY_ACTIONS)
+        values = self._fitted.scale * outputs
+        return np.asarray(values - values.mean(axis=1, keepdims=True)).ravel()
+
+    def _bounds(self, shared: SharedState) -> Array:
+        """Give the lowest and the highest draws that are not clipped, in the learner's units."""
+        history = self._policy.history
+        bounds = shared.action_normaliser(np.array([history.low, history.high]))
+        return bounds.clip(-_LARGEST_DRAW, _LARGEST_DRAW).astype(np.float32)
 
     def _with_masks(self, batch: Batch) -> Batch:
         """Give masks to a batch that has none, since a program may give them only at times."""
@@ -242,10 +274,25 @@ class _Transitions(NamedTuple):
     discounts: Array
     following: Array
     following_noise: Array
+    bounds: Array  # of the draws
 
 
-def _critic_inputs(policy: PolicyNetwork, states: Any, choices: Any) -> Any:
-    return jnp.hstack([states, ACTION_GAIN * policy.history.actions(choices, jnp)])
+def _critic_inputs(policy: PolicyNetwork, states: Any, choices: Any, bounds: Any) -> Any:
+    return jnp.hstack([states, ACTION_GAIN * policy.history.actions(choices, jnp, bounds)])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _value(
+    policy: PolicyNetwork,
+    network: ActionValueNetwork,
+    weights: Any,
+    states: Any,
+    choices: Any,
+    bounds: Any,
+) -> Any:
+    """Give the critic's output for each state and its choices."""
+    inputs = _critic_inputs(policy, states, choices, bounds)
+    return network.apply(network.unflatten(weights), inputs, jnp)[:, 0]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -256,13 +303,11 @@ def _act_and_value(
     weights: Any,
     states: Any,
     noise: Any,
+    bounds: Any,
 ) -> tuple[Any, Any]:
     """Give the policy's choices in these states under this noise, and the critic's outputs."""
     choices = policy.mode(policy.apply(policy.unflatten(parameters), states, jnp) + noise, jnp)
-    outputs = network.apply(
-        network.unflatten(weights), _critic_inputs(policy, states, choices), jnp
-    )
-    return choices, outputs[:, 0]
+    return choices, _value(policy, network, weights, states, choices, bounds)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -278,10 +323,16 @@ def _fit(
 ) -> tuple[Array, Adam]:
     """Regress on the n-step returns, by an Adam step on each of `updates` equal minibatches."""
     _, following_values = _act_and_value(
-        policy, network, parameters, weights, transitions.following, transitions.following_noise
+        policy,
+        network,
+        parameters,
+        weights,
+        transitions.following,
+        transitions.following_noise,
+        transitions.bounds,
     )
     targets = transitions.rewards + transitions.discounts * following_values
-    inputs = _critic_inputs(policy, transitions.states, transitions.choices)
+    inputs = _critic_inputs(policy, transitions.states, transitions.choices, transitions.bounds)
     minibatches = inputs.reshape(updates, -1, inputs.shape[1]), targets.reshape(updates, -1)
 
     def loss(current: list[Layer], minibatch: Any) -> jax.Array:

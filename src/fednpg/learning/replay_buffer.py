@@ -27,7 +27,7 @@ class Experience(NamedTuple):
     Attributes:
         observations: The state in which the action was taken, as a batch has it.
         legal: That state's action mask, with no columns if no action is discrete.
-        choices: The action, as the policy's draws and picks.
+        choices: The action that was carried out, as a policy's draws and picks.
         rewards: The discounted sum of the next n rewards, or of fewer where a trajectory ends.
         discounts: The factor on the value that follows those: γⁿ, or 0 after a termination.
         following: The state that has that value.
@@ -74,7 +74,7 @@ class Experience(NamedTuple):
         return cls(
             observations=batch.observations[starts],
             legal=legal[starts],
-            choices=batch.choices[starts].astype(np.float32),
+            choices=batch.taken[starts].astype(np.float32),
             rewards=rewards,
             discounts=discounts,
             following=after[lasts],

@@ -1,4 +1,4 @@
-"""The user's own controller, in any of the forms that `--demos` and `--baseline` take.
+"""The user's own controller, in any form that `--demos`, `--fallback` and `--baseline` take.
 
 It is a function from an observation to an action, or an object with a method `predict`, as
 Stable-Baselines3's models have, or a class of either kind that takes no arguments. It may give
@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from fednpg.errors import InputError
+from fednpg.importing import is_controller
 from fednpg.policy.spaces import Sample, Spaces, leaves, part_at
 
 
@@ -63,6 +65,13 @@ class Controller:
             if part.dtype.kind not in "biuf" or part.size != math.prod(leaf.shape):
                 return False
         return True
+
+
+def checked_controller(name: str, found: object) -> object:
+    """Return what was found under a name, or raise `InputError` if that is no controller."""
+    if not is_controller(found):
+        raise InputError(f"{name} names no controller; write one as module:function")
+    return found
 
 
 def _reset_of(given: object) -> Callable[[], object] | None:

@@ -102,10 +102,20 @@ class History:
         state: Array = xp.concatenate([observation, self.actions(choices, xp), older], -1)
         return state
 
-    def actions(self, choices: Array, xp: ModuleType = np) -> Array:
-        """Return choices as a network's inputs: the draws clipped, and the picks one-hot."""
-        draws = choices[..., : len(self.low)]
-        clipped = xp.minimum(xp.maximum(draws, np.array(self.low)), np.array(self.high))
+    def with_choices(self, state: Array, choices: Array) -> Array:
+        """Return a state in which these choices stand in place of the latest."""
+        actions = self.actions(choices)
+        state = state.copy()
+        state[..., self.features : self.features + actions.shape[-1]] = actions
+        return state
+
+    def actions(self, choices: Array, xp: ModuleType = np, bounds: Array | None = None) -> Array:
+        """Return choices as a network's inputs: the draws clipped, and the picks one-hot.
+
+        `bounds` has the lowest and the highest draws, if those are in other units than usual.
+        """
+        low, high = np.array([self.low, self.high]) if bounds is None else bounds
+        clipped = xp.minimum(xp.maximum(choices[..., : len(self.low)], low), high)
         columns, values = self.options
         one_hot = choices[..., columns] == values
         actions: Array = xp.concatenate([clipped, one_hot], -1)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,8 @@ from fednpg.arrays import Array
 from fednpg.config import NETWORKS, Learning
 from fednpg.errors import InputError
 from fednpg.importing import class_name, named
+from fednpg.policy import earlier
+from fednpg.policy.action_normaliser import ActionNormaliser
 from fednpg.policy.features import Normaliser
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.spaces import Sample, Spaces
@@ -36,6 +38,8 @@ class Policy:
     iterations: int = 0  # that its run had done
     wrappers: tuple[str, ...] | None = None  # that its environment had; None if that is unknown
     random: np.random.Generator = field(default_factory=np.random.default_rng)
+    # The units in which its run learned, so that another can go on in them. Acting needs none.
+    action_normaliser: ActionNormaliser | None = None
 
     def __repr__(self) -> str:
         return f"Policy({self.network.size:,} parameters, {self.spaces})"
@@ -77,6 +81,28 @@ class Policy:
         numbers = self.spaces.action_map(choices)
         action = self.spaces.as_action(numbers if is_batch else numbers[0])
         return action, history.state(rows, choices)
+
+    def overridden(self, state: Array | None, action: Sample) -> Array | None:
+        """Return the state from `predict`, with the action that was applied in place of its own.
+
+        A policy with a history was trained on what was really done, so tell it of each override.
+        """
+        if state is None:
+            return None
+        numbers = self.spaces.numbers_of(action, "the applied action is")
+        return self.network.history.with_choices(state, self.spaces.action_map.inverse(numbers))
+
+    def code_of(self, own: "Policy") -> Array:
+        """Return the code that makes an agent's own policy of this common one."""
+        actions = self.action_normaliser or ActionNormaliser.identity(0)
+        common = actions.unfolded(self.network, self.parameters)
+        return np.asarray(actions.unfolded(self.network, own.parameters) - common)
+
+    def with_code(self, code: Array) -> "Policy":
+        """Return an agent's own policy, which is this common one with the agent's code."""
+        actions = self.action_normaliser or ActionNormaliser.identity(0)
+        own = actions.unfolded(self.network, self.parameters) + code
+        return replace(self, parameters=actions.folded(self.network, own))
 
     def _choose(self, rows: Array, deterministic: bool, action_masks: object) -> Array:
         network = self.network
@@ -129,6 +155,8 @@ class Policy:
             "normaliser": self.normaliser._asdict(),
             "samples": float(self.samples),
         }
+        if self.action_normaliser and not self.action_normaliser.is_identity:
+            arrays["action_normaliser"] = self.action_normaliser._asdict()
         details = {
             "spaces": self.spaces.describe(),
             "architecture": self.network.architecture,
@@ -152,6 +180,7 @@ class StoredPolicy:
     samples: float
     iterations: int
     wrappers: tuple[str, ...] | None
+    action_normaliser: ActionNormaliser | None
 
     @classmethod
     def read(cls, path: str | Path) -> "StoredPolicy":
@@ -161,6 +190,7 @@ class StoredPolicy:
         arrays, details = load_tree(file, "policy")
         try:
             wrappers = details.get("wrappers")
+            actions = arrays.get("action_normaliser")
             return cls(
                 file=file,
                 spaces=Spaces.from_description(details["spaces"]),
@@ -171,6 +201,7 @@ class StoredPolicy:
                 samples=float(arrays["samples"]),
                 iterations=int(details["iterations"]),
                 wrappers=None if wrappers is None else tuple(map(str, wrappers)),
+                action_normaliser=ActionNormaliser(**actions) if actions else None,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(file) from error
@@ -217,6 +248,7 @@ class StoredPolicy:
             samples=self.samples,
             iterations=self.iterations,
             wrappers=self.wrappers,
+            action_normaliser=self.action_normaliser,
         )
 
     def _fits(self, network: PolicyNetwork) -> bool:
@@ -226,16 +258,26 @@ class StoredPolicy:
             self.parameters.shape == (network.size,)
             and normaliser.mean.shape == normaliser.scale.shape == (network.features.width,)
             and normaliser.clip.shape == ()
+            and all(part.shape == (network.draws,) for part in self.action_normaliser or ())
         )
 
 
-def load(path: str | Path, network: str | type | None = None, agent: int | None = None) -> Policy:
-    """Load a policy file, or the latest policy of a run folder.
+def load(
+    path: str | Path,
+    network: str | type | None = None,
+    agent: int | None = None,
+    iteration: int | None = None,
+) -> Policy:
+    """Load a policy file, or a policy from the folder of a run or a site.
 
     Args:
+        path: The file or the folder.
         network: The class that it was trained with, or its module:Class, if that is your own.
         agent: In a run with `personal`, the one whose own policy it is. Unset: the common policy.
+        iteration: The iteration after which the run had this policy. Unset: the latest.
     """
+    if iteration is not None:
+        path = earlier.kept_file(as_path(path), iteration)
     if agent is not None and not personal_file(path, agent).exists():
         raise _no_such_agent(path, agent)
     stored = StoredPolicy.read(path if agent is None else personal_file(path, agent))
@@ -249,6 +291,8 @@ def personal_file(path: str | Path, agent: int | str) -> Path:
     """Return where a run keeps an agent's own counterpart of a policy file or a run's policy."""
     path = as_path(path)
     common = path / POLICY_FILE if path.is_dir() else path
+    if common.parent.name == earlier.FOLDER:
+        return common.parents[1] / "private" / f"earlier-{common.stem}-{agent}{common.suffix}"
     return common.parent / "private" / f"{common.stem}-{agent}{common.suffix}"
 
 

@@ -67,6 +67,10 @@ class ActionMap:
         """Map choices to the numbers of actions, within their bounds."""
         return np.asarray(np.clip(self.centre + self.scale * choices, self.low, self.high))
 
+    def inverse(self, numbers: Array) -> Array:
+        """Give the choices that stand for the numbers of actions."""
+        return np.asarray((numbers - self.centre) / np.where(self.scale > 0, self.scale, 1))
+
 
 class ActionPart(NamedTuple):
     """One leaf of the action space."""
@@ -265,6 +269,25 @@ class Spaces:
             return _as_part(first.leaf, numbers)
         values = (_as_part(part.leaf, numbers[..., part.span]) for part in self.action_parts)
         return assembled(self.action, values)
+
+    def numbers_of(self, action: Sample, source: str = "got") -> Array:
+        """Give the numbers of one action, clipped to their bounds. This undoes `as_action`.
+
+        It raises an `InputError` that begins with `source` if that is no action of this space.
+        """
+        mapping = self.action_map
+        numbers = np.empty(len(mapping.centre))
+        try:
+            for part in self.action_parts:
+                values = np.asarray(part_at(part.path, action), float)
+                numbers[part.span] = values.reshape(part.span.stop - part.span.start)
+        except (ValueError, TypeError, LookupError):
+            numbers[:] = np.nan
+        clipped = numbers.clip(mapping.low, mapping.high)
+        picks = slice(mapping.draws, None)
+        if not np.isfinite(numbers).all() or (clipped[picks].round() != numbers[picks]).any():
+            raise InputError(f"{source} {action!r:.80}, which is no action of {self.action!s:.200}")
+        return clipped
 
 
 def leaves(space: Space, path: Path = ()) -> list[tuple[Path, Leaf]]:

@@ -54,8 +54,9 @@ _ENV_ID = r"^[^:]*$|-v\d+$"  # which, unlike module:function, says what the task
 _OF_OWN_CRITICS = ("critic_lr", "critic_epochs", "critic_batch", "critic_memory")
 _OF_RAY = ("ray_address", "ray_cpus", "ray_gpus")
 _OF_ENVS = ("eval_every", "eval_episodes", "wrapper", "demos", "columns", "env_python")
+_OF_PLANTS = ("fallback", "limit")
 # These settings concern only agents that the run starts itself, and so no server of sites.
-OF_OWN_AGENTS = ("engine", "workers", *_OF_ENVS, *_OF_RAY)
+OF_OWN_AGENTS = ("engine", "workers", *_OF_ENVS, *_OF_PLANTS, *_OF_RAY)
 
 log = logging.getLogger(__name__)
 

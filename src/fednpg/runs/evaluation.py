@@ -1,22 +1,26 @@
 """Judging a policy by whole episodes, in a worker process of its own."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from statistics import fmean
+from typing import Any, Self
 
 import numpy as np
 
+from fednpg import limits
 from fednpg.arguments import merged
-from fednpg.config import SUCCESS, Settings
+from fednpg.config import Settings
 from fednpg.engines.local import LocalEngine
 from fednpg.envs.episodes import Baseline, Episode, Frame, Trial, mean_info
 from fednpg.envs.making import Source
 from fednpg.errors import FedNPGError, InputError
+from fednpg.importing import Named, is_controller
 from fednpg.policy.saved import Policy
 
 FIRST_SEED = 10_000
+NOTHING = "nothing"  # the baseline whose every action is zero, or as near as is allowed
 
 Film = Callable[[Frame], None]  # It adds a frame to a video.
 
@@ -31,6 +35,10 @@ class Evaluation:
     agent_returns: tuple[float, ...]  # agents with the same environment share their episodes
     environments: int  # how many of the agents' differ
     info: dict[str, float]  # each of the task's measures, as a mean over the agents that had it
+    costs: dict[str, float] = field(default_factory=dict)  # each limited cost, in the same way
+    agent_costs: tuple[dict[str, float], ...] = ()  # each agent's means over its episodes
+    # What each controller of `evaluate`'s `baseline` does in the same episodes, by its name.
+    baselines: "dict[str, Evaluation]" = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -38,7 +46,10 @@ class Evaluation:
     ) -> Self:
         """Sum up the episodes. `by_agent` has those that stand for each agent."""
         agent_info = [mean_info([episode.info for episode in own]) for own in by_agent]
+        agent_costs = tuple(_mean_costs(own) for own in by_agent)
         return cls(
+            costs=mean_info(agent_costs),
+            agent_costs=agent_costs,
             returns=tuple(episode.total for episode in episodes),
             lengths=tuple(episode.length for episode in episodes),
             capped=sum(episode.capped for episode in episodes),
@@ -51,6 +62,11 @@ class Evaluation:
     def return_mean(self) -> float:
         """The mean over the agents, each of which counts once however many episodes it had."""
         return float(np.nanmean(self.agent_returns))
+
+    def keeps_limits(self, settings: Settings) -> bool:
+        """Tell whether each agent kept its limits."""
+        numbered = enumerate(self.agent_costs)
+        return not any(limits.broken(costs, settings.limits_of(agent)) for agent, costs in numbered)
 
     def summary(self) -> dict[str, float]:
         """Return the statistics of the episodes' returns and lengths, by name."""
@@ -124,6 +140,20 @@ class Evaluator:
             return self._run_in_world(replace(trial, own=own or {}), film, player)
         return self._run_in_turns(trial, film, own or {})
 
+    def run_baselines(
+        self, baselines: Mapping[str, Baseline], like: Trial
+    ) -> dict[str, Evaluation]:
+        """Have each baseline play the episodes of a trial, and return the results by name."""
+        if baselines and self.players:
+            raise InputError("a baseline controls one environment, and not a world's players")
+        results = {}
+        for name, baseline in baselines.items():
+            try:
+                results[name] = self.run(replace(like, policy=baseline))
+            except FedNPGError as error:
+                raise InputError(f"with the baseline {name}, {error}") from None
+        return results
+
     def _run_in_world(self, trial: Trial, film: Film | None, player: int | None) -> Evaluation:
         """Have all the players play in every episode."""
         episodes = self._play(0, trial, film)
@@ -189,8 +219,35 @@ def _mean_return(episodes: Sequence[Episode]) -> float:
     return float(np.mean([episode.total for episode in episodes]))
 
 
-def usual_trial(
-    policy: Policy | Baseline, episodes: int, measured: Sequence[str] = (SUCCESS,)
-) -> Trial:
+def _mean_costs(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return each cost's mean over the episodes. One that an episode never had was zero there."""
+    keys = dict.fromkeys(key for episode in episodes for key in episode.costs)
+    return {key: fmean(episode.costs.get(key, 0) for episode in episodes) for key in keys}
+
+
+def usual_trial(policy: Policy | Baseline, settings: Settings) -> Trial:
     """Return a trial with the usual seeds, so that every policy meets the same episodes."""
-    return Trial(policy, range(FIRST_SEED, FIRST_SEED + episodes), measured=measured)
+    seeds = range(FIRST_SEED, FIRST_SEED + settings.eval_episodes)
+    costs = list(limits.parsed(settings.limit))
+    return Trial(policy, seeds, measured=settings.measured, costs=costs)
+
+
+def baselines_of(given: object, taken: Collection[str] = ()) -> dict[str, Baseline]:
+    """Check the baselines that the user gave, and return each under its name.
+
+    `taken` has the names that no baseline may have.
+    """
+    baselines: dict[str, Baseline] = {}
+    entries: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    for one in entries:
+        is_name = isinstance(one, str) and (":" in one or one == NOTHING)
+        if not (is_name or is_controller(one)):
+            raise InputError(f"a baseline is module:function or {NOTHING}, not {one!r:.200}")
+        name = one if is_name else getattr(one, "__name__", type(one).__name__)
+        if name in (*taken, *baselines):
+            raise InputError(f"a column is named {name} already, so no baseline can be")
+        if is_name:
+            baselines[name] = Baseline(None if one == NOTHING else one)
+        else:
+            baselines[name] = Baseline(Named.of(one, name))
+    return baselines

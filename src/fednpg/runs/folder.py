@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -21,7 +21,8 @@ from fednpg.config import Learning, Settings, read_toml, validated
 from fednpg.engines.base import RUN_ID
 from fednpg.errors import InputError
 from fednpg.importing import class_name
-from fednpg.policy.saved import POLICY_FILE
+from fednpg.policy import earlier
+from fednpg.policy.saved import POLICY_FILE, Policy, personal_file
 from fednpg.runs.metrics import Metrics
 from fednpg.storage.files import (
     appending,
@@ -57,6 +58,7 @@ class RunRecord(BaseModel, frozen=True):
     task: str | None = None  # what a report calls a factory's environment
     source: str | None = None  # the digest of the user's algorithm and network
     site: bool = False  # whether it is a site's own record of a federation
+    fallback: tuple[str, ...] = ()  # the names by which a resume finds the agents' controllers
     seals: tuple[str, ...] = ()  # They show which addresses and modules this user chose.
 
     @property
@@ -91,6 +93,11 @@ class RunFolder:
         self.curve = self.path / "curve.png"
         self.sites = self.path / "sites.json"
         self.guarantee = self.path / "privacy.json"
+        self.lock = self.path / ".lock"
+        self.status = self.path / "status.json"  # of a server or a site
+        self.agents_status = self.private / "status.json"  # of a run with agents of its own
+        self.account = self.path / "fallback.safetensors"  # of a site's fallback
+        self.earlier = self.path / earlier.FOLDER
         self.tensorboard = self.path / "tensorboard"
 
     @classmethod
@@ -120,7 +127,14 @@ class RunFolder:
             raise InputError(
                 f"{self.path} already holds a run; choose another folder, or use fednpg resume"
             )
-        first_files = [self.record, self.guarantee, self.start, self.checkpoint, self.private]
+        first_files = [
+            self.record,
+            self.guarantee,
+            self.start,
+            self.checkpoint,
+            self.private,
+            self.earlier,
+        ]
         with suppress(InputError, OSError):
             self._record()
             first_files = []  # They are ours, from a start that was cut short before it trained.
@@ -135,7 +149,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Hold the folder's lock. The system drops it when a process ends, so none is stale."""
         self.path.mkdir(parents=True, exist_ok=True)
-        path = self.path / ".lock"
+        path = self.lock
         if path.is_symlink():
             path.unlink()
         try:
@@ -151,6 +165,19 @@ class RunFolder:
         ignore = self.private / ".gitignore"
         if not ignore.exists():
             write_atomically(ignore, b"*\n")
+
+    def keep_earlier(self, policy: Policy, own: Mapping[int, Policy] | None = None) -> None:
+        """Add a policy to the earlier ones, with any agents' `own`, and thin the older ones out."""
+        make_subfolder(self.earlier)
+        file = earlier.earlier_file(self.path, policy.iterations)
+        for agent, personal in (own or {}).items():
+            personal.write(personal_file(file, agent))
+        policy.write(file)
+        kept = earlier.kept_files(self.path)
+        for iteration in earlier.surplus(list(kept), (1 + len(own or ())) * file.stat().st_size):
+            file = earlier.earlier_file(self.path, iteration)
+            for old in (file, *(personal_file(file, agent) for agent in own or ())):
+                old.unlink(missing_ok=True)
 
     def copy_to(self, path: Path) -> None:
         """Copy the whole run to `path`, unless that exists."""

@@ -3,14 +3,16 @@
 import logging
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from threadpoolctl import threadpool_limits
 
 from fednpg.aggregation.privacy import privacy_of
-from fednpg.config import CLASSES, RESUMABLE, Settings, validated
+from fednpg.collectors.demos import fallbacks_of, names_controller
+from fednpg.config import CLASSES, NO_DEMOS, RESUMABLE, Settings, validated
 from fednpg.engines.base import Engine, common_spaces
 from fednpg.engines.local import LocalEngine
 from fednpg.engines.processes import cores, memory
@@ -19,18 +21,21 @@ from fednpg.envs.making import Source
 from fednpg.errors import FedNPGError, InputError, require
 from fednpg.federation.server import Server
 from fednpg.federation.spec import Spec
-from fednpg.importing import Named, class_name
+from fednpg.federation.standing import Standing
+from fednpg.importing import Named, class_name, importable_name
+from fednpg.policy.earlier import kept_file
 from fednpg.policy.network import PolicyNetwork
 from fednpg.policy.saved import Policy, StoredPolicy, load
 from fednpg.policy.spaces import Spaces
 from fednpg.presets import Request, unused, with_defaults
 from fednpg.runs import trust
-from fednpg.runs.checkpoint import Checkpoint, CheckpointWriter
+from fednpg.runs.checkpoint import Checkpoint, CheckpointWriter, go_back
 from fednpg.runs.evaluation import Evaluator
 from fednpg.runs.fingerprint import fingerprint, source_digest
 from fednpg.runs.folder import Port, RunFolder, RunRecord, write_guarantee
 from fednpg.runs.loop import Callback, Loop, Run, reason_to_stop
 from fednpg.runs.metrics import Metrics, read_metrics
+from fednpg.runs.status import StatusWriter
 from fednpg.runs.watchers import draw_curve
 from fednpg.storage import checkpoints_late
 from fednpg.storage.tensors import FORMAT_VERSION
@@ -63,7 +68,8 @@ def begin(
         trust.check_wrappers(start, settings, chosen="wrapper" in request.typed or not made_by_name)
     expected = start.spaces if start else stated
     with ExitStack() as stack:
-        engine, evaluator = _bring_up(stack, folder, settings, agents)
+        fallbacks = fallbacks_of(settings)
+        engine, evaluator = _bring_up(stack, folder, settings, agents, fallbacks)
         checks = engine.open(expected)
         asked = _settings_for_tasks(request, checks, start)
         settings, spec = _specified(asked, checks, expected, engine.remote, request.typed)
@@ -83,7 +89,7 @@ def begin(
         if cloning:
             with threadpool_limits(1):
                 start = server.clone(settings.log_std if "log_std" in request.typed else None)
-        folder.write_record(_new_record(settings, spec, agents, checks))
+        folder.write_record(_with_fallbacks(_new_record(settings, spec, agents, checks), fallbacks))
         write_guarantee(folder.guarantee, settings)
         if start is not None:
             start.write(folder.start)
@@ -95,13 +101,25 @@ def begin(
 
 
 def carry_on(
-    folder: RunFolder, settings: Settings, agents: Agents, callback: Callback | None, progress: bool
+    folder: RunFolder,
+    settings: Settings,
+    agents: Agents,
+    callback: Callback | None,
+    progress: bool,
+    fallbacks: tuple[str, ...] = (),
+    from_iteration: int | None = None,
 ) -> Run:
-    """Resume the folder's run from its checkpoint, and train until it ends."""
+    """Resume the folder's run from its checkpoint, and train until it ends.
+
+    `fallbacks` names the agents' controllers, which whoever calls this must trust. With
+    `from_iteration`, the run first takes up the policy that it had then.
+    """
     port = agents if isinstance(agents, Port) else None
     with folder.locked(), ExitStack() as stack:
         saved, history = _read_past(folder, settings)
-        if port and saved:  # No site would come for a run that has ended.
+        if from_iteration is not None:
+            _check_way_back(folder, settings, from_iteration)
+        elif port and saved:  # No site would come for a run that has ended.
             ended = _ended_run(folder, settings, saved, history)
             if ended:
                 return _drawn(ended)
@@ -115,27 +133,37 @@ def carry_on(
             # This refuses a network that does not have the stored weights.
             StoredPolicy.read(folder.policy).policy(settings.network)
 
-        engine, evaluator = _bring_up(stack, folder, settings, agents)
+        engine, evaluator = _bring_up(stack, folder, settings, agents, fallbacks)
         settings, spec = _specified(settings, engine.open(expected), expected, engine.remote)
         server = Server(settings, spec, engine, start)
+        went_back_to = saved.went_back_to if saved else None
         if saved:
             server.restore(saved.server)
+            if from_iteration is not None:
+                go_back(folder, server, saved.agents, from_iteration, settings.network)
+                went_back_to = from_iteration
+                log.info("the run has gone back to its policy of iteration %d", from_iteration)
         engine.start(spec, saved.agents if saved else {})
         if saved and not (saved.agents or port):
             lost = ", without their personal parts" if settings.personal else ""
             log.warning("%s is missing, so the agents start afresh%s", folder.private, lost)
         _check_evaluator(evaluator, server.policy())
 
-        writer = CheckpointWriter(folder, spec.learning, engine, server)
+        writer = CheckpointWriter(folder, spec.learning, engine, server, went_back_to)
         folder.write_settings(settings)
         writer.checkpoint()  # It must be in today's format before the record says so.
-        folder.write_record(_resumed_record(folder.read_record(), settings, port))
+        record = _resumed_record(folder.read_record(), settings, port)
+        folder.write_record(_with_fallbacks(record, fallbacks))
         loop = Loop(folder, settings, engine, server, writer, evaluator, history)
         return _drawn(loop.run(callback, progress))
 
 
 def _bring_up(
-    stack: ExitStack, folder: RunFolder, settings: Settings, agents: Agents
+    stack: ExitStack,
+    folder: RunFolder,
+    settings: Settings,
+    agents: Agents,
+    fallbacks: tuple[str, ...],
 ) -> tuple[Engine, Evaluator | None]:
     """Start the engine, and an evaluator if the run needs one. The stack closes both."""
     privacy_of(settings).check_installed()
@@ -149,7 +177,10 @@ def _bring_up(
         certs = Path(agents.certs)
         resumed = folder.config.exists()
         engine = sites.SitesEngine(settings, agents.listen, certs, folder.sites, resumed)
-        return stack.enter_context(engine), None
+        stack.enter_context(engine)
+        stack.enter_context(StatusWriter(folder.status, partial(_sites_in, folder, engine)))
+        return engine, None
+    settings = settings.model_copy(update={"fallback": fallbacks})
     if settings.engine == "ray":
         engine = require("fednpg.engines.ray_cluster", "ray").RayEngine(settings, agents)
     else:
@@ -158,6 +189,34 @@ def _bring_up(
     stack.enter_context(engine)
     evaluator = stack.enter_context(Evaluator(agents, settings)) if settings.eval_every else None
     return engine, evaluator
+
+
+def _sites_in(folder: RunFolder, engine: Engine) -> list[Standing]:
+    """Return a server's sites. Once it has any, it needs its folder, to show who they are."""
+    standings = engine.standings()
+    if standings:
+        with suppress(OSError):
+            folder.path.mkdir(parents=True, exist_ok=True)
+    return standings
+
+
+def _check_way_back(folder: RunFolder, settings: Settings, iteration: int) -> None:
+    """Refuse to go back to an iteration whose policy is not kept, or in a run that cannot."""
+    kept_file(folder.path, iteration)
+    if not privacy_of(settings).allows_demos:
+        raise InputError(
+            "under --epsilon a run cannot go back, since all its later iterations have shaped its "
+            f"state; to use that policy, give evaluate, export or load the iteration {iteration}"
+        )
+
+
+def _with_fallbacks(record: RunRecord, fallbacks: Sequence[str]) -> RunRecord:
+    """Add the names of the run's controllers to its record, so that a resume finds them."""
+    names = tuple(map(importable_name, fallbacks))
+    if set(names) <= {NO_DEMOS}:
+        names = ()
+    seals = {*record.seals, *trust.seals_of_controllers(names)}
+    return record.model_copy(update={"fallback": names, "seals": tuple(sorted(seals))})
 
 
 def _settings_for_tasks(
@@ -279,6 +338,10 @@ def _warn_of_unused(
     if why:
         log.warning("%s%s", why, "; name it with --task" if served else "")
     idle = unused(settings, served, checks[0].spaces.action_map)
+    if any(map(names_controller, settings.demos)) and not (served or settings.fallback):
+        idle.pop("demos", None)  # A controller is the fallback, even where it is not cloned.
+        if settings.envs > 1:
+            log.warning("with --envs the controller is only cloned, and is no fallback")
     if checks[0].players:
         idle["workers"] = "in a world, which runs in one process"
     for name in sorted(request.typed & idle.keys()):

@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -17,7 +19,9 @@ from fednpg.engines.base import Engine, announce
 from fednpg.errors import AgentError
 from fednpg.federation.cohort import NO_REPLY, TooFewAgents
 from fednpg.federation.server import Outcome, Server
+from fednpg.federation.standing import Standing
 from fednpg.learning.moments import OUTLIER_NOTICE
+from fednpg.limits import broken, parsed
 from fednpg.policy.saved import Policy
 from fednpg.runs.checkpoint import CheckpointWriter, personal_policies, write_personal
 from fednpg.runs.evaluation import Evaluation, Evaluator, usual_trial
@@ -29,6 +33,7 @@ from fednpg.runs.metrics import (
     recent_return,
     sampled_return,
 )
+from fednpg.runs.status import StatusWriter
 from fednpg.runs.watchers import watchers
 
 Callback = Callable[[Metrics], bool | np.bool_ | None]
@@ -63,7 +68,10 @@ def reason_to_stop(settings: Settings, history: Sequence[Metrics]) -> str:
             recent = sampled_return(history)  # The server cannot remember any agent's own.
         else:
             recent = recent_return(history, at_least=RECENT_EPISODES)
-        if recent is not None and recent >= settings.target_return:
+        costs = history[-1].costs if history else {}
+        # The metrics have each cost's mean over the agents, which is held to their mean limit.
+        limits = {key: fmean(values) for key, values in parsed(settings.limit).items()}
+        if recent is not None and recent >= settings.target_return and not broken(costs, limits):
             return "target_return"
     if history and settings.byte_budget and history[-1].bytes_total >= settings.byte_budget:
         return "byte_budget"
@@ -81,6 +89,7 @@ class Loop:
     writer: CheckpointWriter
     evaluator: Evaluator | None
     history: list[Metrics]
+    _standings: Sequence[Standing] = ()  # after the last iteration
     _warned_of_cap: bool = False
     _warned_of_noise: bool = False
     _warned_of_outliers: frozenset[int] = frozenset()  # the agents that a warning has named
@@ -92,11 +101,12 @@ class Loop:
         self.writer.keep_policy()
         try:
             # The last iteration's evaluation may be what failed before a resume.
-            if self.history and self.history[-1].eval_return is None:
+            is_due = self.history and self.history[-1].eval_return is None
+            if is_due and self.writer.went_back_to is None:
                 self.history[-1] = self._evaluated(self.history[-1])
                 self.folder.rewrite_metrics(self.history)
             # One thread, as in the workers: the shared state must come out the same everywhere.
-            with threadpool_limits(1):
+            with threadpool_limits(1), self._status_writer():
                 stopped_by = self._until_stopped(callback, progress)
             self.writer.keep_policy(final=True)
             self.writer.checkpoint()
@@ -105,6 +115,7 @@ class Loop:
             self.writer.rescue()
             raise
         self._warn_of_noise(self.history, at_least=1)
+        self._warn_of_standings()
         for key in self.settings.info:
             if not any(key in metrics.info for metrics in self.history):
                 log.warning("no episode ended with %r in its info", key)
@@ -115,6 +126,27 @@ class Loop:
             metrics=tuple(self.history),
             stopped_by=stopped_by,
         )
+
+    @contextmanager
+    def _status_writer(self) -> Iterator[None]:
+        """Keep the status of the run's own agents up to date. A server's is kept from its start."""
+        if self.engine.remote:
+            yield
+            return
+        self._standings = self.engine.standings()
+        writer = StatusWriter(self.folder.agents_status, lambda: self._standings)
+        writer.write()
+        with writer:
+            yield
+
+    def _warn_of_standings(self) -> None:
+        """Name the limits that are broken at the end, and the policies that are held back."""
+        for agent, standing in enumerate(self._standings):
+            for notice in standing.notices():
+                log.warning("agent %d: %s", agent, notice)
+        evaluated = [metrics for metrics in self.history if metrics.eval_return is not None]
+        if evaluated and not any(metrics.eval_keeps_limits for metrics in evaluated):
+            log.warning("no evaluation kept every limit, so there is no %s", self.folder.best.name)
 
     def _until_stopped(self, callback: Callback | None, progress: bool) -> str:
         """Iterate, and return what stopped the run."""
@@ -128,6 +160,9 @@ class Loop:
                 ended = time.perf_counter()
                 previous = self.history[-1] if self.history else None
                 metrics = Metrics.after(previous, outcome, ended - began)
+                self._standings = self.engine.standings()
+                metrics = metrics.with_standings(self._standings)
+                metrics = replace(metrics, went_back_to=self.writer.went_back_to)
                 self._announce_suspects(outcome, previous)
                 try:
                     paused = time.perf_counter()
@@ -204,22 +239,29 @@ class Loop:
         following = metrics.iteration + 1
         agents = self.engine.save(following, since=following) if self.settings.personal else {}
         own = personal_policies(policy, agents)
-        trial = usual_trial(policy, self.settings.eval_episodes, self.settings.measured)
+        trial = usual_trial(policy, self.settings)
         result = self.evaluator.run(trial, own=own)
         if result.capped:
             self._warn_of_cap()
             return metrics
-        if self._is_best(result):
+        keeps_limits = result.keeps_limits(self.settings)
+        if keeps_limits and self._is_best(result):
             policy.write(self.folder.best)
             write_personal(own, self.folder.best)
-        return replace(metrics, eval_return=result.return_mean, eval_info=result.info)
+        return replace(
+            metrics,
+            eval_return=result.return_mean,
+            eval_info=result.info,
+            eval_costs=result.costs,
+            eval_keeps_limits=keeps_limits,
+        )
 
     def _is_best(self, result: Evaluation) -> bool:
         # A tie goes to the later policy. In a zero-sum world, all scores differ only by rounding.
         rounding = TIE * np.nanmax(np.abs(result.agent_returns))
         highest = result.return_mean + rounding
-        earlier = [past.eval_return for past in self.history if past.eval_return is not None]
-        return all(score <= highest for score in earlier)
+        earlier = [past.eval_return for past in self.history if past.eval_keeps_limits]
+        return all(score <= highest for score in earlier if score is not None)
 
     def _warn_of_cap(self) -> None:
         if not self._warned_of_cap:

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, stdev
@@ -15,12 +15,14 @@ from fednpg.errors import InputError
 
 if TYPE_CHECKING:
     from fednpg.federation.server import Outcome
+    from fednpg.federation.standing import Standing
 
 RECENT_EPISODES = 20
 RECENT_ITERATIONS = 20  # over which noisy returns may be averaged
 # A noisy return's bound is this many deviations below it: many, as every iteration looks at it.
 DEVIATIONS = 3.5
-TABLES = ("info", "eval_info", "algorithm")  # the fields whose keys a task or algorithm chooses
+# These are the fields whose keys a task or an algorithm chooses.
+TABLES = ("info", "eval_info", "algorithm", "costs", "eval_costs")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ class Metrics:
     info: dict[str, float] = field(default_factory=dict)
     eval_info: dict[str, float] = field(default_factory=dict)
     algorithm: dict[str, float] = field(default_factory=dict)  # what the algorithm logs
+    # These four are means over the agents that have them. A server never learns them.
+    costs: dict[str, float] = field(default_factory=dict)  # of the last 20 episodes, by their keys
+    overridden: float | None = None  # the share of the policy's steps
+    controller_return: float | None = None  # of the fallback's controller
+    fallback_share: float | None = None  # of the last 100 episodes
+    eval_costs: dict[str, float] = field(default_factory=dict)
+    eval_keeps_limits: bool = True  # whether every agent kept every limit in the evaluation
+    went_back_to: int | None = None  # the earlier iteration whose policy this one began with
     # What the returns are means over. The lines of formats 1 to 3 have no such entry.
     mean_over: Literal["agents", "episodes"] = "episodes"
 
@@ -93,6 +103,23 @@ class Metrics:
             info=outcome.info,
             algorithm=dict(outcome.step.metrics),
             mean_over="agents",
+        )
+
+    def with_standings(self, standings: "Sequence[Standing]") -> "Metrics":
+        """Return these metrics with the means of what only the agents' owner knows."""
+
+        def mean(values: Iterable[float | None]) -> float | None:
+            known = [value for value in values if value is not None]
+            return fmean(known) if known else None
+
+        costs = [standing.mean_costs for standing in standings]
+        keys = dict.fromkeys(key for own in costs for key in own)
+        return replace(
+            self,
+            costs={key: fmean(own[key] for own in costs if key in own) for key in keys},
+            overridden=mean(standing.overridden for standing in standings),
+            controller_return=mean(standing.controller_return for standing in standings),
+            fallback_share=mean(standing.fallback_share for standing in standings),
         )
 
     @property

@@ -9,15 +9,17 @@ from pathlib import Path
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from fednpg import limits
 from fednpg.arguments import merged
 from fednpg.config import CLASSES, MAX_EPISODE_STEPS, Settings, validated
 from fednpg.envs.episodes import Trial
 from fednpg.envs.making import Envs, Source, sources
 from fednpg.envs.naming import Recipe, own_name
 from fednpg.errors import InputError
+from fednpg.policy import earlier
 from fednpg.policy.onnx_export import export_onnx
 from fednpg.policy.saved import Policy, load, owner_of, personal_file
-from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator
+from fednpg.runs.evaluation import FIRST_SEED, Evaluation, Evaluator, baselines_of
 from fednpg.runs.fingerprint import fingerprint
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.trust import Trust, check_wrappers
@@ -46,6 +48,8 @@ def evaluate(
     timeout: float | None = None,
     network: str | type | None = None,
     agent: int | None = None,
+    iteration: int | None = None,
+    baseline: object = (),
 ) -> Evaluation:
     """Run a policy for some episodes, and return their returns and lengths.
 
@@ -68,11 +72,16 @@ def evaluate(
         timeout: The seconds that one step may take. Unset: the run's.
         network: Your copy of the network, as a class or module:Class, if it is not one of ours.
         agent: In a run with `personal`, the only agent to evaluate.
+        iteration: The earlier iteration whose policy to evaluate. Unset: the latest.
+        baseline: Controllers to run in the same episodes: a controller as `demos` takes one, its
+            module:function, or "nothing" for actions of zero.
     """
     if not 1 <= episodes <= MAX_EPISODES or seed < 0 or (max_steps is not None and max_steps < 1):
         raise InputError(
             f"episodes must be 1 to {MAX_EPISODES:,}, seed 0 or more, and max_steps 1 or more"
         )
+    baselines = baselines_of(baseline)
+    path = _at_iteration(path, iteration)
     if not isinstance(path, Policy) and agent is None:
         path, agent = owner_of(path)  # A personal policy meets its own agent's environment.
     policy = _loaded(path, network, agent)
@@ -107,6 +116,7 @@ def evaluate(
         deterministic=deterministic and not sampled,
         max_steps=max_steps,
         measured=settings.measured,
+        costs=list(limits.parsed(settings.limit)),
     )
     with (
         recording(as_path(video)) if video else nullcontext() as film,
@@ -114,7 +124,8 @@ def evaluate(
     ):
         if evaluator.players and not isinstance(path, Policy):  # In a world, every agent plays.
             own = _personal(path, range(evaluator.players), network)
-        result = evaluator.run(trial, film, own, agent)
+        of_baselines = evaluator.run_baselines(baselines, like=trial)
+        result = replace(evaluator.run(trial, film, own, agent), baselines=of_baselines)
     if result.capped:
         text = "%d of %d episodes were stopped at the cap of %d steps"
         log.warning(text, result.capped, len(result.returns), max_steps or MAX_EPISODE_STEPS)
@@ -128,6 +139,7 @@ def export(
     action_masks: bool | None = None,
     network: str | type | None = None,
     agent: int | None = None,
+    iteration: int | None = None,
 ) -> Path:
     """Write a policy as ONNX, with its normaliser and action bounds, and return the file's path.
 
@@ -137,7 +149,9 @@ def export(
         action_masks: Whether action masks are an input. Unset: if the policy's task had them.
         network: Your copy of the network, as a class or module:Class, if it is not one of ours.
         agent: In a run with `personal`, the agent whose policy to export.
+        iteration: The earlier iteration whose policy to export. Unset: the latest.
     """
+    path = _at_iteration(path, iteration)
     file = as_path(onnx)
     if file.suffix in (".safetensors", ".toml", ".jsonl", ".json"):
         raise InputError(f"{file} is named like a file of a run; name it *.onnx")
@@ -154,9 +168,20 @@ def export(
     return file
 
 
+def _at_iteration(path: str | Path | Policy, iteration: int | None) -> str | Path | Policy:
+    if iteration is None:
+        return path
+    if isinstance(path, Policy):
+        raise InputError("a Policy is one iteration's already; give the run's folder")
+    return earlier.kept_file(as_path(path), iteration)
+
+
 def _folder_of(path: str | Path) -> RunFolder:
-    """Return the folder itself, or the one that holds a policy file."""
-    return RunFolder(path if as_path(path).is_dir() else as_path(path).parent)
+    """Return the folder itself, or that of the run which holds a policy file."""
+    path = as_path(path)
+    if path.is_dir():
+        return RunFolder(path)
+    return RunFolder(path.parents[1] if path.parent.name == earlier.FOLDER else path.parent)
 
 
 def _wrappers_of_run(path: str | Path) -> tuple[str, ...] | None:

@@ -139,6 +139,7 @@ def resume(
     env: Envs | None = None,
     listen: str | None = None,
     certs: str | Path | None = None,
+    from_iteration: int | None = None,
     callback: Callback | None = None,
     progress: bool = True,
     **settings: object,
@@ -151,12 +152,14 @@ def resume(
             needs them again.
         listen: A served run's address, as HOST:PORT. Unset: the stored one.
         certs: A served run's folder of certificates. Unset: the stored one.
+        from_iteration: Go back to the policy that the run had after this iteration. Nothing is
+            deleted, and the count of iterations goes on from where it is.
         callback: A function that is called with each iteration's `Metrics`. If it returns False,
             the run stops.
         progress: Whether to show progress on stderr.
         settings: `iterations`, to extend the run, or any setting that says how it is carried out,
             such as `workers`, `timeout` or `engine`. Also `network`, if that is your own, and
-            `algo`, if that cannot be imported.
+            `algo` and `fallback`, if those cannot be imported.
     """
     folder = RunFolder(path)
     changes = {name: value for name, value in settings.items() if value is not None}
@@ -182,7 +185,7 @@ def resume(
         port = Port(listen or record.serve.listen, certs_folder)
         if not (listen and certs):
             Trust(folder).check_port(record.serve)
-        return carry_on(folder, stored, port, callback, progress)
+        return carry_on(folder, stored, port, callback, progress, from_iteration=from_iteration)
     if listen or certs:
         raise InputError(f"{path} was not served, so it takes no address or certificates")
     if env is None and stored.env is None:
@@ -191,7 +194,10 @@ def resume(
             "--env module:function or fednpg.resume(path, env=factory)"
         )
     placed = stored.model_copy(update=_placement(folder, stored, changes))
-    return carry_on(folder, placed, sources(placed, env), callback, progress)
+    fallbacks = stored.fallback if "fallback" in changes else Trust(folder).controllers()
+    return carry_on(
+        folder, placed, sources(placed, env), callback, progress, fallbacks, from_iteration
+    )
 
 
 def _check_importable(algo: str) -> None:

@@ -19,12 +19,13 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import platformdirs
 
-from fednpg.config import NETWORKS, Settings, read_toml, validated
+from fednpg.config import NETWORKS, NO_DEMOS, Settings, read_toml, validated
 from fednpg.errors import InputError
-from fednpg.importing import is_installed
+from fednpg.importing import Named, imported, is_installed
 from fednpg.policy.saved import Policy
 from fednpg.runs.folder import RECORD_FILE, Port, RunFolder
 from fednpg.storage.files import as_path
@@ -69,6 +70,11 @@ def seals_of_code(settings: Settings) -> list[str]:
     return seal(_importing(module) for module in _modules(settings))
 
 
+def seals_of_controllers(names: Iterable[str]) -> list[str]:
+    """Return a seal for each controller that a run calls."""
+    return seal(map(_calling, names))
+
+
 def seals_of_places(settings: Settings, port: Port | None) -> list[str]:
     """Return the seal of the address where a run listens, or of its Ray cluster, if it has one."""
     if port is not None:
@@ -107,6 +113,23 @@ class Trust:
                     "brings no code; if you trust this module, name it with --env, --wrapper "
                     "or --algo"
                 )
+
+    def controllers(self) -> tuple[str, ...]:
+        """Return the run's fallbacks, or raise `InputError` if the user must give them again."""
+        found: list[str] = []
+        for name in self.folder.read_record().fallback:
+            is_known = name == NO_DEMOS or (name[0] != "<" and self._sealed(_calling(name)))
+            if is_known and name.startswith("__main__:"):  # A worker cannot import a script.
+                controller = imported(name)
+                is_known = controller is not None
+                name = Named.of(cast(type, controller), name)
+            if not is_known:
+                raise InputError(
+                    f"the run has the fallback {name!r:.200}, which a resume cannot load; "
+                    "give it again with --fallback or fallback=, or go on with --fallback none"
+                )
+            found.append(name)
+        return tuple(found)
 
     def check_port(self, port: Port) -> None:
         """Raise `InputError` unless this user chose the port, or it is harmless.
@@ -167,6 +190,11 @@ def stored_run(config: str | Path | None, typed: Collection[str]) -> RunFolder |
             f"{config} has demos, and no stored run makes fednpg read a file or import a "
             "function; name them with --demos, or give --demos none"
         )
+    if set(stored.fallback) - {NO_DEMOS} and "fallback" not in typed:
+        raise InputError(
+            f"{config} has a fallback, and no stored run makes fednpg import a function; "
+            "name it with --fallback, or give --fallback none"
+        )
     return folder
 
 
@@ -190,9 +218,13 @@ def _roots(package: str, bridged: bool) -> Iterator[Path]:
             yield Path(spec.origin)
 
 
-# The next three functions word the claims. Stored seals hold only while that wording stays.
+# The next four functions word the claims. Stored seals hold only while that wording stays.
 def _importing(module: str) -> str:
     return f"import {module}"
+
+
+def _calling(controller: str) -> str:
+    return f"call {controller}"
 
 
 def _serving(port: Port) -> str:

@@ -26,7 +26,16 @@ _WIDEN_EVERY = 10  # iterations, after which the smoothing window grows by one o
 _RETURN_ITERATIONS = 100  # the most over which the status line looks for episodes
 _SPEED_ITERATIONS = 20  # over which the status line measures the speed
 _BLOCKS = "▁▂▃▄▅▆▇█"
-_SCALARS = ("return_mean", "eval_return", "kl", "gain", "step_size", "bytes_up", "bytes_down")
+_SCALARS: tuple[str, ...] = (
+    "return_mean",
+    "eval_return",
+    "kl",
+    "gain",
+    "step_size",
+    "bytes_up",
+    "bytes_down",
+)
+_SCALARS += ("overridden", "controller_return", "fallback_share")
 
 Watcher = Callable[[Metrics], None]
 
@@ -90,6 +99,9 @@ def draw_curve(history: Sequence[Metrics], path: Path) -> None:
     if scores:
         points = list(scores), list(scores.values())
         axes.plot(*points, "s--", color="#D55E00", markersize=4, label="evaluation")
+    controller = np.array([metrics.controller_return for metrics in history], float)
+    if np.isfinite(controller).any():
+        axes.plot(steps, controller, ":", color="black", label="controller")
     axes.set(xlabel="Environment steps, all agents", ylabel="Return per episode")
     axes.xaxis.set_major_formatter(EngFormatter())
     axes.grid(alpha=0.3)

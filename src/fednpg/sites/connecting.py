@@ -21,17 +21,23 @@ from gymnasium import Space
 from fednpg.child import Child, calling
 from fednpg.collectors.base import Behaviour
 from fednpg.collectors.buffer import Segment
-from fednpg.collectors.demos import Demonstrator, of_site
+from fednpg.collectors.demos import Demonstrator, names_controller, of_site
+from fednpg.collectors.fallback import Account, Fallback, FallbackRecord, Safeguards, check_shadow
+from fednpg.collectors.ledger import Ledger
 from fednpg.collectors.logs import Logs
-from fednpg.collectors.own_loop import Order, Recorder
+from fednpg.collectors.own_loop import Order, Recorder, finite_reward
 from fednpg.collectors.steps import Batch
-from fednpg.config import MIN_SITES, REPLY_AFTER
+from fednpg.config import MIN_SITES, NO_DEMOS, REPLY_AFTER, Settings, validated
 from fednpg.engines.processes import agent_environment
 from fednpg.errors import AgentError, FedNPGError, InputError, require
+from fednpg.importing import imported, is_controller
+from fednpg.limits import Limits
+from fednpg.policy.controllers import Controller, checked_controller
 from fednpg.policy.saved import Policy, load
 from fednpg.policy.spaces import Spaces
 from fednpg.runs.folder import RunFolder
 from fednpg.sites.learner import SiteSpec
+from fednpg.sites.record import read_account
 from fednpg.storage.files import absolute
 
 _ENDING_SECONDS = 60.0  # The learner has this long to write the site's folder.
@@ -50,6 +56,9 @@ def connect(
     init_policy: str | Path | Policy | None = None,
     demos: object = None,
     columns: object = (),
+    limit: object = (),
+    fallback: object = None,
+    shadow: bool = False,
     time_limit: int | None = None,
     action_masks: bool = False,
     algo: str | type | None = None,
@@ -65,8 +74,8 @@ def connect(
 ) -> "Connected":
     """Take part in a federation as one site, for the length of a `with` block.
 
-    Entering the block waits for a first policy, unless `out` or `init_policy` has one, or `demos`
-    is a controller. The parameters that are not listed here are as for `join`.
+    Entering the block waits for a first policy, unless `out` or `init_policy` has one, or the
+    site has a controller. The parameters that are not listed here are as for `join`.
 
     Args:
         observation_space: The Gymnasium space of the observations that `act` will be given.
@@ -74,6 +83,10 @@ def connect(
         init_policy: What to act on until the federation's policy comes.
         demos: Logs, or a controller. `act` follows a controller until a policy comes, and the site
             joins once it has logged enough of those steps.
+        limit: For each key of `info`, the most that its sum over an episode may be, in the mean.
+        fallback: A controller that acts while the policy is not trusted, or "none". Unset: the
+            controller of `demos`.
+        shadow: Have `act` always follow the fallback's controller, and never the policy.
         time_limit: The most steps of an episode, from which the server chooses an unset γ.
         action_masks: Whether `act` will be given them, so that the policy's file can say so.
 
@@ -114,6 +127,13 @@ def connect(
     if out and not has_policy:
         has_policy = RunFolder(out).policy.exists()
     demonstrations = of_site(demos, spaces, has_policy, columns)
+    own = validated(Settings, {"limit": limit, "agents": 1})
+    guard = _fallback(fallback, demos, demonstrations, spaces, own.limits_of(0), time_limit)
+    check_shadow(shadow, has_fallback=guard is not None)
+    if guard:
+        guard.shadow = shadow
+        if out:
+            read_account(RunFolder(out), guard)
     spec = SiteSpec(
         address=address,
         spaces=spaces,
@@ -123,8 +143,38 @@ def connect(
         out=out,
         log=log,
         has_demos=bool(demonstrations),
+        limit=own.limit,
+        fallback=FallbackRecord(guard.name, guard.limits, shadow) if guard else None,
     )
-    return Connected(spec, init_policy, demonstrations)
+    return Connected(spec, init_policy, demonstrations, Safeguards(own.limits_of(0), guard))
+
+
+def _fallback(
+    given: object,
+    demos: object,
+    demonstrations: Logs | Demonstrator | None,
+    spaces: Spaces,
+    limits: Limits,
+    time_limit: int | None,
+) -> Fallback | None:
+    """Make the site's fallback from the arguments `fallback` and `demos`, if it is to have one."""
+    if given is None and (
+        is_controller(demos) or (isinstance(demos, str) and names_controller(demos))
+    ):
+        given = demos
+    if given is None or given is False or (isinstance(given, str) and given == NO_DEMOS):
+        return None
+    if isinstance(given, str):
+        name = given
+        found = imported(given) if ":" in given else None
+    else:
+        name = getattr(given, "__qualname__", type(given).__qualname__)
+        found = given
+    if given is demos and isinstance(demonstrations, Demonstrator):
+        controller = demonstrations.controller  # It may have a state, so there is only one.
+    else:
+        controller = Controller(checked_controller(name, found), spaces)
+    return Fallback(name, controller, spaces, limits, time_limit)
 
 
 class Connected:
@@ -137,17 +187,26 @@ class Connected:
     """
 
     def __init__(
-        self, spec: SiteSpec, init_policy: Policy | None, demos: Logs | Demonstrator | None
+        self,
+        spec: SiteSpec,
+        init_policy: Policy | None,
+        demos: Logs | Demonstrator | None,
+        safeguards: Safeguards,
     ) -> None:
         self.policy = init_policy
         self._spec = spec
         # The outbox holds functions, so that a batch is assembled on the sending thread and not in
         # the program's loop. None ends that thread.
-        self._outbox: SimpleQueue[Callable[[], Batch | Segment | Logs] | None] = SimpleQueue()
-        self._controller = demos if isinstance(demos, Demonstrator) else None
+        self._outbox: SimpleQueue[Callable[[], Batch | Segment | Logs | Account] | None] = (
+            SimpleQueue()
+        )
+        self._demonstrator = demos if isinstance(demos, Demonstrator) else None
         if isinstance(demos, Logs):
             self._outbox.put(lambda: demos)
-        self._recorder = Recorder(spec.spaces, self._outbox.put)
+        self._recorder = Recorder(spec.spaces, self._outbox.put, safeguards)
+        self._fallback = safeguards.fallback
+        self._sent_ledger: Ledger | None = None
+        self._recording = False  # It tells whether the last action came through the recorder.
         self._ready = Event()  # It is set once there is a policy, or none will come.
         self._ended = Event()
         self._leaving = False
@@ -162,19 +221,22 @@ class Connected:
         """Whether the run goes on and the site has not failed. `act` works either way."""
         return not self._ended.is_set()
 
+    @property
+    def controller_acted(self) -> bool:
+        """Whether the last action was a controller's, and not the policy's."""
+        return not self._recording or self._recorder.controller_acted
+
     def act(self, observation: object, action_masks: object = None) -> Any:
         """Draw an action from the latest policy, with its exploration noise.
 
-        With `action_masks`, the action is one of those that they allow.
+        While the policy is not trusted, or there is none yet, the action is the controller's.
+        With `action_masks`, it is one of those that they allow.
         """
-        if self._controller:
-            if self._recorder.posted is None:
-                return self._demonstrate(self._controller, observation, action_masks)
-            # The policy takes over, perhaps within an episode.
-            self._controller = None
-            self._recorder.truncate(over=self._between_episodes)
         if self._recorder.posted is None:
-            raise InputError("there is no policy yet: use `with fednpg.connect(...) as site`")
+            return self._act_without_policy(observation, action_masks)
+        if not self._recording:  # The first policy may come within an episode.
+            self._recorder.truncate(over=self._between_episodes)
+            self._recording = True
         return self._recorder.act(observation, action_masks)
 
     def observe(
@@ -184,13 +246,28 @@ class Connected:
         terminated: bool,
         truncated: bool,
         info: object = None,
+        action: object = None,
     ) -> None:
-        """Record what the last action led to. If this raises, the next `act` drops the step."""
-        self._between_episodes = bool(terminated or truncated)
-        if not self._controller:
-            self._recorder.observe(reward, next_observation, terminated, truncated, info)
-        elif not self._controller.full:  # A full log is the sending thread's.
-            self._controller.observe(reward, next_observation, terminated, truncated)
+        """Record what the last action led to. If this raises, the next `act` drops the step.
+
+        Give `action` if what was really done may differ from what `act` returned, as under an
+        interlock. The policy then learns from that, and learns not to need it.
+        """
+        over = bool(terminated or truncated)
+        self._between_episodes = over
+        demonstrator = self._demonstrator
+        fallback = self._fallback
+        if self._recording or not (demonstrator or fallback):
+            self._recorder.observe(reward, next_observation, terminated, truncated, info, action)
+        else:
+            if demonstrator and not demonstrator.full:  # A full log is the sending thread's.
+                demonstrator.observe(reward, next_observation, terminated, truncated)
+            if fallback and (not demonstrator or demonstrator.controller is fallback.controller):
+                fallback.observe(finite_reward(reward), info, over)
+        if fallback and fallback.account.ledger is not self._sent_ledger:
+            account = fallback.account
+            self._sent_ledger = account.ledger
+            self._outbox.put(lambda: account)
 
     def __enter__(self) -> Self:
         """Start the learner, and wait until there is a policy or a controller to act by."""
@@ -206,7 +283,7 @@ class Connected:
         ]
         for thread in self._threads:
             thread.start()
-        if not self._controller:
+        if not (self._demonstrator or self._fallback):
             try:
                 self._wait_for_policy()
             except BaseException:
@@ -219,6 +296,17 @@ class Connected:
         self._close()
         if self._error and kind is None:
             raise self._error
+
+    def _act_without_policy(self, observation: object, action_masks: object) -> Any:
+        if self._demonstrator:
+            return self._demonstrate(self._demonstrator, observation, action_masks)
+        if not self._fallback:
+            raise InputError("there is no policy yet: use `with fednpg.connect(...) as site`")
+        spaces = self._spec.spaces
+        masks = spaces.masks_for(observation, action_masks)
+        numbers = self._fallback.act(observation, masks, self._between_episodes, proposed=None)
+        assert numbers is not None
+        return spaces.as_action(numbers)
 
     def _demonstrate(
         self, controller: Demonstrator, observation: object, action_masks: object

@@ -8,14 +8,17 @@ from threading import Thread
 from fednpg.aggregation.privacy import privacy_of
 from fednpg.collectors.base import Collector
 from fednpg.collectors.choice import chosen_collector
-from fednpg.collectors.demos import Demonstrator, demonstrated
+from fednpg.collectors.demos import demonstrated, of_site
+from fednpg.collectors.fallback import NO_SAFEGUARDS, Safeguards
 from fednpg.collectors.logs import Logs
 from fednpg.config import Learning
 from fednpg.engines.pool import CLOSE_SECONDS
 from fednpg.envs.checking import EnvCheck, checked_env
+from fednpg.envs.interface import spaces_of
 from fednpg.envs.making import Source
 from fednpg.envs.naming import Env
 from fednpg.errors import InputError
+from fednpg.limits import Limits
 from fednpg.sites.site import explained
 from fednpg.sites.stepper import Stepped, Stepper
 
@@ -35,6 +38,7 @@ class SiteEnvironment:
         self._seed = seed
         self._to_close = ExitStack()
         self.stepper = Stepper(source.explain)
+        self.safeguards = NO_SAFEGUARDS
 
     def open(self) -> EnvCheck:
         """Make the environment and return its check. This comes before any other use."""
@@ -45,10 +49,15 @@ class SiteEnvironment:
             log.warning("%s", check.fault)
         return check
 
-    def demonstrated(self, demos: Logs | Demonstrator | None) -> Logs | None:
+    def guard(self, limits: Limits, fallback: str) -> None:
+        """Take the site's limits, and load the controller that its entry of `fallback` names."""
+        self.safeguards = Safeguards.in_env(self._env, limits, fallback)
+
+    def logs(self, demos: object, columns: object, has_policy: bool) -> Logs | None:
         """Return the logs of `demos`. A controller is run in the environment to make them."""
+        opened = of_site(demos, spaces_of(self._env), has_policy, columns, self._env)
         with explained("the controller", self._source.explain):
-            return demonstrated(demos, self._env, self._seed, 0)
+            return demonstrated(opened, self._env, self._seed, 0, self.safeguards.fallback)
 
     def sampler(self, learning: Learning, agent: int, measured: Sequence[str | None]) -> Stepped:
         """Make a collector on the environment's thread, for use from the site's thread."""
@@ -76,7 +85,9 @@ class SiteEnvironment:
             self.close()
             self._seed = None
             self._make()
-        collector = chosen_collector(self._source, self._env, learning, self._seed, agent, measured)
+        collector = chosen_collector(
+            self._source, self._env, learning, self._seed, agent, measured, self.safeguards
+        )
         self._to_close.callback(_close_quietly, collector)
         return collector
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from fednpg.collectors.demos import is_file, of_site
-from fednpg.config import MIN_SITES, REPLY_AFTER, Settings, validated
+from fednpg.collectors.demos import fallbacks_of, is_file
+from fednpg.collectors.fallback import check_shadow
+from fednpg.config import MIN_SITES, NO_DEMOS, REPLY_AFTER, Settings, validated
 from fednpg.envs.making import sources
 from fednpg.envs.naming import EnvLike
 from fednpg.errors import require
@@ -31,6 +32,9 @@ def join(
     network: str | type | None = None,
     demos: object = None,
     columns: object = (),
+    limit: object = (),
+    fallback: object = None,
+    shadow: bool = False,
     seed: int | None = None,
     min_steps: int = 64,
     min_sites: int = MIN_SITES,
@@ -60,6 +64,11 @@ def join(
         demos: This site's logs or controller, which stay here.
         columns: If the logs are a table, its columns for observations, actions, rewards or
             episodes, as NAME=A,B. There may be several.
+        limit: KEY=VALUE: the mean over episodes of the sum of info[KEY] stays within VALUE. There
+            may be several. The server is told of none.
+        fallback: A controller that acts while the policy is not trusted, or "none". Unset: the
+            controller of `demos`.
+        shadow: Have the fallback's controller always act, and never the policy.
         seed: Makes the site repeatable, so whoever knows or guesses it can replay the site.
             It has no effect if the run has an `epsilon`. Unset: secret.
         min_steps: The smallest batch to report on.
@@ -93,6 +102,9 @@ def join(
         demos = absolute(demos)
 
     env_settings = {"env_args": dict(env_args or {}), "env_python": env_python, "wrapper": wrapper}
+    own = validated(Settings, {"demos": demos, "fallback": fallback, "limit": limit, "agents": 1})
+    (fallback_name,) = fallbacks_of(own)
+    check_shadow(shadow, has_fallback=fallback_name != NO_DEMOS)
     if max_epsilon:
         seed = None
     conditions = Conditions.of(
@@ -111,22 +123,35 @@ def join(
     if isinstance(env, str) and ":" in env and not env_python:
         imported(env, may_move=True)
     (source,) = sources(validated(Settings, env_settings | {"agents": 1, "timeout": timeout}), env)
-    env_settings["env"] = source.name
+    env_settings |= {"env": source.name, "limit": own.limit}
 
     with ExitStack() as stack:
         environment = SiteEnvironment(source, seed)
         stack.callback(environment.close)
         check = environment.open()
+        environment.guard(own.limits_of(0), fallback_name)
+        limits, guard = environment.safeguards
+        if guard:
+            guard.shadow = shadow
         record = stack.enter_context(
             site_record(out, log, env_settings, check.spaces, conditions.network)
         )
-        demonstrations = of_site(demos, check.spaces, record.joined.policy is not None, columns)
-        logs = environment.demonstrated(demonstrations)
+        record.watch(credentials.name, guard)
+        logs = environment.logs(list(own.demos), columns, record.joined.policy is not None)
         if ended:
             stack.callback(ended, record.joined)
         with threadpool_limits(1):  # The shared state must come out the same at every site.
             site = Site(
-                check, environment.sampler, conditions, credentials, record, source.explain, logs
+                check,
+                environment.sampler,
+                conditions,
+                credentials,
+                record,
+                source.explain,
+                logs,
+                limits,
+                has_fallback=guard is not None,
             )
+            record.site = site
             environment.stepper.run(site, address)
     return record.joined

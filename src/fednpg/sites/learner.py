@@ -1,7 +1,8 @@
 """The process that learns and talks to the server, on behalf of a program that called `connect`.
 
-The program sends it a `SiteSpec`, then its logs if it has any, and then batches or segments. The
-learner sends orders, policies, log records and perhaps an error. Its last message is None.
+The program sends it a `SiteSpec`, then its logs if it has any, and then batches or segments. Its
+fallback's accounts may come at any time. The learner sends orders, policies, log records and
+perhaps an error. Its last message is None.
 """
 
 import logging
@@ -13,10 +14,14 @@ from dataclasses import dataclass
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
 from threading import Thread
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from fednpg import limits
+from fednpg.collectors.fallback import Account, FallbackRecord
+from fednpg.collectors.logs import Logs
 from fednpg.collectors.own_loop import Ordering
 from fednpg.config import Learning
 from fednpg.envs.checking import EnvCheck, discount
@@ -43,6 +48,8 @@ class SiteSpec:
     out: str | Path | None
     log: str | Path | None
     has_demos: bool  # If so, the program sends its logs next, before any batch.
+    limit: tuple[str, ...] = ()  # as the setting has it
+    fallback: FallbackRecord | None = None  # The program sends each new account of it.
 
 
 def learn(program: Connection) -> None:
@@ -78,16 +85,27 @@ def _relay_log_records(send: Callable[[object], None]) -> None:
 def _take_part(spec: SiteSpec, program: Connection, send: Callable[[object], None]) -> None:
     ordering = Ordering(send)
 
-    def receive_batches() -> None:
+    logs_received = SimpleQueue[Logs]()
+
+    def receive() -> None:
         with suppress(EOFError, OSError):
             while True:
-                ordering.take(program.recv())
+                message = program.recv()
+                if isinstance(message, Logs):
+                    logs_received.put(message)
+                elif not isinstance(message, Account):
+                    ordering.take(message)
+                elif spec.fallback:
+                    spec.fallback.account = message
 
     def sampler(learning: Learning, agent: int, measured: Sequence[str | None]) -> Ordering:
         ordering.measured = measured
         return ordering
 
-    with site_record(spec.out, spec.log, {}, spec.spaces, spec.conditions.network) as record:
+    own: dict[str, object] = {"limit": spec.limit}
+    with site_record(spec.out, spec.log, own, spec.spaces, spec.conditions.network) as record:
+        record.watch(spec.credentials.name, spec.fallback)
+        Thread(target=receive, daemon=True).start()
         record.on_policy = send
         if record.joined.policy:
             send(record.joined.policy)
@@ -95,7 +113,15 @@ def _take_part(spec: SiteSpec, program: Connection, send: Callable[[object], Non
         from fednpg.sites.site import Site
 
         check = EnvCheck(spec.spaces, discount(spec.time_limit))
-        logs = program.recv() if spec.has_demos else None
-        Thread(target=receive_batches, daemon=True).start()
-        site = Site(check, sampler, spec.conditions, spec.credentials, record, logs=logs)
+        site = Site(
+            check,
+            sampler,
+            spec.conditions,
+            spec.credentials,
+            record,
+            logs=logs_received.get() if spec.has_demos else None,
+            limits=limits.of_agent(spec.limit, 0),
+            has_fallback=spec.fallback is not None,
+        )
+        record.site = site
         site.run(spec.address)

@@ -14,17 +14,20 @@ from typing import TYPE_CHECKING
 from fednpg import trees
 from fednpg.aggregation.privacy import privacy_of
 from fednpg.arrays import Saved
+from fednpg.collectors.fallback import Account, FallbackRecord
 from fednpg.config import Settings, validated
 from fednpg.engines.base import LATE_ID, RUN_ID
 from fednpg.errors import InputError
 from fednpg.federation import messages
 from fednpg.federation.returns import means
+from fednpg.federation.standing import Standing
 from fednpg.policy.saved import Policy, StoredPolicy
 from fednpg.policy.spaces import Spaces
 from fednpg.runs import trust
 from fednpg.runs.checkpoint import CHECKPOINT_SECONDS, POLICY_SECONDS
 from fednpg.runs.folder import RunFolder, RunRecord, write_guarantee
 from fednpg.runs.metrics import Metrics, read_metrics
+from fednpg.runs.status import StatusWriter
 from fednpg.runs.watchers import LOG_SECONDS, draw_curve
 from fednpg.storage.chunks import delete_other_chunks, read_chunks, write_chunks
 from fednpg.storage.files import as_path, check_replaceable, naming, new_folder, write_atomically
@@ -33,9 +36,11 @@ from fednpg.storage.tensors import load_tree, save_tree
 if TYPE_CHECKING:
     from fednpg.federation.agent import Agent, Work
     from fednpg.federation.client import Client
+    from fednpg.sites.site import Site
 
 _PART = "personal part"  # This is the kind of file in which a site keeps its code.
 _STEPS = "replay critic"  # This is the kind in which it keeps its steps.
+_ACCOUNT = "fallback's account"
 _RUN_ID_SUFFIX = 8  # This many characters of a run's id go into the name of a folder's copy.
 _LONGEST_LOG_LINE = 200
 
@@ -80,6 +85,7 @@ class SiteRecord:
     Attributes:
         joined: What the site has sent and received so far.
         on_policy: A function that is called with each new policy.
+        site: The site, once there is one, which tells whether it is connected.
     """
 
     def __init__(
@@ -91,6 +97,10 @@ class SiteRecord:
     ) -> None:
         self.joined = Joined(folder.path if folder else None)
         self.on_policy: Callable[[Policy], None] | None = None
+        self.site: Site | None = None
+        self._name = ""
+        self._fallback: FallbackRecord | None = None
+        self._written_account: Account | None = None
         self._folder = folder
         self._env_settings = env_settings
         self._message_log = message_log
@@ -113,6 +123,29 @@ class SiteRecord:
         self._policy_written_at = now
         self._steps_written_at = now
         self._written_before = 0  # The folder has the chunks of steps from before this iteration.
+
+    def watch(self, name: str, fallback: FallbackRecord | None) -> None:
+        """Take the site's name and its fallback, which goes on from any account in the folder."""
+        if fallback and self._folder:
+            read_account(self._folder, fallback)
+        self._fallback = fallback
+        self._name = name
+
+    def standings(self) -> list[Standing]:
+        """Tell how the site is doing, and store its fallback's account. Any thread may call it."""
+        if not self._name:
+            return []
+        fallback = self._fallback
+        if self._folder and fallback and fallback.account is not self._written_account:
+            self._written_account = fallback.account
+            with suppress(OSError):  # The site's other files report a full disk.
+                write_account(self._folder, fallback)
+        return [self._standing()]
+
+    def _standing(self) -> Standing:
+        agent = self._client.agent if self._client else None
+        standing = Standing.of(self._name, agent, self._fallback)
+        return replace(standing, connected=bool(self.site and self.site.is_connected))
 
     def greeted(self, hello: bytes) -> None:
         """Count the greeting among the messages sent."""
@@ -171,6 +204,9 @@ class SiteRecord:
             joined.saved.append(folder.metrics.name)
             draw_curve(joined.metrics, folder.curve)
             joined.saved.append(folder.curve.name)
+        if joined.metrics:
+            for notice in self._standing().notices():
+                log.warning("%s", notice)
 
     def _read_folder(self, folder: RunFolder, network: str | None) -> None:
         self.joined.metrics = read_metrics(folder.metrics)
@@ -236,7 +272,7 @@ class SiteRecord:
         batch_size = privacy_of(learning).released_size(batch_size)
         samples = (shared.iteration - 1) * learning.agents * batch_size
 
-        parameters = agent.own_parameters(shared.parameters)
+        parameters = agent.behaviour(shared).parameters
         self._shared = shared
         self._personal_part = trees.saved(agent.state.code)
         wrappers = validated(Settings, self._env_settings).wrapper
@@ -244,6 +280,8 @@ class SiteRecord:
         self.joined.policy = replace(shared_policy, parameters=parameters, wrappers=wrappers)
         if self.on_policy:
             self.on_policy(self.joined.policy)
+        if self._folder:
+            self._folder.keep_earlier(self.joined.policy)
 
     def _write_policy(self, folder: RunFolder, policy: Policy) -> None:
         policy.write(folder.policy)
@@ -295,6 +333,7 @@ class SiteRecord:
             info=info,
             mean_over="agents",
         )
+        metrics = metrics.with_standings([self._standing()])
         history.append(metrics)
         self._bytes_up = 0
         self._bytes_down = 0
@@ -342,7 +381,24 @@ def site_record(
             log_path.touch()
         record = SiteRecord(folder, env_settings, log_path, network)
         stack.callback(record.close)
+        if folder:
+            stack.enter_context(StatusWriter(folder.status, record.standings))
         yield record
+
+
+def write_account(folder: RunFolder, fallback: FallbackRecord) -> None:
+    """Store a fallback's account in the site's folder, with what it is an account of."""
+    details = {"name": fallback.name, "limits": dict(fallback.limits)}
+    save_tree(folder.account, _ACCOUNT, trees.saved(fallback.account), details, private=True)
+
+
+def read_account(folder: RunFolder, fallback: FallbackRecord) -> None:
+    """Give a fallback the stored account, unless that is of another controller or other limits."""
+    if folder.account.exists():
+        saved, details = load_tree(folder.account, _ACCOUNT)
+        same_limits = list(details["limits"].items()) == list(fallback.limits.items())
+        if details["name"] == fallback.name and same_limits:
+            fallback.restore(saved)
 
 
 def _check_folder(folder: RunFolder, spaces: Spaces) -> None:

@@ -27,6 +27,7 @@ from fednpg.federation.client import Client
 from fednpg.federation.dry_run import warm_up
 from fednpg.federation.messages import Begin, Resync
 from fednpg.federation.spec import Spec
+from fednpg.limits import Limits
 
 # A site makes its sampler from the settings, the agent's number, and the entries of `info` to
 # report, in which None stands for one that is withheld.
@@ -80,6 +81,8 @@ class Site:
         observer: What is told of each step of the site's part.
         explain: A function that turns an error in the owner's code into a message.
         logs: The site's demonstrations, if it has any.
+        limits: The site's limits on its costs.
+        has_fallback: Whether a controller takes some of its steps.
     """
 
     def __init__(
@@ -91,6 +94,8 @@ class Site:
         observer: Observer,
         explain: Callable[[BaseException], str] = describe,
         logs: Logs | None = None,
+        limits: Limits | None = None,
+        has_fallback: bool = False,
     ) -> None:
         if logs and len(logs.choices) < conditions.min_steps:
             raise InputError(
@@ -105,6 +110,8 @@ class Site:
         self._observer = observer
         self._explain = explain
         self._logs = logs
+        self._limits = limits
+        self._has_fallback = has_fallback
         self._revocations = Revocations(credentials)
         self._hello = wire.Hello(
             spaces=check.spaces.describe(),
@@ -121,7 +128,13 @@ class Site:
 
         self._last_heard = time.monotonic()
         self._stream: Connection | None = None
+        self._is_connected = False
         self._leaving = Event()
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether a server has given the site a place, and the connection still stands."""
+        return self._is_connected
 
     def leave(self) -> None:
         """Make `run` return. It is called from another thread."""
@@ -171,6 +184,7 @@ class Site:
             return
         try:
             client = self._take_place(wire.Welcome.unpack(welcome))
+            self._is_connected = True
             stream.assembler.limit = wire.largest_request(client.agent.spec)
             if self._buffer:
                 self._buffer.report_to(lambda level: stream.send(wire.ready(level)))
@@ -183,6 +197,7 @@ class Site:
                 self._observer.replied(client, request, reply)
                 stream.send(reply)
         finally:
+            self._is_connected = False
             self._last_heard = time.monotonic()
 
     @contextmanager
@@ -218,6 +233,11 @@ class Site:
         if objection:
             raise InputError(objection)
         learning = self._conditions.with_own_code(welcome.learning)
+        if (self._limits or self._has_fallback) and not privacy_of(learning).allows_demos:
+            raise InputError(
+                "the run has --epsilon, which cannot account for a limit or a fallback, since with "
+                "those each episode shapes later ones; join with no --limit, and --fallback none"
+            )
         place = _Place(agent=welcome.agent, settings_digest=welcome.digest())
         if self._client is None or place != self._place:
             self._observer.welcomed(welcome.run)
@@ -246,7 +266,13 @@ class Site:
         least = smallest_sum(conditions, learning)
         identity = CertifiedIdentity(self._credentials, self._revocations, welcome.digest(), least)
         client = Client(
-            welcome.agent, spec, collector, conditions.seed, identity, conditions.min_steps
+            welcome.agent,
+            spec,
+            collector,
+            conditions.seed,
+            identity,
+            conditions.min_steps,
+            self._limits,
         )
         self._observer.started(client.agent)
         client.take_logs(self._logs)

@@ -71,6 +71,7 @@ def earlier_identities(
     algo = str(settings["algo"])
     identity = version_3.earlier_identity(identity)
     yield identity
+    yield identity | {"polyak": 0.0}  # The paper's preset had turned that rule off.
     identity = version_2.earlier_identity(identity, algo)
     yield identity
 

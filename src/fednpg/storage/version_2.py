@@ -8,7 +8,7 @@ from fednpg.arrays import Array, Saved
 # Every config that a run of formats 1 to 3 wrote has these, and nobody would type them all.
 _WRITTEN = {"critic_lr", "critic_batch", "checkpoint_every", "eval_episodes", "ray_gpus"}
 # No config of those formats has all these. One that does has merely lost its `format_version`.
-_OF_FORMAT_4 = {"history", "hold_solved", "action_penalty"}
+_OF_FORMAT_4 = {"history", "action_penalty"}
 _RENAMED = {"lanes": "states", "cuts": "truncations", "cut_observations": "final_observations"}
 _UNCLIPPED = {"clipped_gradient": False}
 _THEN_DEFAULTS = {"bits": 32, "thinning": 1, "critic_epochs": 10, "polyak": 0} | _UNCLIPPED
@@ -27,10 +27,7 @@ def migrated_config(values: Saved) -> Saved:
     """Add to the config of an earlier run the later settings that keep it as it behaved."""
     if not has_every_setting(values) or values.keys() >= _OF_FORMAT_4:
         return values
-    values = _UNCLIPPED | values
-    if not values.get("true_curvature", True):  # a run with the paper's step size keeps it
-        values = {"polyak": 0} | values
-    return _with_geometry(values)
+    return _with_geometry(_UNCLIPPED | values)
 
 
 def earlier_identity(identity: dict[str, object], algo: str) -> dict[str, object]:

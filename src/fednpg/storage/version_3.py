@@ -7,7 +7,7 @@ from fednpg.storage.version_2 import packed
 
 # These settings have gone. A user who gives one is told this of it.
 RETIRED = {
-    "polyak": "polyak has gone; for polyak = 0, set hold_solved to false",
+    "polyak": "polyak has gone, and nothing is needed in its place",
     "clipped_gradient": "clipped_gradient has gone; action_penalty is in its place",
     "damping_boost": "damping_boost has gone, and nothing is needed in its place",
     "cnn_padding": "cnn_padding has gone; a stored network keeps its geometry by itself",
@@ -17,7 +17,6 @@ RETIRED = {
 _GEOMETRY = {"cnn_padding": "padded", "cnn_coarse": "coarse"}
 # A run that had turned a rule off, as the paper's preset does, goes without its successors.
 _SUCCESSORS: dict[tuple[str, object], Saved] = {
-    ("polyak", 0.0): {"hold_solved": False},
     ("clipped_gradient", False): {"action_penalty": 0.0, "entropy": 0.0},
 }
 _DEFAULT_STD_RATE = 0.7
@@ -107,7 +106,6 @@ def _calibration(old: Saved) -> Saved:
         "unit": {"log_size": old["log_unit"], "comparisons": zero},
         "offset": {"value": old["offset"], "corrections": zero, "batches": zero, "episodes": zero},
         "rewards": {
-            "best": old["best"],
             "varied": np.minimum(old["rewarded"], 1.0),
             "log_spread": old["log_spread"],
         },

@@ -8,21 +8,20 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-import cloudpickle
 import numpy as np
 
+from fednpg import limits
 from fednpg.arrays import Array
-from fednpg.collectors.demos import Share, holds_logs
+from fednpg.collectors.demos import Share, fallbacks_of, holds_logs
 from fednpg.combinations import CLASHES
 from fednpg.config import Settings
 from fednpg.engines.processes import cores
-from fednpg.envs.episodes import Baseline, Trial
+from fednpg.envs.episodes import Baseline, Trial, mean_info
 from fednpg.envs.making import Envs, Source
-from fednpg.errors import AgentError, FedNPGError, InputError
+from fednpg.errors import AgentError, InputError
 from fednpg.federation.step_size import radius
-from fednpg.importing import imported, is_controller
 from fednpg.policy.saved import load
-from fednpg.runs.evaluation import Evaluation, Evaluator, usual_trial
+from fednpg.runs.evaluation import Evaluation, Evaluator, baselines_of, usual_trial
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.metrics import read_metrics
 from fednpg.runs.training import requested
@@ -39,7 +38,7 @@ CHOICES = {
     "personal": "Federated, with a personal part",
     "tuned": "Federated, then tuned alone",
 }
-NOTHING = "nothing"  # the baseline whose every action is zero, or as near as is allowed
+_VERDICT_COLUMNS = ("agent", "best", "beaten", "over_a_limit")
 _TIMED_ITERATIONS = 4  # from which the time of the whole is estimated
 
 Scores = Mapping[str, Sequence[Evaluation]]  # one agent's: for each choice, one per seed
@@ -96,7 +95,7 @@ def compare(
     representatives = _representatives(whole, made)
     distinct = sorted(set(representatives))
     # The baselines go first: a fault in one, or in `eval_env_args`, would waste the training.
-    controllers = _controllers(baseline)
+    controllers = baselines_of(baseline, taken=(*CHOICES, *_VERDICT_COLUMNS))
     baselines = {agent: _baselines(controllers, made[agent], whole) for agent in distinct}
     paths = _train(_Study(whole, made, seeds, tuning, folder, jobs), distinct)
     results = {
@@ -106,7 +105,7 @@ def compare(
 
     info = _info_keys(results.values())
     rows = [
-        {"agent": agent, **_row(results[representative], info)}
+        {"agent": agent, **_row(results[representative], info, whole.limits_of(agent))}
         for agent, representative in enumerate(representatives)
     ]
     section = Section(
@@ -122,8 +121,15 @@ def compare(
 
 def _representatives(whole: Settings, made: Sequence[Source]) -> list[int]:
     """Return, for each agent, the first that is like it. The rest would only repeat its runs."""
+    fallbacks = fallbacks_of(whole)
     kinds = [
-        (id(source), whole.steps_of(agent), whole.demos_of(agent))
+        (
+            id(source),
+            whole.steps_of(agent),
+            whole.demos_of(agent),
+            whole.limits_of(agent),
+            fallbacks[agent % len(fallbacks)],
+        )
         for agent, source in enumerate(made)
     ]
     return [kinds.index(kind) for kind in kinds]
@@ -133,8 +139,12 @@ def _info_keys(results: Iterable[Scores]) -> list[str]:
     keys: set[str] = set()
     for scores in results:
         for evaluations in scores.values():
-            keys.update(*(evaluation.info for evaluation in evaluations))
+            keys.update(*map(_measures, evaluations))
     return sorted(keys)
+
+
+def _measures(evaluation: Evaluation) -> dict[str, float]:
+    return evaluation.info | evaluation.costs
 
 
 def _figure(whole: Settings, results: Mapping[int, Scores]) -> Drawing:
@@ -171,38 +181,14 @@ def _check(whole: Settings, seeds: int, tuning: float) -> None:
         raise InputError("compare takes no participation, target_return or byte_budget")
 
 
-def _controllers(given: object) -> dict[str, Baseline]:
-    """Check the baselines that the user gave, and return each under the name of its column."""
-    controllers: dict[str, Baseline] = {}
-    baselines = given if isinstance(given, list | tuple) else [given]
-    for one in baselines:
-        function = imported(one) if isinstance(one, str) and ":" in one else one
-        if one != NOTHING and not is_controller(function):
-            raise InputError(f"a baseline is module:function or {NOTHING}, not {one!r:.200}")
-        name = one if isinstance(one, str) else getattr(one, "__name__", type(one).__name__)
-        if name in (*CHOICES, *controllers, "agent", "best", "beaten"):
-            raise InputError(f"a column is named {name} already, so no baseline can be")
-        try:
-            controllers[name] = Baseline(None if one == NOTHING else cloudpickle.dumps(function))
-        except Exception as error:
-            raise InputError(f"the baseline {name} cannot be sent to a worker: {error}") from None
-    return controllers
-
-
 def _baselines(controllers: Mapping[str, Baseline], source: Source, whole: Settings) -> Scores:
     """Evaluate each baseline in one agent's environment."""
-    scores = {}
     with Evaluator([source], whole) as evaluator:
         if evaluator.players:
             raise InputError("compare trains each agent alone, and a world's players cannot be")
         evaluator.check(Baseline(None))
-        for name, controller in controllers.items():
-            trial = usual_trial(controller, whole.eval_episodes, whole.measured)
-            try:
-                scores[name] = [evaluator.run(trial)]
-            except FedNPGError as error:
-                raise InputError(f"with the baseline {name}, {error}") from None
-    return scores
+        results = evaluator.run_baselines(controllers, like=usual_trial(Baseline(None), whole))
+    return {name: [result] for name, result in results.items()}
 
 
 @dataclass(frozen=True)
@@ -328,6 +314,8 @@ def _alone(run: Settings, agent: int, source: Source) -> Settings:
         "robust": False,
         "honest": None,
         "demos": demos,
+        "fallback": run.fallback[agent : agent + 1] or run.fallback,
+        "limit": limits.as_entries(run.limits_of(agent)),
     }
     return run.model_copy(update=changes)
 
@@ -339,7 +327,7 @@ def _evaluate(
 
     def trial(choice: str, path: Path) -> Trial:
         policy = load(path, whole.network, agent if choice == "personal" else None)
-        return usual_trial(policy, whole.eval_episodes, whole.measured)
+        return usual_trial(policy, whole)
 
     with Evaluator([source], whole) as evaluator:
         return {
@@ -348,7 +336,7 @@ def _evaluate(
         }
 
 
-def _row(results: Scores, info: Sequence[str]) -> Row:
+def _row(results: Scores, info: Sequence[str], own_limits: limits.Limits) -> Row:
     """Return an agent's row of the table: each choice's mean, the verdict, and then the details."""
     seeds = max(map(len, results.values()))
     returns = {}
@@ -359,12 +347,17 @@ def _row(results: Scores, info: Sequence[str]) -> Row:
     scores = {name: episodes.mean(axis=1) for name, episodes in returns.items()}
 
     row: dict[str, Cell] = {name: float(values.mean()) for name, values in scores.items()}
-    row |= _verdict(returns)
+    # A choice that breaks a limit, in the mean over the seeds, has no part in the verdict.
+    costs = {name: mean_info([one.costs for one in each]) for name, each in results.items()}
+    over = [name for name in results if limits.broken(costs[name], own_limits)]
+    row |= _verdict({name: returns[name] for name in returns if name not in over})
+    if own_limits:
+        row["over_a_limit"] = " ".join(over)
     for name, values in scores.items():
         row[f"{name}_seeds"] = " ".join(f"{value:.5g}" for value in values)
         row[f"{name}_low"], row[f"{name}_high"] = interval(values, fewest=2).tolist()
         for key in info:
-            found = [result.info[key] for result in results[name] if key in result.info]
+            found = [table[key] for table in map(_measures, results[name]) if key in table]
             row[f"{name}_info_{key}"] = float(np.mean(found)) if found else math.nan
     chance = float(probability_of_improvement(scores["tuned"], scores["alone"]))
     row["tuned_beats_alone"] = chance if seeds > 1 else math.nan

@@ -15,6 +15,7 @@ from pathlib import Path
 import cloudpickle
 
 from fednpg.child import Child, calling
+from fednpg.collectors.demos import fallbacks_of
 from fednpg.config import ARGUMENTS, INCIDENTAL, Settings
 from fednpg.engines.processes import cores
 from fednpg.envs.making import Envs, Source, sources, stored_names
@@ -126,7 +127,8 @@ def _work(sweep: Connection) -> None:
             changes = {name: getattr(settings, name) for name in (*INCIDENTAL, "algo")}
             if settings.network:
                 changes["network"] = settings.network
-            carry_on(folder, folder.read_settings(**changes), made, callback=None, progress=True)
+            stored = folder.read_settings(**changes)
+            carry_on(folder, stored, made, None, progress=True, fallbacks=fallbacks_of(settings))
         else:
             begin(folder, Request(settings.values(), None, frozenset()), made)
     except (FedNPGError, OSError) as error:

@@ -70,6 +70,11 @@ class Credentials:
             raise InputError(f"{folder / CERTIFICATE} {fault}")
         return cls(folder=folder, authority=authority, chain=chain, key=key)
 
+    @property
+    def name(self) -> str:
+        """The name that the party's certificate gives it."""
+        return name_of(x509.load_pem_x509_certificate(self.chain))
+
 
 def _read(path: Path) -> bytes:
     if not path.is_file():

@@ -28,6 +28,7 @@ from fednpg.envs.checking import EnvCheck
 from fednpg.errors import InputError
 from fednpg.federation.cohort import Status
 from fednpg.federation.spec import Spec
+from fednpg.federation.standing import Standing
 from fednpg.policy.spaces import Spaces
 from fednpg.storage.files import write_atomically
 
@@ -188,6 +189,12 @@ class SitesEngine(Engine):
     def save(self, iteration: int, since: int) -> Saved:
         """Return nothing, because an agent's state stays at its site."""
         return {}
+
+    def standings(self) -> list[Standing]:
+        """Name the sites, and say which are connected. Any thread may call this."""
+        connected = [link.name for link in self._hub.open_links()]
+        names = dict.fromkeys([*self.names, *connected])
+        return [Standing(name, connected=name in connected) for name in names]
 
     def close(self, finished: bool) -> None:
         """End every connection, close the port, and stop the event loop."""

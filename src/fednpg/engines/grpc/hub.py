@@ -232,7 +232,7 @@ class Hub:
 
     def open_links(self) -> list[Link]:
         """Return the links of the sites that are connected now."""
-        return [link for link in self._links.values() if not link.has_ended]
+        return [link for link in list(self._links.values()) if not link.has_ended]
 
     def largest_group(self) -> list[Link]:
         """Return the links of the largest group of connected sites that have the same spaces."""

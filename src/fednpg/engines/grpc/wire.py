@@ -138,7 +138,6 @@ def largest_reply(spec: Spec) -> int:
     # With these counts, the agents are asked for every unit that they can be asked for.
     counts = AgentCounts(
         reward_varied=1,
-        could_gain=1,
         unit_due=1,
         unfitted=1,
         awaiting_return=0,
