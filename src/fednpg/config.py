@@ -166,9 +166,11 @@ class Learning(Options):
     std_rate: float | None = Field(None, ge=0, le=1)
     """A factor on the gradient of log σ, so noise fades later. Unset: 0.7, or 1 for your algo."""
     action_penalty: float = Field(0.1, ge=0, le=100)
-    """What a draw's advantage loses for each standard deviation that it lies beyond its bound."""
+    """What a draw's advantage at first loses for each standard deviation beyond its bound."""
     entropy: float | None = Field(None, ge=0, le=100)
     """The first weight of discrete actions' entropy bonus. Unset: 0.5, or 0 from a given policy."""
+    noise_bonus: float | None = Field(None, ge=0, le=100)
+    """The same for continuous actions. Unset: 0.2 for a clone with no log_std, or else 0."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
     standardise: bool = True

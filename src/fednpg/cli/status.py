@@ -29,7 +29,8 @@ def status(as_json: bool = False, **arguments: Any) -> None:
     _print_table(found.agents, _columns(found))
     for agent in found.agents:
         for notice in agent.notices():
-            print(f"{_printable(agent.name)}: {_printable(notice)}")
+            name = f"agent {agent.name}" if found.kind == "run" else agent.name
+            print(_printable(f"{name}: {notice}"))
 
 
 def _headline(found: Status) -> str:

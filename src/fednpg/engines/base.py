@@ -38,8 +38,10 @@ class Engine(Transport):
     Attributes:
         members: What messages to the user call the agents.
         names: The sites' names, in the order of their agents. It is empty if there are no sites.
+        has_demos: Whether any agent has demonstrations. It is known after `open`.
     """
 
+    has_demos = False
     members = "agents"
     names: Sequence[str] = ()
 
@@ -56,12 +58,8 @@ class Engine(Transport):
         `expected` is the spaces of a saved policy, for an engine that can turn an agent away.
         """
 
-    @abstractmethod
-    def open_demos(self, spaces: Spaces) -> bool:
-        """Get the agents' demonstrations ready, and tell whether any agent has some.
-
-        Only a new run calls this, and it does so before `start`.
-        """
+    def open_demos(self, spaces: Spaces) -> None:
+        """Get the agents' demonstrations ready. Only a new run calls this, before `start`."""
 
     @abstractmethod
     def start(self, spec: Spec, saved: Saved) -> None:

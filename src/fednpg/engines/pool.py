@@ -54,6 +54,7 @@ class WorkerPool(Engine):
 
     def __init__(self, settings: Settings, sources: Sequence[Source]) -> None:
         self.settings = settings
+        self.has_demos = bool(settings.demos)
         self.agents = list(range(settings.agents))
         self.sources = _pickled(sources)
         seed = privacy_of(settings).episode_seed(settings.seed)
@@ -132,8 +133,8 @@ class WorkerPool(Engine):
         found = self.call(Host.standing, dict.fromkeys(self.agents), self.settings.timeout)
         return [found.get(agent) or Standing(str(agent), connected=False) for agent in self.agents]
 
-    def open_demos(self, spaces: Spaces) -> bool:
-        """Give each agent its logs, or have it log its controller. Tell whether any has either."""
+    def open_demos(self, spaces: Spaces) -> None:
+        """Give each agent its logs, or have it log its controller."""
         settings = self.settings
         consecutive = settings.replay or settings.history > 0
         bridged = bool(settings.env_python)
@@ -143,7 +144,6 @@ class WorkerPool(Engine):
         self._agents_with_demos = list(demos)
         arguments = {agent: (given, self.settings.seed) for agent, given in demos.items()}
         self.call(Host.open_demos, arguments, _DEMOS_BATCHES * self.settings.timeout)
-        return bool(demos)
 
     def with_demos(self) -> dict[int, int]:
         """Return the agents that have logs, each with the smallest secure sum that it adds to."""

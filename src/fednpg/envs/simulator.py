@@ -22,6 +22,7 @@ import site
 import sys
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -147,8 +148,10 @@ class Simulator:
         random.setstate(python_state)
         self._env = self._call_maker(arguments)
         self._layers = _layers(self._env)
-        self._is_world = hasattr(self._env, "possible_agents")
-        description = self._describe_world() if self._is_world else self._describe_env()
+        with warnings.catch_warnings():  # Gymnasium 0.29 warns of each look through a wrapper.
+            warnings.simplefilter("ignore")
+            self._is_world = hasattr(self._env, "possible_agents")
+            description = self._describe_world() if self._is_world else self._describe_env()
         frame_rate = getattr(self._env, "metadata", {}).get("render_fps", 30)
         return {**description, "frame_rate": frame_rate}
 
@@ -250,7 +253,7 @@ class Simulator:
         if not callable(function):
             raise LookupError(f"{attribute!r} is no function, and has no method predict")
         self._controllers[name] = controller
-        return sorted(_parameter_names(function) - {_ANY_KEYWORD})
+        return list(inspect.signature(function).parameters)
 
     def control(self, name: str, observation: Foreign, arguments: dict[str, object]) -> Foreign:
         """Return what a controller gives for an observation."""

@@ -54,8 +54,8 @@ FIRST_DAMPING = 0.1
 LEAST_DAMPING = 1e-5
 
 # The exploration noise is what the clone leaves unexplained, within these shares of the logged
-# actions' spread. At twice the least, the clone of a poor gait falls early.
-LEAST_NOISE = 0.1
+# actions' spread. At 0.3, the clone of a poor gait falls early.
+LEAST_NOISE = 0.2
 MOST_NOISE = 0.5
 # A spread is this times a mean absolute deviation. For a normal distribution that is its standard
 # deviation, but a few large actions, such as boluses, raise it far less.

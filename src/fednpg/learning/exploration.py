@@ -11,9 +11,10 @@ from fednpg.collectors.steps import Batch
 from fednpg.config import Learning
 from fednpg.policy.network import PolicyNetwork
 
-# The entropy bonus halves in so many iterations. A lasting one keeps a policy from getting precise.
+# Each halves in so many iterations, since a lasting one keeps a policy from its best actions.
 ENTROPY_HALFLIFE = 10
-REPLAY_ENTROPY_HALFLIFE = 100  # An iteration under replay has far fewer new steps.
+GAUSSIAN_HALFLIFE = 30  # This is of the action penalty, and of the continuous actions' bonus.
+REPLAY_SLOWNESS = 10  # An iteration under replay has far fewer new steps, so they last longer.
 REPLAY_PRICE = 0.15  # Under replay, this is the price on the square of each bounded draw.
 
 NARROW = 0.02  # A band is narrow if it covers less than this share of an action's range.
@@ -41,18 +42,22 @@ def bonuses(
         parameters: The parameters that the agent acts on.
         batch: The steps, with normalised observations.
         bounds: A row of the lowest and a row of the highest Gaussian draws that are not clipped.
-        learning: The settings, which give the weights `action_penalty` and `entropy`.
-        iteration: The iteration, counted from 1, with which the entropy bonus decays.
+        learning: The settings, with the weights `action_penalty`, `entropy` and `noise_bonus`.
+        iteration: The iteration, counted from 1, with which both decay.
     """
+    age = (iteration - 1) / (REPLAY_SLOWNESS if learning.replay else 1)
     total = np.zeros(len(batch))
     if learning.action_penalty and network.draws:
-        total -= learning.action_penalty * _overshoot(network, parameters, batch, bounds)
+        weight = learning.action_penalty * 0.5 ** (age / GAUSSIAN_HALFLIFE)
+        total -= weight * _overshoot(network, parameters, batch, bounds)
+    if learning.noise_bonus and network.draws:
+        weight = learning.noise_bonus * 0.5 ** (age / GAUSSIAN_HALFLIFE)
+        total += weight * _surprise_of_draws(network, parameters, batch)
     if learning.replay and network.draws:
         total -= REPLAY_PRICE * _square_length(network, batch)
     if learning.entropy and network.groups:
-        halflife = REPLAY_ENTROPY_HALFLIFE if learning.replay else ENTROPY_HALFLIFE
-        entropy_weight = learning.entropy * 0.5 ** ((iteration - 1) / halflife)
-        total += entropy_weight * _surprise(network, parameters, batch)
+        weight = learning.entropy * 0.5 ** (age / ENTROPY_HALFLIFE)
+        total += weight * _surprise(network, parameters, batch)
 
     importance = batch.importance
     centre = total @ importance / (importance.sum() or 1)
@@ -90,6 +95,17 @@ def _surprise(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:
     """
     outputs = network.outputs_in_blocks(parameters, batch.observations)
     return -network.log_probabilities_of_picks(outputs, batch.choices, batch.legal)
+
+
+def _surprise_of_draws(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:
+    """Give −log π of each step's Gaussian draws, up to a constant.
+
+    A clone starts with little noise, and learns slowly from so little. This entropy bonus widens
+    the noise until that costs a small share of the advantages' spread.
+    """
+    means = network.outputs_in_blocks(parameters, batch.observations)[:, : network.draws]
+    scores = (batch.choices[:, : network.draws] - means) * np.exp(-network.log_std(parameters))
+    return np.asarray(np.sum(scores**2, axis=1) / 2)
 
 
 def actions_in_narrow_band(batch: Batch, bounds: Array) -> Array:

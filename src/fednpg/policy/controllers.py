@@ -30,7 +30,8 @@ class Controller:
         self._reset = _reset_of(given)
         self._arguments = set[str]()
         with suppress(ValueError):  # a compiled extension's function has no signature
-            self._arguments = set(inspect.signature(self._function).parameters)
+            # The first parameter is the observation's, even if it is called `state`.
+            self._arguments = set(list(inspect.signature(self._function).parameters)[1:])
         self._state: object = None  # what the controller gave beside its last action
 
     def act(self, observation: Sample, masks: Sample, starting: bool) -> Sample:

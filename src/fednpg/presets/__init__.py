@@ -21,6 +21,7 @@ from fednpg.config import (
     ARGUMENTS,
     CLASSES,
     MAX_KRONECKER_WIDTH,
+    MIN_STEPS,
     NETWORKS,
     REPLAY_ACTIONS,
     Settings,
@@ -70,6 +71,7 @@ class Request:
     chosen: Arguments  # the config's settings, with the flags or arguments laid over them
     preset: str | None
     typed: frozenset[str]  # the settings that a person wrote, and so expects to count
+    served: bool = False  # whether the agents are to be sites
 
     @classmethod
     def of(
@@ -132,6 +134,8 @@ class Request:
         asked = validated(Settings, sizes | {"episodes": 1})
         fewest, most = REPLAY_AGENT_STEPS
         steps = min(max(REPLAY_STEPS // asked.agents, fewest), most)
+        if self.served:  # Sites refuse shorter batches.
+            steps = max(steps, MIN_STEPS)
         # Each environment takes a few steps in a row, which its n-step returns need.
         steps_of_each = max(math.ceil(steps / asked.envs), 4)
         return REPLAY_DEFAULTS | {"steps": steps_of_each * asked.envs}
@@ -177,11 +181,12 @@ def resolve(
 
 
 def with_defaults(
-    settings: Settings, discount: float, spaces: Spaces, served: bool = False
+    settings: Settings, discount: float, spaces: Spaces, served: bool = False, cloned: bool = False
 ) -> Settings:
     """Fill in the settings that were left unset, now that the tasks are known.
 
     `discount` is the γ that suits the tasks, and `served` is whether the agents are sites.
+    `cloned` is whether the run is to start from a clone of the agents' demos.
     """
     kind = kind_of(settings.algo)
     convolves = has_pictures(spaces.observation) and not kind.needs_layers
@@ -191,7 +196,8 @@ def with_defaults(
         # The user's algorithm gets the true gradient.
         "std_rate": 0.7 if issubclass(kind, tuple(ALGORITHMS.values())) else 1.0,
         # The bonus would undo some of what a given policy or a clone knows.
-        "entropy": 0.0 if settings.init_policy or settings.demos else 0.5,
+        "entropy": 0.0 if settings.init_policy or cloned else 0.5,
+        "noise_bonus": 0.2 if cloned and settings.log_std is None else 0.0,
         "bits": _default_bits(settings, spaces),
         "thinning": _default_thinning(settings),
         "log_std": _default_log_std(spaces.action_map),
@@ -304,7 +310,7 @@ def _without_effect(
         if settings.critic == "shared":
             yield "with a shared critic", _OF_OWN_CRITICS
     if not settings.standardise:
-        yield "without standardise", ("action_penalty", "entropy")
+        yield "without standardise", ("action_penalty", "entropy", "noise_bonus")
     if settings.episodes:
         yield "with episodes", ("steps",)
     if not settings.eval_every:
@@ -317,7 +323,10 @@ def _without_effect(
     if actions is None:
         return
     if not actions.draws:
-        yield "with discrete actions", ("squash", "log_std", "std_rate", "action_penalty")
+        yield (
+            "with discrete actions",
+            ("squash", "log_std", "std_rate", "action_penalty", "noise_bonus"),
+        )
     if not actions.groups:
         yield "with continuous actions", ("entropy",)
     if actions.unbounded.all():

@@ -72,12 +72,13 @@ def begin(
         engine, evaluator = _bring_up(stack, folder, settings, agents, fallbacks)
         checks = engine.open(expected)
         asked = _settings_for_tasks(request, checks, start)
-        settings, spec = _specified(asked, checks, expected, engine.remote, request.typed)
+        cloning = start is None and privacy_of(asked).allows_demos and engine.has_demos
+        settings, spec = _specified(asked, checks, expected, engine.remote, request.typed, cloning)
         if progress:
             _announce_choices(asked, settings, spec.spaces)
         _warn_of_unused(request, settings, checks, served=port is not None)
-        may_clone = start is None and privacy_of(settings).allows_demos
-        cloning = may_clone and engine.open_demos(spec.spaces)
+        if cloning:
+            engine.open_demos(spec.spaces)
         engine.start(spec, {})
         server = Server(settings, spec, engine, start)
         _check_evaluator(evaluator, server.policy())
@@ -238,6 +239,7 @@ def _specified(
     expected: Spaces | None,
     served: bool,
     typed: frozenset[str] = frozenset(),
+    cloned: bool = False,
 ) -> tuple[Settings, Spec]:
     """Check the agents' environments, choose the unset settings, and return the run's spec too."""
     players = checks[0].players
@@ -250,7 +252,7 @@ def _specified(
         raise InputError(f"the saved policy has {expected}, but the environment has {spaces}")
     discounts = [check.discount for check in checks]
     discount = median(discounts) if settings.robust else max(discounts)
-    settings = with_defaults(settings, discount, spaces, served)
+    settings = with_defaults(settings, discount, spaces, served, cloned)
     spec = Spec(settings.learning, spaces)
     if settings.engine == "local" and not served:
         check_memory(settings, spec.network)
@@ -321,7 +323,7 @@ def _announce_choices(asked: Settings, settings: Settings, spaces: Spaces) -> No
     chosen = []
     for name, value in settings:
         was_unset = getattr(asked, name) is None
-        is_on = value is not None and value is not False
+        is_on = value is not None and value is not False and (name, value) != ("noise_bonus", 0)
         if was_unset and is_on and name not in idle:
             chosen.append(
                 f"{name} = {value:g}" if isinstance(value, float) else f"{name} = {value}"

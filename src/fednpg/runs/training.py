@@ -1,16 +1,16 @@
 """The calls that start and resume a run."""
 
 import logging
-import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gymnasium import Space
 
 from fednpg.algorithms.catalogue import with_options
-from fednpg.config import MIN_STEPS, RESUMABLE, Settings
+from fednpg.config import RESUMABLE, Settings
 from fednpg.engines.local import LocalEngine
 from fednpg.engines.pool import chosen_address, why_unreachable
 from fednpg.envs.making import Envs, Source, sources, stored_names
@@ -87,15 +87,11 @@ def serve(
         settings: Any setting, such as `agents=8`.
     """
     named_task = {"env": task} if task else {}
-    request = Request.of(settings | named_task, config, preset)
+    request = replace(Request.of(settings | named_task, config, preset), served=True)
     stored_run(config, {*settings, "env", *OF_OWN_AGENTS})
-    resolved = request.settings()
-    if resolved.replay and "steps" not in request.chosen:  # Sites refuse its shortest batches.
-        shortest = math.ceil(MIN_STEPS / resolved.envs) * resolved.envs
-        request.chosen["steps"] = max(resolved.steps[0], shortest)
     port = Port(listen, str(as_path(certs).absolute()))
     stated = None if spaces is None else _stated_spaces(spaces)
-    with RunFolder.for_new_run(out, resolved) as folder:
+    with RunFolder.for_new_run(out, request.settings()) as folder:
         return begin(folder, request, port, callback, progress, stated)
 
 

@@ -77,7 +77,6 @@ class SitesEngine(Engine):
         # A new run starts with all its sites, and a resumed one with a majority.
         default_minimum = self._majority() if self.names else settings.agents
         self.minimum = quorum(settings, default_minimum)
-        self._has_demos = False  # It tells whether any site that the start waited for has logs.
 
         # `start` sets these two. The plan is what every site is told, apart from its own place.
         self._plan: wire.Welcome
@@ -99,10 +98,6 @@ class SitesEngine(Engine):
     def open(self, expected: Spaces | None) -> list[EnvCheck]:
         """Open the port, wait for enough sites with the same spaces, and describe their tasks."""
         return self._run(self._gather(expected))
-
-    def open_demos(self, spaces: Spaces) -> bool:
-        """Tell whether any of the sites that `open` waited for has demonstrations."""
-        return self._has_demos
 
     def with_demos(self) -> dict[int, int]:
         """Return the available agents that have logs, each with its site's `min_sites`."""
@@ -223,7 +218,7 @@ class SitesEngine(Engine):
 
         group = await self._wait_for_group()
         self._hub.fix_spaces(group[0].spaces)
-        self._has_demos = any(link.hello.demos for link in group)
+        self.has_demos = any(link.hello.demos for link in group)
         return [EnvCheck(link.spaces, link.hello.discount) for link in group]
 
     async def _wait_for_group(self) -> list[Link]:
