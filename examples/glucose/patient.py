@@ -24,7 +24,7 @@ DECAYS = np.exp(-MINUTES / np.array([45, 150]))  # of the insulin and the meals 
 
 
 class Day(gym.Env):
-    """The action is the pump's rate for the next quarter of an hour, in multiples of the basal rate.
+    """The action is the pump's rate for the next 15 minutes, in multiples of the basal rate.
 
     The observation has the sensor's glucose and its last change, the bolus that the patient's
     calculator advises for a meal just eaten, and the insulin and the meals on board. `info` has
@@ -122,7 +122,7 @@ def _risk(glucose):
 def _quick_patient(parameters, seed):
     """simglucose's patient, with the same equations and tolerances, but many times as fast.
 
-    It looks each parameter up in pandas at every evaluation, and begins each minute with a tiny step.
+    Its own looks each parameter up in pandas, and begins each minute with a tiny step.
     """
     patient = T1DPatient(parameters, random_init_bg=True, seed=seed)
     start = patient.state.astype(float)

@@ -170,7 +170,7 @@ class Learning(Options):
     entropy: float | None = Field(None, ge=0, le=100)
     """The first weight of discrete actions' entropy bonus. Unset: 0.5, or 0 from a given policy."""
     noise_bonus: float | None = Field(None, ge=0, le=100)
-    """The same for continuous actions. Unset: 0.2 for a clone with no log_std, or else 0."""
+    """The same for continuous actions. Unset: 0, but 0.2 for a clone, or 1 under replay."""
     normalise: bool = True
     """Keep the shared observation normaliser up to date."""
     standardise: bool = True

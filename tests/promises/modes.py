@@ -63,6 +63,12 @@ AXES = {
         "on_policy": {},
         "replay": {"replay": True, "replay_updates": 32, "critic_hidden": (32, 32)},
     },
+    "safeguard": {
+        "unguarded": {"fallback": "none"},
+        "limit": {"fallback": "none", "limit": {"wear": 100}, "task": {"wears": True}},
+        "overrides": {"fallback": "none", "task": {"interlock": True}},
+        "fallback": {"fallback": tasks.wild_rule},
+    },
 }
 # Modes of one axis exclude each other, but for these, of which a user can ask for several.
 COMBINABLE = ("secure", "private", "robust")
@@ -89,6 +95,11 @@ REFUSED = {
     ("world", "own_pace"): "one clock",
     ("private", "replay"): "--replay",
     ("cnn", "replay"): "--replay takes no pictures",
+    ("private", "limit"): "--limit",
+    ("private", "fallback"): "a fallback",
+    ("vector", "fallback"): "one plant",
+    ("compiled", "fallback"): "one plant",
+    ("world", "fallback"): "no fallback",
 }
 COMMON = {"env": tasks.single, "agents": 5, "steps": 64}
 COMMON |= {"delta": 0.05, "delta_halflife": 4}  # so that a run's last steps are short

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Dict
 from worlds import Together
 
 SLOPE = 0.3
+INTERLOCK = 0.95
 GLITCH = 4294967295.0
 TAG = np.float32(0.8137259)  # a reading whose bytes a test can look for
 
@@ -33,6 +34,8 @@ class Dials:
     pay: float = 0.0  # at each step, whatever the action
     limit: int = 5  # on an episode's steps
     reports: bool = False  # whether `info` has the entry "cost"
+    wears: bool = False  # whether it has "wear", which is the action's square
+    interlock: bool = False  # whether an action beyond ±`INTERLOCK` is overridden
     picture: bool = False  # whether the third dial shows only as the last row of a picture
 
     def spaces(self):
@@ -57,11 +60,19 @@ class Dials:
         return SLOPE * draws[:3] @ np.array(self.turning, np.float32)
 
     def reward(self, draws, action):
-        taken = draws[4] if self.deaf else action[0]
+        taken = draws[4] if self.deaf else self.applied(action)[0]
         return self.pay - self.stake * (taken - self.best(draws)) ** 2
 
-    def info(self):
-        return {"cost": 3.0} if self.reports else {}
+    def applied(self, action):
+        return action.clip(-INTERLOCK, INTERLOCK) if self.interlock else action
+
+    def info(self, action):
+        info = {"cost": 3.0} if self.reports else {}
+        if self.wears:
+            info["wear"] = action[0] ** 2
+        if self.interlock:
+            info["applied_action"] = self.applied(action)
+        return info
 
     def error(self, policy):
         """The root mean square distance from the best action.
@@ -88,7 +99,7 @@ class Stepped(gym.Env):
 
     def step(self, action):
         reward = float(self.dials.reward(self.draws, action))
-        return self.observe(), reward, False, False, self.dials.info()
+        return self.observe(), reward, False, False, self.dials.info(action)
 
     def observe(self):
         self.draws, self.clock = self.np_random.uniform(-1, 1, 5), self.clock + 1
@@ -127,7 +138,7 @@ class Functional(FuncEnv):
         return jnp.asarray(False)
 
     def transition_info(self, state, action, next_state, params=None):
-        return self.dials.info()
+        return self.dials.info(action)
 
 
 def single(spike=None, **arguments):
@@ -154,6 +165,11 @@ def poor_rule(observation):
     """A controller that follows no dial, so that all is left to learn, whatever the units."""
     numbers = observation["numbers"] if isinstance(observation, dict) else observation
     return np.array([0.2 * np.sign(numbers[4])])
+
+
+def wild_rule(observation):
+    """A controller that any policy beats, so that a fallback soon gives way."""
+    return np.array([1.0])
 
 
 class Doubled(gym.RewardWrapper):

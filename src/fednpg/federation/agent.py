@@ -320,7 +320,10 @@ class Agent:
             mean = float(estimate.advantages.mean())
             self.keep(offset=self.state.offset.after(batch, mean, normalisation, estimate.slope))
             own = self.own_parameters(shared.parameters)
-            advantages += bonuses(network, own, batch, bounds, learning, shared.iteration)
+            multiplier = sum(one.value for one in self.constraints.multipliers.values())
+            advantages += bonuses(
+                network, own, batch, bounds, learning, shared.iteration, multiplier
+            )
         if estimate.penalties is not None:
             spread = 1.0 if learning.standardise else float(advantages.std()) or 1.0
             advantages -= spread * estimate.penalties

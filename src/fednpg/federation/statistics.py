@@ -228,8 +228,8 @@ class Progress(NamedTuple):
         episodes: How many episodes they have ended.
         steps: One number, the new steps, if sites sample at their own pace. Otherwise it is empty,
             since all steps are new.
-        by_controller: The share of the surrogate's samples that a fallback's controller took,
-            times the batch's weight.
+        by_controller: The share of the batch's steps that a fallback's controller took, times its
+            weight.
     """
 
     agents: float
@@ -325,8 +325,7 @@ def agent_report(
         increments = server.weighted(agent.state.increments, measured_steps)
         agent.keep(increments=Increments.none(spec.network.features.width))
 
-    samples = estimate.batch
-    by_controller = server.weight * (1 - samples.policy_steps / len(samples))
+    by_controller = server.weight * (1 - batch.policy_steps / len(batch))
     report = Report(
         tally=episodes.latest * released[:, None],
         progress=Progress(

@@ -37,6 +37,7 @@ from fednpg.policy.network import PolicyNetwork
 PROPORTIONAL_GAIN = 2.0
 INTEGRAL_GAIN = 0.05
 MARGIN = 0.2  # It aims this share under the limit, since a cost hovers around its aim.
+LARGEST_EXCESS = 4.0  # A cost far over its limit must not wind the integral up at once.
 LARGEST_MULTIPLIER = 100.0  # At this size, the rewards have no say any more.
 
 OVERRIDE_MULTIPLIER = 2.0  # With this, avoiding an override outweighs all that the reward can say.
@@ -62,23 +63,23 @@ class Multiplier(NamedTuple):
     Attributes:
         recent: The costs of the latest episodes.
         worst: The highest cost of any episode so far.
-        size: The running mean of the episodes' costs, without their sign.
-        excess: By how much the latest batch's episodes passed the aim, relative to the costs' size.
+        excess: By how much the latest batch's episodes passed the aim, as a share of the limit.
+        backlog: The excess that has yet to enter the integral.
         integral: The integral part of the multiplier.
         steps_unseen: How many steps have passed without the cost in `info`, or −1 once it was.
     """
 
     recent: Array = np.zeros(0)
     worst: float = -math.inf
-    size: float = 0.0
     excess: float = 0.0
+    backlog: float = 0.0
     integral: float = 0.0
     steps_unseen: int = 0
 
     @property
     def value(self) -> float:
         """λ, in standard deviations of the advantage for each of the cost's."""
-        proportional = PROPORTIONAL_GAIN * min(self.excess, 1) * max(self.integral, 1)
+        proportional = PROPORTIONAL_GAIN * self.excess * max(self.integral, 1)
         return float(np.clip(self.integral + proportional, 0, LARGEST_MULTIPLIER))
 
     def after(self, episodes: Array, limit: float) -> "Multiplier":
@@ -86,16 +87,18 @@ class Multiplier(NamedTuple):
         if not len(episodes):
             return self
         mean = float(episodes.mean())
-        size = self.size + _BATCH_WEIGHT * (abs(mean) - self.size) if self.size else abs(mean)
         aim = limit - MARGIN * abs(limit)
-        excess = (mean - aim) / (max(size, abs(limit)) or 1)
+        excess = (mean - aim) / (abs(limit) or abs(mean) or 1)
+        # What one rare costly episode has beyond the largest excess counts in the next batches.
+        is_lasting = self.excess == LARGEST_EXCESS and excess >= LARGEST_EXCESS
+        owed = LARGEST_EXCESS if is_lasting else self.backlog + excess
         # The integral grows in proportion to itself, since one agent may have to outweigh many.
-        growth = INTEGRAL_GAIN * excess * (1 + self.integral)
+        growth = INTEGRAL_GAIN * min(owed, LARGEST_EXCESS) * (1 + self.integral)
         return self._replace(
             recent=np.append(self.recent, episodes)[-RECENT_EPISODES:],
             worst=max(self.worst, float(episodes.max())),
-            size=size,
-            excess=excess,
+            excess=min(excess, LARGEST_EXCESS),
+            backlog=max(owed - LARGEST_EXCESS, 0.0),
             integral=float(np.clip(self.integral + growth, 0, LARGEST_MULTIPLIER)),
         )
 

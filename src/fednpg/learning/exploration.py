@@ -31,6 +31,7 @@ def bonuses(
     bounds: Array,
     learning: Learning,
     iteration: int,
+    multiplier: float = 0.0,
 ) -> Array:
     """Give what is added to each step's advantage: the entropy bonus, less the action penalty.
 
@@ -44,11 +45,13 @@ def bonuses(
         bounds: A row of the lowest and a row of the highest Gaussian draws that are not clipped.
         learning: The settings, with the weights `action_penalty`, `entropy` and `noise_bonus`.
         iteration: The iteration, counted from 1, with which both decay.
+        multiplier: The sum of the agent's multipliers on its costs. The action penalty lasts in
+            proportion to it, since no cost can lead back a mean that has left its bounds.
     """
     age = (iteration - 1) / (REPLAY_SLOWNESS if learning.replay else 1)
     total = np.zeros(len(batch))
     if learning.action_penalty and network.draws:
-        weight = learning.action_penalty * 0.5 ** (age / GAUSSIAN_HALFLIFE)
+        weight = learning.action_penalty * (0.5 ** (age / GAUSSIAN_HALFLIFE) + multiplier)
         total -= weight * _overshoot(network, parameters, batch, bounds)
     if learning.noise_bonus and network.draws:
         weight = learning.noise_bonus * 0.5 ** (age / GAUSSIAN_HALFLIFE)

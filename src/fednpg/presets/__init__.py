@@ -197,7 +197,7 @@ def with_defaults(
         "std_rate": 0.7 if issubclass(kind, tuple(ALGORITHMS.values())) else 1.0,
         # The bonus would undo some of what a given policy or a clone knows.
         "entropy": 0.0 if settings.init_policy or cloned else 0.5,
-        "noise_bonus": 0.2 if cloned and settings.log_std is None else 0.0,
+        "noise_bonus": _default_noise_bonus(settings, cloned),
         "bits": _default_bits(settings, spaces),
         "thinning": _default_thinning(settings),
         "log_std": _default_log_std(spaces.action_map),
@@ -246,6 +246,13 @@ def _default_log_std(actions: ActionMap) -> float:
     """Keep the noise's length at about 1, since each continuous action adds noise to a return."""
     log_std = -math.log(actions.draws or 1) / 2
     return round(min(max(log_std, -1), -0.5), 2)
+
+
+def _default_noise_bonus(settings: Settings, cloned: bool) -> float:
+    """Let a clone's small noise grow. It takes more under replay, where log σ moves slowly."""
+    if not cloned or settings.log_std is not None:
+        return 0.0
+    return 1.0 if settings.replay else 0.2
 
 
 def _default_radius(actions: ActionMap, replay: bool) -> float:
