@@ -18,6 +18,7 @@ from fednpg.envs.episodes import Baseline, Trial, play
 from fednpg.envs.interface import spaces_of
 from fednpg.policy.controllers import Controller
 from fednpg.policy.spaces import Spaces
+from fednpg.runs.evaluation import baselines_of
 
 SPACES = spaces_of(Target())
 
@@ -86,7 +87,7 @@ FORMS = [
 @pytest.mark.parametrize("controller", FORMS, ids=range(len(FORMS)))
 def test_a_controller_with_a_state_begins_each_episode_anew(controller):
     np.testing.assert_allclose(logged(controller).choices[:10, 0], [0.1, 0.2, 0.3, 0.4, 0.5] * 2)
-    baseline = Baseline(cloudpickle.dumps(controller))
+    baseline = baselines_of(controller).popitem()[1]
     first, second = filter(None, play(Trial(baseline, [1, 1]), Target()))
     assert first.total == second.total
 

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from fednpg import InputError
 from fednpg.collectors import demos
+from fednpg.collectors.fallback import NO_SAFEGUARDS
 from fednpg.collectors.logs import checked_logs
 from fednpg.config import Learning
 from fednpg.envs.interface import spaces_of
@@ -171,7 +172,7 @@ def test_a_minari_dataset_is_read_but_is_neither_downloaded_nor_run(tmp_path, mo
 def test_a_connected_program_logs_the_rewards_that_its_controller_gets(monkeypatch):
     monkeypatch.setattr(demos, "CONTROLLER_STEPS", 5)
     controller = demos.Demonstrator("own", lambda _: [0.0], SPACES)
-    site = Connected(SimpleNamespace(spaces=SPACES), None, controller)
+    site = Connected(SimpleNamespace(spaces=SPACES), None, controller, NO_SAFEGUARDS)
     for step in range(7):
         site.act(np.array([step], float))
         site.observe(step, [step + 0.5], terminated=False, truncated=step == 1)

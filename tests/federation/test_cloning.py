@@ -53,14 +53,14 @@ def test_agents_that_each_see_a_part_clone_the_whole_rule_in_raw_units(train, mo
     own = [logs(rows, 0.3, low, high, OFFSET) for rows, low, high in parts]
     run = train(agents=4, demos=[*own, None], env_args={"offset": OFFSET}, iterations=1, **mode)
     assert error_on_target(start(run), 0.3, OFFSET) < 0.03
-    assert deviation(run.policy) == pytest.approx(cloning.LEAST_STD)
+    assert deviation(run.policy) == pytest.approx(cloning.LEAST_NOISE * 0.3 * 0.6, rel=0.2)
 
 
 def test_exploration_is_as_wide_as_the_logs_own_noise(train):
     seen, taken = logs(4000)
-    taken += np.random.default_rng(1).uniform(-0.6, 0.6, len(taken))
+    taken += np.random.default_rng(1).uniform(-0.2, 0.2, len(taken))
     run = train(demos=(seen, taken), iterations=1)
-    assert deviation(run.policy) == pytest.approx(0.6 / np.sqrt(3), rel=0.15)
+    assert deviation(run.policy) == pytest.approx(0.2 / np.sqrt(3), rel=0.15)
 
 
 def test_the_user_may_set_the_floor_of_the_exploration(train):

@@ -191,7 +191,7 @@ def test_lies_leave_the_variance_of_features_in_raw_units_and_the_logged_means()
 def false_counts(reply, others, random):
     """It asks for every comparison, and has huge rewards and features."""
     if isinstance(asked := reply.asked, AgentCounts):
-        return reply._replace(asked=AgentCounts(1, 1, 1, 1, 1, asked.with_new_episodes))
+        return reply._replace(asked=AgentCounts(1, 1, 1, 1, asked.with_new_episodes))
     if isinstance(asked, Units):
         return reply._replace(asked=Units(np.array([1, 60.0]), asked.magnitudes + 1e6))
     return reply

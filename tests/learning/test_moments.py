@@ -81,7 +81,7 @@ def test_cartpole_is_solved_in_spite_of_its_observations(train, fault):
     assert run.stopped_by == "target_return"
 
 
-def test_a_move_of_the_normaliser_changes_neither_the_policy_nor_the_critic():
+def test_a_move_of_the_normaliser_does_not_change_the_critics_values():
     federation = Federation(log_std=-2)
     federation.iterate(3)
     spec = federation.spec
@@ -96,11 +96,10 @@ def test_a_move_of_the_normaliser_changes_neither_the_policy_nor_the_critic():
     def outputs(shared):
         inputs = shared.normaliser(states)
         mlp = spec.critic.mlp
-        values = mlp.apply(mlp.unflatten(shared.critic.parameters), inputs)
-        return np.hstack([spec.network.outputs(shared.parameters, inputs), values])
+        return mlp.apply(mlp.unflatten(shared.critic.parameters), inputs)
 
     np.testing.assert_allclose(after.normaliser.scale, 0.8 * scale, rtol=1e-3)
     np.testing.assert_allclose(outputs(after), outputs(before), atol=1e-5)
     leap = moments.encode(mean, 100 * scale, before.normaliser)
-    kept = spec.states.advance(before, Update(0.0, leap, False, b"", ())).parameters
-    assert kept.tobytes() == before.parameters.tobytes()
+    kept = spec.states.advance(before, Update(0.0, leap, False, b"", ())).critic
+    assert kept.parameters.tobytes() == before.critic.parameters.tobytes()

@@ -60,7 +60,13 @@ def test_the_critic_finds_the_true_values_of_a_chain():
     states = shared.normaliser(np.column_stack([np.arange(5.0), np.ones(5)]))
     weights, noise = shared.critic.parameters, np.zeros((5, 1), np.float32)
     _, outputs = _act_and_value(
-        federation.spec.network, critic._network, shared.parameters, weights, states, noise
+        federation.spec.network,
+        critic._network,
+        shared.parameters,
+        weights,
+        states,
+        noise,
+        critic._bounds(shared),
     )
     values = critic._buffer.level.value + shared.critic.scale * np.asarray(outputs)
     assert values == pytest.approx((1 - 0.8 ** (5 - np.arange(5))) / 0.2, abs=0.1)

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict
 from worlds import Together
 
 SLOPE = 0.3
-INTERLOCK = 0.95
+INTERLOCK = 0.6
 GLITCH = 4294967295.0
 TAG = np.float32(0.8137259)  # a reading whose bytes a test can look for
 
@@ -35,7 +35,7 @@ class Dials:
     limit: int = 5  # on an episode's steps
     reports: bool = False  # whether `info` has the entry "cost"
     wears: bool = False  # whether it has "wear", which is the action's square
-    interlock: bool = False  # whether an action beyond ±`INTERLOCK` is overridden
+    interlock: bool = False  # whether an action above `INTERLOCK` is at times overridden
     picture: bool = False  # whether the third dial shows only as the last row of a picture
 
     def spaces(self):
@@ -60,18 +60,20 @@ class Dials:
         return SLOPE * draws[:3] @ np.array(self.turning, np.float32)
 
     def reward(self, draws, action):
-        taken = draws[4] if self.deaf else self.applied(action)[0]
+        taken = draws[4] if self.deaf else self.applied(draws, action)[0]
         return self.pay - self.stake * (taken - self.best(draws)) ** 2
 
-    def applied(self, action):
-        return action.clip(-INTERLOCK, INTERLOCK) if self.interlock else action
+    def applied(self, draws, action):
+        """The interlock caps the action, where the first dial is so low that this is no loss."""
+        cap = INTERLOCK + (draws[0] > -0.6)
+        return action.clip(-1, cap) if self.interlock else action
 
-    def info(self, action):
+    def info(self, draws, action):
         info = {"cost": 3.0} if self.reports else {}
         if self.wears:
             info["wear"] = action[0] ** 2
         if self.interlock:
-            info["applied_action"] = self.applied(action)
+            info["applied_action"] = self.applied(draws, action)
         return info
 
     def error(self, policy):
@@ -99,7 +101,8 @@ class Stepped(gym.Env):
 
     def step(self, action):
         reward = float(self.dials.reward(self.draws, action))
-        return self.observe(), reward, False, False, self.dials.info(action)
+        info = self.dials.info(self.draws, action)
+        return self.observe(), reward, False, False, info
 
     def observe(self):
         self.draws, self.clock = self.np_random.uniform(-1, 1, 5), self.clock + 1
@@ -138,7 +141,7 @@ class Functional(FuncEnv):
         return jnp.asarray(False)
 
     def transition_info(self, state, action, next_state, params=None):
-        return self.dials.info(action)
+        return self.dials.info(state, action)
 
 
 def single(spike=None, **arguments):

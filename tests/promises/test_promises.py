@@ -274,7 +274,7 @@ def test_no_reading_is_sent_or_shared_and_no_figure_that_is_hidden(row, monkeypa
     assert shows_the_odd_agents(run) == (not hidden, not (hidden or outvoted))
 
 
-@rows_with("secure", "private")
+@rows_with("secure", "private", "fallback")  # whose controller would take the few long episodes
 def test_a_figure_is_held_over_until_min_sites_agents_add_to_it(row, monkeypatch):
     assert shows_the_odd_agents(out_of_phase(row, [0, 1])[0]) == (False, True)
     harness.set_min_sites(monkeypatch, 3)

@@ -53,7 +53,7 @@ def test_evaluating_does_not_change_the_training_and_keeps_the_best_policy(train
     best = fednpg.load(often.path / "best.safetensors")
     assert len(scores) == 4
     with Evaluator(sources(often.settings), often.settings) as evaluator:
-        assert evaluator.run(usual_trial(best, 10)).return_mean == max(scores)
+        assert evaluator.run(usual_trial(best, often.settings)).return_mean == max(scores)
 
 
 @pytest.mark.parametrize("truth", [bool, np.bool_, np.array])

@@ -102,7 +102,8 @@ def test_baselines_are_columns_on_the_held_out_task_with_their_info(scored, comm
 @pytest.mark.parametrize(
     ("wrong", "words"),
     [
-        ({"baseline": "toys:missing"}, "a baseline is module:function"),
+        ({"baseline": "toys:missing"}, "names no controller"),
+        ({"baseline": "missing"}, "a baseline is module:function"),
         ({"baseline": lambda seen: seen[9]}, "with the baseline <lambda>"),
         ({"baseline": [ideal, ideal]}, "named ideal already"),
         ({"eval_env_args": {"season": 1}}, "season"),
