@@ -128,7 +128,7 @@ def test_the_example_improves_under_every_gravity(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["momentum", "variance_reduced", "residual", "gymnax_task", "mjx_task"]
+    "name", ["momentum", "fedavg", "fedsvrpg", "residual", "gymnax_task", "mjx_task"]
 )
 def test_an_examples_commands_run(name, tmp_path):
     text = (ROOT / f"examples/{name}.py").read_text()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 # Each module, and the public names that it defines. The imports below tell type checkers the same.
 _HOMES = {
-    "algorithms": ("Algorithm", "Options", "Proposal", "like"),
+    "algorithms": ("Algorithm", "LocalAlgorithm", "Options", "Proposal", "like"),
     "errors": ("AgentError", "FedNPGError", "InputError"),
     "policy.saved": ("Policy", "load"),
     "sites.certifying": ("certs",),
@@ -30,6 +30,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from fednpg.algorithms import Algorithm as Algorithm
+    from fednpg.algorithms import LocalAlgorithm as LocalAlgorithm
     from fednpg.algorithms import Options as Options
     from fednpg.algorithms import Proposal as Proposal
     from fednpg.algorithms import like as like

@@ -31,6 +31,8 @@ def lockstep(learning: Learning) -> str | None:
         return "--robust would let a fast liar outweigh slow honest sites"
     if learning.episodes:
         return "--episodes asks each site for whole episodes"
+    if learning.local_steps > 1:
+        return "--local-steps asks each site for its own run of batches"
     return None
 
 
@@ -41,8 +43,8 @@ def _asks_for_fallback(run: Learning) -> bool:
 CLASHES = (
     Clash(
         holds=lambda run: run.own_pace and lockstep(run),
-        reason="--epsilon, --robust and --episodes need each site's whole batch, and so keep "
-        "lockstep",
+        reason="--epsilon, --robust, --episodes and --local-steps need each site's whole batch, "
+        "and so keep lockstep",
         nearest="to leave --own-pace out",
     ),
     Clash(
@@ -65,6 +67,29 @@ CLASHES = (
         reason="--replay would carry each episode into later terms, which --epsilon cannot "
         "account for",
         nearest="one of the two alone",
+    ),
+    Clash(
+        holds=lambda run: run.local_steps > 1 and run.epsilon,
+        reason="--local-steps would carry each episode into later ones, which --epsilon cannot "
+        "account for",
+        nearest="one of the two alone",
+    ),
+    Clash(
+        holds=lambda run: run.local_steps > 1 and run.replay,
+        reason="--local-steps needs a fresh batch for each step, and --replay learns from stored "
+        "ones",
+        nearest="--replay with a larger --steps, which also talks less often",
+    ),
+    Clash(
+        holds=lambda run: run.local_steps > 1 and run.personal,
+        reason="--personal moves an agent's code by the federation's step, and under --local-steps "
+        "no batch is drawn where that step begins",
+        nearest="one of the two alone",
+    ),
+    Clash(
+        holds=lambda run: run.local_steps > 1 and getattr(run, "delta_schedule", None),
+        reason="under --local-steps the agents size their own steps, and no function is sent",
+        nearest="a number for delta, with delta_halflife",
     ),
     Clash(
         holds=lambda run: run.epsilon and run.personal,
@@ -178,6 +203,8 @@ def check_world(settings: Settings, alike: bool) -> None:
         reason = "has one clock for all players, so leave --own-pace out"
     elif len({tuple(settings.limits_of(agent)) for agent in range(settings.agents)}) > 1:
         reason = "records the same costs for all players, so none of its limits may be inf"
+    elif settings.local_steps > 1:
+        reason = "has all players act together, so none can take --local-steps by itself"
     elif settings.envs > 1:
         reason = "is stepped in one copy, so leave --envs out"
     elif settings.engine == "ray":

@@ -26,7 +26,7 @@ from pydantic.fields import FieldInfo
 from fednpg import arguments, limits
 from fednpg.columns import as_entries, parsed
 from fednpg.errors import InputError, unknown
-from fednpg.importing import Named, is_controller
+from fednpg.importing import Named, is_controller, refuse_torch
 from fednpg.storage.files import TomlFile, as_path
 from fednpg.storage.tensors import FORMAT_VERSION, check_version
 
@@ -61,9 +61,11 @@ INCIDENTAL = frozenset(
 CLASSES = ("algo", "network")  # the settings that can name a class of the user's
 # A resume may be given these settings.
 RESUMABLE = INCIDENTAL | {"min_agents", "secure", "own_pace", "wrapper", "fallback", *CLASSES}
+RESUMABLE |= {"delta", "delta_halflife", "limit"}
 
 # Text in these lists is never split at its commas. Their flags are repeated.
 _NOT_SPLIT = ("info", "wrapper", "demos", "columns", "fallback", "limit", *ARGUMENTS)
+_DERIVED = ("cnn_geometry", "local_rule", "delta_schedule")  # These fields have no flag.
 _SCIENTIFIC = r"\d+(\.\d+)?[eE]\+?\d\d?"  # as in 1e6
 _THOUSANDS = r",0\d|^\d,\d{3}$"  # as in 1,024
 _SHORTEST_PADDED_EPISODES = 64  # steps, in a batch of whole episodes
@@ -127,6 +129,15 @@ class CnnGeometry(BaseModel, frozen=True, extra="forbid"):
     coarse: int = Field(32, ge=13)
 
 
+class LocalRule(BaseModel, frozen=True, extra="forbid"):
+    """How long a step is. Agents must know that only if they take local steps."""
+
+    delta: float = Field(gt=0, le=10)
+    delta_halflife: float = Field(ge=0)
+    true_curvature: bool
+    line_search: bool
+
+
 class Learning(Options):
     """The settings that agents need. They are plain numbers and choices, safe to send to a site.
 
@@ -147,6 +158,10 @@ class Learning(Options):
     """The environments that each agent steps together. They share its steps."""
     episodes: int | None = Field(None, ge=1, le=MAX_STEPS)
     """K, the whole episodes per agent and iteration, in place of steps."""
+    local_steps: int = Field(1, ge=1, le=1000)
+    """The steps that an agent takes under its own θ, each on a fresh batch, in an iteration."""
+    local_rule: LocalRule | None = Field(None, repr=False)
+    """This is no setting of the user's. It repeats some of those for the agents."""
     info: tuple[Key, ...] = Field((), max_length=64)
     """Entries of the environment's info to log at episodes' ends. is_success always is."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -217,7 +232,7 @@ class Learning(Options):
     @classmethod
     def user_fields(cls) -> dict[str, FieldInfo]:
         """Return the fields that a user may set, which have flags and are documented."""
-        return {name: field for name, field in cls.model_fields.items() if name != "cnn_geometry"}
+        return {name: field for name, field in cls.model_fields.items() if name not in _DERIVED}
 
     @property
     def options(self) -> dict[str, Any]:
@@ -262,6 +277,7 @@ class Learning(Options):
         cls, value: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> object:
         """Give a class a name that carries it, and check a name that is mere text."""
+        refuse_torch(value.kind if isinstance(value, Named) else value)
         if isinstance(value, Named):
             return value
         if isinstance(value, type):
@@ -332,7 +348,9 @@ class Settings(Learning):
     participation: float = Field(1.0, gt=0, le=1)
     """The share of the agents drawn each iteration."""
     delta: float | None = Field(None, gt=0, le=10)
-    """δ, the KL radius of the first step. Unset: 0.025 to 0.1, by the number of actions."""
+    """δ, the first step's KL radius, or a function of the iteration. Unset: 0.025 to 0.1."""
+    delta_schedule: str | None = Field(None, repr=False)
+    """The name of a function that was given as delta, which carries it until it is stored."""
     delta_halflife: float = Field(100, ge=0)
     """The radius after k iterations is δ / (1 + k / this). 0 keeps it at δ."""
     eta: float = Field(1.0, gt=0, le=10)
@@ -382,6 +400,9 @@ class Settings(Learning):
     def learning(self) -> Learning:
         """The part of the settings that agents need."""
         fields = {name: getattr(self, name) for name in Learning.model_fields}
+        if self.local_steps > 1 and self.delta:
+            rule = {name: getattr(self, name) for name in LocalRule.model_fields}
+            fields["local_rule"] = LocalRule(**rule)
         return Learning(**fields, **self.options)
 
     @property
@@ -442,6 +463,20 @@ class Settings(Learning):
             return ()
         return names
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_schedule(cls, values: Any) -> Any:
+        """Keep a function that is given as `delta` apart, since that field holds a number."""
+        schedule = values.get("delta") if isinstance(values, dict) else None
+        if callable(schedule):
+            return values | {"delta": None, "delta_schedule": _carrying(schedule, "schedule")}
+        return values
+
+    @field_validator("delta_schedule", mode="wrap")
+    @classmethod
+    def _with_its_function(cls, value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        return value if isinstance(value, Named) else handler(value)
+
     @field_validator("fallback", mode="wrap")
     @classmethod
     def _controllers_as_names(cls, value: object, _: ValidatorFunctionWrapHandler) -> object:
@@ -483,8 +518,7 @@ class Settings(Learning):
         for key, values in limits.parsed(self.limit).items():
             if len(values) not in (1, self.agents):
                 raise ValueError(
-                    f"the limit on {key!r} has {len(values)} values for {self.agents} agents; "
-                    "write a number with a point, and with no comma"
+                    f"the limit on {key!r} has {len(values)} values for {self.agents} agents"
                 )
         if (self.min_agents or 1) > self.agents:
             raise ValueError(f"min_agents is {self.min_agents}, but agents is {self.agents}")
@@ -509,12 +543,17 @@ def _demos_name(demos: object) -> str:
     are_logs = isinstance(demos, Mapping) or (isinstance(demos, tuple) and len(demos) in (2, 3))
     if not (are_logs or is_controller(demos)):
         raise ValueError(DEMOS_FORMS)
+    return _carrying(demos, "logs")
+
+
+def _carrying(given: object, kind: str) -> Named:
+    """Give a function or arrays a name that carries them, and tells them from others."""
+    label = getattr(given, "__name__", kind)
     try:
-        digest = hashlib.sha256(cloudpickle.dumps(demos)).hexdigest()[:8]
+        digest = hashlib.sha256(cloudpickle.dumps(given)).hexdigest()[:8]
     except Exception as error:
-        raise ValueError(f"the demos or the fallback cannot be sent to a worker: {error}") from None
-    label = getattr(demos, "__name__", "logs")
-    return Named.of(cast(type, demos), f"<{label} {digest}>")
+        raise ValueError(f"{label} cannot be sent to a worker: {error}") from None
+    return Named.of(cast(type, given), f"<{label} {digest}>")
 
 
 def validated(model: type[Model], values: Mapping[str, object]) -> Model:

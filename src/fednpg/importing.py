@@ -62,6 +62,17 @@ def named(given: str | type, role: str) -> Named:
     return Named.of(kind, given)
 
 
+def refuse_torch(given: object) -> None:
+    """Raise `InputError` if this is a PyTorch module or its class, without importing PyTorch."""
+    kind = given if isinstance(given, type) else type(given)
+    if any(base.__module__.startswith("torch.") for base in kind.__mro__):
+        raise InputError(
+            f"{kind.__name__} is a PyTorch module, and fednpg's networks are in JAX. To start from "
+            "a trained one, clone it: give demos= a function from an observation to its action. "
+            "To keep its architecture, write that as a Flax module"
+        )
+
+
 def importable_name(name: str) -> str:
     """Return the module:name under which a carried object can be imported, or else `name`."""
     if isinstance(name, Named):

@@ -5,9 +5,13 @@ agent has a value of its own.
 """
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from fednpg.errors import InputError
+
 MAX_LIMITS = 8  # Each has a critic of its own.
+_ONE_NUMBER = r"^-?\d+,\d+$|,0\d"  # as in 0,5 and 1,000
 
 Limits = Mapping[str, float]  # one agent's: the most that each cost's mean may be
 
@@ -41,6 +45,11 @@ def parsed(entries: Sequence[str]) -> dict[str, list[float]]:
             values = []
         if not (key and values and all(value > -math.inf for value in values)):
             raise ValueError(f"limit takes KEY=VALUE, as in cost=25, not {entry!r:.60}")
+        if re.search(_ONE_NUMBER, text.strip()):
+            raise ValueError(
+                f"the limit {entry!r:.60} could be one number or one for each agent; write a "
+                "number with a point and no comma, or put a space after a list's commas"
+            )
         if key in by_key:
             raise ValueError(f"limit has {key!r} twice")
         by_key[key] = values
@@ -58,7 +67,15 @@ def broken(costs: Mapping[str, float], limits: Limits) -> list[str]:
     return [key for key, limit in limits.items() if costs.get(key, -math.inf) > limit]
 
 
+def unseen(key: str) -> InputError:
+    """Return the error for a limit on a key that `info` never has, which may be a typo."""
+    return InputError(
+        f"there is a limit on {key!r}, but no step has had info[{key!r}]; give it at every step, "
+        "with 0 where there is no cost"
+    )
+
+
 def _as_text(values: object) -> str:
     if isinstance(values, Iterable) and not isinstance(values, str):
-        return ",".join(map(str, values))
+        return ", ".join(map(str, values))
     return str(values)

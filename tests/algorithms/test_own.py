@@ -15,7 +15,6 @@ from deployments import Deployment
 from federations import Federation
 from momentum import Momentum
 from toys import SMALL, SMALL_FLAGS, Counter
-from variance_reduced import VarianceReduced
 
 import fednpg
 from fednpg import InputError, testing
@@ -29,7 +28,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", [Momentum, "variance_reduced:VarianceReduced", Rich])
+@pytest.mark.parametrize("algo", [Momentum, "fedsvrpg:FedSVRPGM", Rich])
 def test_it_passes_every_check(algo):
     assert len(fednpg.check_algorithm(algo)) == 10
 
@@ -50,7 +49,7 @@ def test_the_check_names_what_fails():
     assert "finite" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("name", ["momentum.py", "variance_reduced.py"])
+@pytest.mark.parametrize("name", ["momentum.py", "fedavg.py", "fedsvrpg.py"])
 def test_an_example_is_short(name):
     assert len((EXAMPLES / name).read_text().splitlines()) < 80
 
@@ -74,13 +73,6 @@ def test_its_agent_half_sees_rewards_and_ends():
     assert problem.rewards.tolist() == [2.0] * 64
     assert np.flatnonzero(problem.ends).tolist() == [29, 59, 63]
     assert np.flatnonzero(problem.terminated).tolist() == [29, 59]
-
-
-def test_with_a_weight_of_one_the_two_examples_are_plain_policy_gradient():
-    plain, reduced = Federation(algo=Momentum, beta=0), Federation(algo=VarianceReduced, beta=1)
-    plain.iterate(3)
-    reduced.iterate(3)
-    np.testing.assert_allclose(plain.parameters, reduced.parameters, atol=1e-4)
 
 
 def test_a_subclass_of_ours_takes_the_same_steps():

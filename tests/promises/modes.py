@@ -62,6 +62,7 @@ AXES = {
     "experience": {
         "on_policy": {},
         "replay": {"replay": True, "replay_updates": 32, "critic_hidden": (32, 32)},
+        "local_steps": {"local_steps": 2},
     },
     "safeguard": {
         "unguarded": {"fallback": "none"},
@@ -95,6 +96,10 @@ REFUSED = {
     ("world", "own_pace"): "one clock",
     ("private", "replay"): "--replay",
     ("cnn", "replay"): "--replay takes no pictures",
+    ("private", "local_steps"): "--local-steps",
+    ("world", "local_steps"): "--local-steps",
+    ("own_pace", "local_steps"): "lockstep",
+    ("personal", "local_steps"): "--local-steps",
     ("private", "limit"): "--limit",
     ("private", "fallback"): "a fallback",
     ("vector", "fallback"): "one plant",

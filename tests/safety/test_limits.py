@@ -25,11 +25,25 @@ def test_a_limit_is_read_as_people_write_it(given):
 
 
 @pytest.mark.parametrize(
-    "given", ["wear", "=2", "wear=two", "wear=nan", "wear=1,2", ["a=1", "a=2"]]
+    "given", ["wear", "=2", "wear=two", "wear=nan", "wear=1, 2", "wear=1,000,000", ["a=1", "a=2"]]
 )
 def test_a_limit_that_is_malformed_or_ambiguous_is_refused(given):
     with pytest.raises(fednpg.InputError, match="limit"):
         validated(Settings, {"agents": 3, "limit": given})
+
+
+def test_a_decimal_comma_is_not_taken_for_two_agents_limits():
+    with pytest.raises(fednpg.InputError, match="one number or one for each agent"):
+        validated(Settings, {"agents": 2, "limit": "wear=0,5"})
+
+
+def test_a_resume_may_change_a_limits_value_but_not_its_key(train):
+    run = train(throttle, limit="wear=2", fallback=tanks.gentle, iterations=1)
+    again = {"env": throttle, "iterations": 2, "progress": False}
+    with pytest.raises(fednpg.InputError, match="not their keys"):
+        fednpg.resume(run.path, limit="heat=2", **again)
+    fednpg.resume(run.path, limit="wear=1", **again)
+    assert fednpg.status(run.path).agents[0].costs["wear"].limit == 1
 
 
 def test_a_key_that_info_never_has_is_refused(train):
@@ -177,3 +191,5 @@ def test_evaluate_puts_a_baseline_and_the_costs_beside_the_policy(train, command
     assert (returns[2:], wear[2:]) == (["2", "0"], ["0.4", "0"])
     result = fednpg.evaluate(run.path, env=throttle, baseline=tanks.gentle)
     assert result.baselines["gentle"].costs["wear"] == pytest.approx(0.4)
+    with pytest.raises(fednpg.InputError, match="the controller gave"):
+        fednpg.evaluate(run.path, env=throttle, baseline=lambda _: np.zeros(2))

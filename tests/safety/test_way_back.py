@@ -10,6 +10,7 @@ from deployments import CONSENT, Deployment, in_thread
 
 import fednpg
 from fednpg.policy import earlier
+from fednpg.runs.folder import RunFolder
 
 
 def test_each_iterations_policy_is_kept_and_can_be_evaluated(train):
@@ -40,6 +41,7 @@ def test_going_back_destroys_nothing_and_training_goes_on_from_there(train, mode
 
     back = fednpg.resume(run.path, from_iteration=2, progress=False)
     assert back.metrics == run.metrics
+    assert (fednpg.status(run.path).went_back_to, fednpg.status(run.path).return_mean) == (2, None)
     np.testing.assert_allclose(fednpg.load(run.path, agent=agent).parameters, then.parameters, 1e-5)
 
     on = fednpg.resume(run.path, iterations=8, progress=False)
@@ -75,6 +77,44 @@ def test_the_status_of_a_run_is_there_while_it_goes_on(train, tmp_path, command)
     assert first.split()[2] == "2"
     as_json = json.loads(command("status", run.path, "--json")[1])
     assert as_json["agents"][1]["costs"]["wear"]["controller"] == pytest.approx(0.4)
+
+
+def test_a_policy_that_the_controller_must_rescue_is_not_ahead(train):
+    """This policy earns more than the controller, but with far too much wear."""
+    greedy = train(tanks.throttle, iterations=15, gamma=0)
+    guarded = {"fallback": tanks.gentle, "limit": "wear=1", "target_return": 2.0}
+    run = train(tanks.throttle, init_policy=greedy.path, iterations=6, **guarded)
+    first = fednpg.status(run.path).agents[0]
+    assert (first.return_mean > first.controller_return, first.taken_back) == (True, 1)
+    assert (first.is_ahead, run.stopped_by) == (False, "iterations")
+
+
+def test_a_site_keeps_its_policy_when_the_server_has_another_for_that_iteration(train, tmp_path):
+    folder = RunFolder(tmp_path)
+    left, other = (train(iterations=2, seed=seed).policy for seed in (0, 1))
+    folder.keep_earlier(left)
+    folder.keep_earlier(other)
+    assert weights(fednpg.load(tmp_path, iteration=2)) == weights(left)
+
+
+def test_a_program_is_told_at_once_of_a_missing_cost_or_a_forgotten_safeguard(tmp_path):
+    place, env = Deployment(tmp_path), tanks.Tank()
+
+    def connected(**options):
+        spaces = env.observation_space, env.action_space
+        options |= {"certs": place.certs / "a", "out": tmp_path / "a"}
+        return fednpg.connect(place.address, *spaces, **options)
+
+    with connected(fallback=tanks.sluggish, limit={"wear": 1}) as site:
+        wait_until((tmp_path / "a/fallback.safetensors").exists)
+        site.act(np.zeros(1))
+        with pytest.raises(fednpg.InputError, match="no step has had info"):
+            site.observe(0.0, np.zeros(1), False, True)
+    with pytest.raises(fednpg.InputError, match="has the fallback 'sluggish'"):
+        connected(limit={"wear": 1})
+    with pytest.raises(fednpg.InputError, match="has a limit on 'wear'"):
+        connected(fallback=tanks.sluggish)
+    connected(fallback="none", limit={"wear": np.inf})
 
 
 def test_the_status_of_what_is_no_run_says_so(tmp_path):

@@ -30,6 +30,7 @@ def drawn_axes(monkeypatch):
         return draw_returns(panels, **options) if panels[0].axis in axes else blank
 
     monkeypatch.setattr("fednpg.studies.reporting.draw_returns", draw)
+    monkeypatch.setattr("fednpg.studies.breakdowns.draw_returns", draw)
     return axes
 
 

@@ -252,6 +252,41 @@ class Algorithm(Method[Term, Broadcast, AgentState, ServerState, Carried]):
         return state
 
 
+class LocalAlgorithm(Algorithm[Array, Array, AgentState, ServerState, Carried]):
+    """The base of an algorithm whose agents move their own θ, and whose server averages.
+
+    A subclass writes `local_step`. An iteration has `local_steps` of those, each on a fresh batch.
+    An agent's term is the sum of their changes, and the step is `eta` times the terms' mean.
+    """
+
+    ignores: ClassVar[tuple[str, ...]] = (
+        "delta",
+        "delta_halflife",
+        "true_curvature",
+        "line_search",
+    )
+
+    @abstractmethod
+    def local_step(
+        self, state: AgentState, shared: Shared[Carried], problem: "Surrogate", agent: int
+    ) -> tuple[AgentState, Array]:
+        """Give the agent's next state, and the change to its own θ.
+
+        `problem.parameters` is that θ, and `shared.parameters` is the one that it began from.
+        """
+
+    def contribute(
+        self, state: AgentState, shared: Shared[Carried], problem: "Surrogate", agent: int
+    ) -> tuple[AgentState, Array]:
+        state, change = self.local_step(state, shared, problem, agent)
+        return state, problem.parameters - shared.parameters + change
+
+    def combine(
+        self, state: ServerState, shared: Shared[Carried], terms: Pooled[Array], ask: Ask
+    ) -> tuple[ServerState, Proposal[Array]]:
+        return state, Proposal(terms.mean)
+
+
 def options_from(learning: Learning, model: type[SomeOptions]) -> SomeOptions:
     """Pick the settings that `model` declares out of a run's, and validate them."""
     own = {key: value for key, value in learning.options.items() if key in model.model_fields}

@@ -39,6 +39,7 @@ _TAKEN = {
 }
 _SIGNATURES = {
     "contribute": "contribute(self, state, shared, problem, agent)",
+    "local_step": "local_step(self, state, shared, problem, agent)",
     "combine": "combine(self, state, shared, terms, ask)",
 }
 

@@ -119,6 +119,18 @@ class Guarded(AnyAlgorithm):
             state, term = contribute(_copied(state), _isolated(shared), problem, agent)
             return _stored_like(self.agent_state, state), _in_numpy(term)
 
+    def local_step(
+        self, state: object, shared: SharedState, problem: "Surrogate", agent: int
+    ) -> tuple[object, Array]:
+        """Call that method of a `LocalAlgorithm`, as `contribute` calls its own."""
+        problem.parameters = _read_only(problem.parameters)
+        try:
+            inner: Any = self.inner
+            state, change = inner.local_step(_copied(state), _isolated(shared), problem, agent)
+            return _stored_like(self.agent_state, state), np.reshape(change, self.network.size)
+        except Exception as error:
+            raise Broken(self._failure("local_step", error)) from error
+
     def answer(
         self, state: object, shared: SharedState, problem: "Surrogate", question: Array
     ) -> Array:

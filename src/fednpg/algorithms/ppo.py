@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fednpg import config, trees
 from fednpg.aggregation.layout import Nothing
-from fednpg.algorithms.base import Algorithm, Ask, Pooled, Proposal, Shared
+from fednpg.algorithms.base import LocalAlgorithm, Shared
 from fednpg.arrays import Array
 from fednpg.policy.network import PolicyNetwork
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fednpg.learning.surrogate import Surrogate
 
 
-class FedPPO(Algorithm[Array, Array, "Adam", Nothing, Nothing]):
+class FedPPO(LocalAlgorithm["Adam", Nothing, Nothing]):
     """Local PPO with an Adam state at each agent. A term is the change that it made to θ."""
 
     class Options(config.Options):
@@ -33,7 +33,7 @@ class FedPPO(Algorithm[Array, Array, "Adam", Nothing, Nothing]):
         """How far a probability ratio may leave 1."""
 
     options: Options
-    ignores = ("std_rate", "delta", "delta_halflife", "true_curvature", "line_search")
+    ignores = ("std_rate", *LocalAlgorithm.ignores)
 
     def __init__(self, learning: config.Learning, network: PolicyNetwork) -> None:
         from fednpg.learning.descent import initial_adam
@@ -41,13 +41,13 @@ class FedPPO(Algorithm[Array, Array, "Adam", Nothing, Nothing]):
         super().__init__(learning, network)
         self.agent_state = initial_adam(network.size)
 
-    def contribute(
+    def local_step(
         self, state: "Adam", shared: Shared[Nothing], problem: "Surrogate", agent: int
     ) -> tuple["Adam", Array]:
         from fednpg.learning.descent import improve, minibatches
 
         options = self.options
-        start = shared.parameters
+        start = problem.parameters
         steps = len(problem.inputs)
         padded_steps = len(problem.samples.inputs)
         rows = minibatches(
@@ -58,8 +58,3 @@ class FedPPO(Algorithm[Array, Array, "Adam", Nothing, Nothing]):
         )
         adam = trees.rebuilt(state, map(np.asarray, trees.leaves(adam)))
         return adam, np.asarray(parameters) - start
-
-    def combine(
-        self, state: Nothing, shared: Shared[Nothing], terms: Pooled[Array], ask: Ask
-    ) -> tuple[Nothing, Proposal[Array]]:
-        return state, Proposal(terms.mean)

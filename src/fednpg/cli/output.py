@@ -90,6 +90,8 @@ def _return_row(run: "Run") -> str:
         return "hidden by the noise"
     if any(metrics.episodes for metrics in history):
         return "some agent has yet to end an episode"
+    if run.settings.secure:  # The server cannot tell whose episodes a controller has taken.
+        return "too few agents have ended an episode of the policy"
     return "no episode ended"
 
 

@@ -39,6 +39,8 @@ def _headline(found: Status) -> str:
     if found.kind != "site":
         total = f" of {found.iterations:,}" if found.iterations else ""
         progress = f"iteration {found.iteration:,}{total}"
+    if found.went_back_to is not None:
+        progress += f", gone back to the policy of iteration {found.went_back_to}"
     mean = "" if found.return_mean is None else f", return {found.return_mean:.5g}"
     return f"{found.kind}, {state}: {progress}{mean}"
 
@@ -51,6 +53,7 @@ def _columns(found: Status) -> dict[str, Column]:
         "controller": lambda agent: _number(agent.controller_return),
         "ahead": _ahead,
         "fallbacks": lambda agent: _share(agent.fallback_share),
+        "taken back": lambda agent: _share(agent.taken_back or None),
         "overridden": lambda agent: _share(agent.overridden),
     }
     for key in dict.fromkeys(key for agent in found.agents for key in agent.costs):
@@ -73,9 +76,7 @@ def _print_table(agents: Sequence[Standing], columns: dict[str, Column]) -> None
 
 
 def _ahead(agent: Standing) -> str | None:
-    if agent.return_mean is None or agent.controller_return is None:
-        return None
-    return "yes" if agent.return_mean > agent.controller_return else "not yet"
+    return {True: "yes", False: "not yet", None: None}[agent.is_ahead]
 
 
 def _cost(key: str, part: str, agent: Standing) -> str | None:

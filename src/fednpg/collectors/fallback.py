@@ -50,8 +50,10 @@ class FallbackRecord:
         self._enter(Account(ledger, Turn.new(len(ledger.balance))))
 
     def restore(self, saved: Saved) -> None:
-        """Take up an account that `trees.saved` has stored."""
-        self._enter(trees.restored(self.account, saved))
+        """Take up an account that `trees.saved` has stored. The limits may have changed since."""
+        account = trees.restored(self.account, saved)
+        ledger = account.ledger._replace(limits=self.account.ledger.limits)
+        self._enter(account._replace(ledger=ledger))
 
     def _enter(self, account: Account) -> None:
         """Take an account with a new ledger, and work out once what each step will ask of that."""

@@ -20,7 +20,8 @@ from fednpg.arrays import Array
 TOLERANCE = 0.05
 
 FIRST_TURNS = 5  # The controller takes so many turns before the policy has its first.
-FIRST_SHARE = 1 / 4  # The policy's share of the turns starts here, and doubles with each good one.
+FIRST_SHARE = 1 / 4  # The policy's share of the turns starts here.
+GROWTH = 1.5  # It grows by this factor with each turn that is not clearly worse.
 LARGEST_SHARE = 15 / 16  # The controller keeps the rest, so that its record follows the plant.
 
 CONTROLLER_WINDOW = 32  # The controller is judged by so many of its latest turns.
@@ -76,6 +77,7 @@ class Ledger(NamedTuple):
         lengths: The steps of those turns.
         drawdowns: Their drawdowns.
         policy: The scores of the policy's latest turns.
+        taken_back: For each of those, whether the controller had to finish it.
         fallbacks: For each of the latest turns, whether the controller acted in it.
         trust: The share of the turns that the policy has earned.
         credit: The sum of the policy's share over the turns, less the turns that it has had.
@@ -87,6 +89,7 @@ class Ledger(NamedTuple):
     lengths: Array
     drawdowns: Array
     policy: Array
+    taken_back: Array
     fallbacks: Array
     trust: float = FIRST_SHARE
     credit: float = 1.0
@@ -102,6 +105,7 @@ class Ledger(NamedTuple):
             lengths=np.zeros(0),
             drawdowns=no_turns,
             policy=no_turns,
+            taken_back=np.zeros(0, bool),
             fallbacks=np.zeros(0, bool),
         )
 
@@ -176,7 +180,10 @@ class Ledger(NamedTuple):
         """Enter a turn that has ended."""
         ledger = self._after_policy(turn) if turn.is_policys else self._after_controller(turn)
         fallbacks = np.append(self.fallbacks, not turn.policy_acts)[-SHARE_WINDOW:]
-        credit = min(self.credit, 1 + LARGEST_SHARE) - turn.is_policys + ledger.share
+        # A turn that was due to the policy, and went to the controller, is not made up for later.
+        credit = self.credit - (self.credit >= 1) + ledger.share
+        if len(ledger.controller) <= FIRST_TURNS and not len(ledger.policy):
+            credit = 1.0
         return ledger._replace(fallbacks=fallbacks, credit=credit)
 
     def after_abandoning(self, turn: Turn) -> "Ledger":
@@ -202,8 +209,9 @@ class Ledger(NamedTuple):
     def _after_policy(self, turn: Turn) -> "Ledger":
         ledger = self._replace(
             policy=np.vstack([self.policy, turn.scores])[-POLICY_WINDOW:],
+            taken_back=np.append(self.taken_back, turn.taken_back)[-POLICY_WINDOW:],
             balance=self.balance + turn.scores - self.floors,
         )
         if ledger.failing.any():
-            return ledger._replace(trust=min(self.trust, 2 * FIRST_SHARE))
-        return ledger._replace(trust=min(2 * self.trust, LARGEST_SHARE))
+            return ledger._replace(trust=FIRST_SHARE)
+        return ledger._replace(trust=min(GROWTH * self.trust, LARGEST_SHARE))

@@ -62,7 +62,10 @@ class Baseline:
         self, observation: Sample, state: object, start: bool, deterministic: bool, masks: Sample
     ) -> tuple[Sample, None]:
         """Act as `Policy.predict` does. The controller keeps its own state."""
-        return self._controller.act(observation, masks, start), None
+        assert self.spaces is not None
+        action = self._controller.act(observation, masks, start)
+        self.spaces.numbers_of(action, "the controller gave")  # This refuses what is no action.
+        return action, None
 
     def overridden(self, state: None, action: Sample) -> None:
         """Take an applied action, as `Policy.overridden` does. A controller is not told of it."""

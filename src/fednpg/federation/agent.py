@@ -26,7 +26,7 @@ from fednpg.errors import InputError
 from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.returns import EpisodeLog
 from fednpg.federation.spec import Spec
-from fednpg.federation.step_size import Effect, Effects, Line, multiples
+from fednpg.federation.step_size import Effect, Effects, Line, measured
 from fednpg.learning.action_values import LocalFit
 from fednpg.learning.advantages import trace_shares
 from fednpg.learning.calibration import Normalisation, Offset, RewardsSeen, Unit
@@ -147,7 +147,8 @@ class Agent:
         self.log_comparison: LogComparison | None = None
         # This is the evidence that the agent needs a code. It is dropped once the agent has warned.
         # Stored steps recur, so under replay every agent would seem to pull one way.
-        self._pull = Pull() if learning.agents > 1 and not learning.replay else None
+        is_plain = not learning.replay and learning.local_steps == 1
+        self._pull = Pull() if learning.agents > 1 and is_plain else None
         self._warned_actions = frozenset[int]()  # It has warned that these keep to a narrow band.
         self._last_sampled = 0  # This is the last iteration that it sampled for.
         self._stream = 0  # This is the number of the random stream of its last batch.
@@ -175,11 +176,14 @@ class Agent:
         """Take the iteration's batch: a number of steps, or of whole episodes with `--episodes`."""
         episodes = self.spec.learning.episodes
         behaviour = self.behaviour(shared)
+        earlier = self.work  # of the iteration's local steps so far
         if episodes:
             batch = self._batch_of_episodes(shared, episodes)
         else:
             batch = self.collector.collect(behaviour, self._steps, self._start_batch(shared))
             self.work = Work(tally=batch.tally, steps=batch.new_steps)
+        if earlier and self.work and self.spec.learning.local_steps > 1:
+            self.work = Work(earlier.tally + self.work.tally, earlier.steps + self.work.steps)
         self.critic.remember(batch, shared.iteration, self._stream)
         log_std = self.spec.network.log_std(behaviour.parameters)
         self.constraints.remember(batch, log_std, shared.iteration, self._stream)
@@ -390,9 +394,7 @@ class Agent:
 
     def measure(self, problem: Surrogate, direction: Array, probe: Probe) -> Effects:
         """Measure the gain and the KL on this batch, at each size that the probe asks for."""
-        sizes = (probe.size * multiples(ladder=bool(probe.aim))).astype(np.float32)
-        gains, kls = problem.measure_each(problem.parameters + sizes[:, None] * direction)
-        effects = Effects.of(gains, kls)
+        effects = measured(problem, direction, probe.size, ladder=bool(probe.aim))
         if self.work:
             # The chosen size comes only with the next update, so until then the agent guesses it.
             line = Line(size=probe.size, effects=effects)

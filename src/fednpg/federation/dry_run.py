@@ -14,6 +14,7 @@ from fednpg.config import Settings
 from fednpg.federation.agent import Agent
 from fednpg.federation.client import Client
 from fednpg.federation.cohort import TooFewAgents, Transport
+from fednpg.federation.local_steps import Alone
 from fednpg.federation.messages import Contribute, Probe
 from fednpg.federation.server import Server
 from fednpg.federation.spec import Spec
@@ -119,7 +120,7 @@ def try_out(spec: Spec) -> bool:
     The trial has one agent and plain sums. A built-in algorithm needs none. The result says
     whether the KL radius sizes the algorithm's steps.
     """
-    algorithm = spec.method
+    algorithm = spec.method.inner if isinstance(spec.method, Alone) else spec.method
     if not isinstance(algorithm, Guarded):
         return True
     spec = copy(spec)
@@ -135,4 +136,4 @@ def try_out(spec: Spec) -> bool:
             with suppress(TooFewAgents):
                 steps.append(server.iterate().step)
         algorithm.restarted(algorithm.agent_state)
-    return not steps or any(step.has_radius for step in steps)
+    return isinstance(spec.method, Alone) or not steps or any(step.has_radius for step in steps)

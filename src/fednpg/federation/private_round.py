@@ -84,9 +84,9 @@ def private_server_round(
     if reading.skipped:
         step = Step(size=1.0 if reading.prunes else 0.0, skipped=reading.skipped)
     else:
-        assert settings.delta is not None
-        cautious = settings.model_copy(update={"delta": settings.delta * reading.signal})
-        step = step_size.choose(cautious, reading.step_number, reading.curvature, probe)
+        step = step_size.choose(
+            settings, reading.step_number, reading.curvature, probe, reading.signal
+        )
 
     normaliser = b""
     if reading.normaliser:

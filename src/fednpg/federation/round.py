@@ -19,6 +19,7 @@ from fednpg.arrays import Array
 from fednpg.config import Settings
 from fednpg.federation import statistics, step_size
 from fednpg.federation.channel import AgentChannel, Conversation, ServerChannel, expected
+from fednpg.federation.local_steps import take_local_steps
 from fednpg.federation.messages import Contribute, Multiply, Probe, Question
 from fednpg.federation.spec import Spec
 from fednpg.federation.statistics import BatchStatistics
@@ -35,7 +36,9 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     algorithm = spec.algorithm
 
     # 1. Sample a batch under the shared policy, and find how it compares with the others'.
-    batch = agent.sample(shared)
+    # Under `--local-steps`, that policy is the agent's own after its earlier steps.
+    acting = take_local_steps(agent, shared)
+    batch = agent.sample(acting)
     normalised = batch.normalised(
         spec.network.features, shared.normaliser, shared.action_normaliser
     )
@@ -47,7 +50,7 @@ def agent_round(agent: "Agent", shared: SharedState, server: AgentChannel) -> Co
     estimate = agent.estimate(shared, normalised, targets)
     server.fit_critic(targets)
     request = yield from statistics.agent_report(agent, shared, batch, estimate, counts, server)
-    problem = agent.surrogate(shared, estimate, expected(Contribute, request), server.weight)
+    problem = agent.surrogate(acting, estimate, expected(Contribute, request), server.weight)
 
     # 3. Solve for the direction, with the server: send a term, and answer any questions.
     state, term = algorithm.contribute(agent.state.algorithm, shared, problem, agent.index)

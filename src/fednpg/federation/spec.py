@@ -1,13 +1,13 @@
 """What every party builds alike from the settings and the spaces, and the limits that follow."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fednpg.aggregation.codec import Codec
 from fednpg.aggregation.layout import Layout, vectors
-from fednpg.algorithms.base import Algorithm, AnyAlgorithm, SharedState
+from fednpg.algorithms.base import Algorithm, AnyAlgorithm, LocalAlgorithm, SharedState
 from fednpg.algorithms.catalogue import kind_of
 from fednpg.algorithms.private_lean import build_method
 from fednpg.arrays import Array
@@ -15,6 +15,7 @@ from fednpg.collectors.base import Behaviour
 from fednpg.combinations import check_combination
 from fednpg.config import MAX_STEPS, Learning
 from fednpg.errors import InputError
+from fednpg.federation.local_steps import Alone
 from fednpg.federation.shared_state import StateMachine
 from fednpg.learning.action_values import ActionValueNetwork, SharedActionValues
 from fednpg.learning.fitting import FederatedCritic
@@ -58,6 +59,8 @@ class Spec:
         self.spaces = spaces
         self.network = network
         self.method = build_method(learning, network)
+        if learning.local_steps > 1 and not issubclass(kind_of(learning.algo), LocalAlgorithm):
+            self.method = cast(AnyAlgorithm, Alone(self.algorithm))
         self.critic = _shared_critic(learning, network)
         self.codec = Codec(learning.bits or 32, learning.seed)
         self.vector: Layout[Array] = vectors(np.asarray, network.size)

@@ -40,6 +40,8 @@ class Standing:
         return_mean: The mean return of the policy's latest episodes.
         controller_return: That of its fallback's controller.
         fallback_share: The share of its last 100 episodes in which the controller acted.
+        taken_back: The share of the policy's latest episodes that the controller had to finish.
+            Those flatter its return and its costs.
         held_back: Why the policy gets few episodes or none, if that is so.
         overridden: The share of the policy's latest steps that were overridden.
         costs: Each limited cost, by its key.
@@ -50,6 +52,7 @@ class Standing:
     return_mean: float | None = None
     controller_return: float | None = None
     fallback_share: float | None = None
+    taken_back: float | None = None
     held_back: str | None = None
     overridden: float | None = None
     costs: dict[str, Cost] = field(default_factory=dict)
@@ -62,8 +65,10 @@ class Standing:
         usual = ledger.usual.tolist() if ledger is not None and measured else []
 
         return_mean = None
+        taken_back = None
         if ledger is not None and len(ledger.policy):
             return_mean = float(ledger.policy[:, 0].mean())
+            taken_back = float(ledger.taken_back.mean())
         elif agent:
             return_mean, _ = means(agent.state.episodes.latest)
 
@@ -82,10 +87,19 @@ class Standing:
             return_mean=return_mean,
             controller_return=usual[0] if usual else None,
             fallback_share=float(ledger.fallbacks.mean()) if ledger and measured else None,
+            taken_back=taken_back,
             held_back=_why_held_back(fallback, ledger) if fallback and ledger else None,
             overridden=agent.constraints.overridden if agent else None,
             costs=costs,
         )
+
+    @property
+    def is_ahead(self) -> bool | None:
+        """Whether the policy earns more than the controller, unaided and within its limits."""
+        if self.return_mean is None or self.controller_return is None:
+            return None
+        is_sound = not (self.taken_back or self.held_back or self.broken_limits)
+        return is_sound and self.return_mean > self.controller_return
 
     @property
     def mean_costs(self) -> dict[str, float]:
@@ -105,7 +119,7 @@ class Standing:
             for key in self.broken_limits
         ]
         if self.held_back:
-            notices.append(f"the controller takes most episodes, since {self.held_back}")
+            notices.append(f"the policy is held back, since {self.held_back}")
         return notices
 
 

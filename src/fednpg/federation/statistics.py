@@ -226,8 +226,8 @@ class Progress(NamedTuple):
     Attributes:
         agents: How many agents have ended an episode.
         episodes: How many episodes they have ended.
-        steps: One number, the new steps, if sites sample at their own pace. Otherwise it is empty,
-            since all steps are new.
+        steps: One number, the new steps, at own pace or with local steps. Otherwise it is empty,
+            since the batch has them all, and no others.
         by_controller: The share of the batch's steps that a fallback's controller took, times its
             weight.
     """
@@ -242,7 +242,7 @@ class Progress(NamedTuple):
         """Give the layout of the progress in this run."""
         agents = Slot(None, 32, name="agents")
         episodes = Slot(None, 32, counted_by="agents")
-        steps = Slot(1 if spec.learning.own_pace else 0, 32, unlike=True)
+        steps = Slot(int(_counts_steps(spec)), 32, unlike=True)
         return Layout(Progress, (agents, episodes, steps, Slot(None, 32)))
 
 
@@ -311,7 +311,7 @@ def agent_report(
 
     released = _released_rows(spec, counts, server.aggregation.threshold)
     ended = agent.state.episodes.unreported[RETURN, COUNT] if released[RETURN] else 0.0
-    new_steps = np.array([batch.new_steps] if spec.learning.own_pace else [], float)
+    new_steps = np.array([agent.work.steps] if agent.work and _counts_steps(spec) else [], float)
     episodes = agent.state.episodes.reported(released)
     agent.keep(episodes=episodes)
 
@@ -418,7 +418,9 @@ def server_report(
     """
 
     def check(senders: Sequence[int], report: Report) -> None:
-        most_steps = shared.iteration * sum(map(spec.most_steps, senders))
+        most_steps = (
+            shared.iteration * spec.learning.local_steps * sum(map(spec.most_steps, senders))
+        )
         report.check(len(senders), most_steps)
 
     total = agents.sum(request, Report.layout(spec, shared), check)
@@ -462,6 +464,11 @@ def _batch_statistics(
         tallies={agent: report.tally for agent, report in reports.items()},
         with_outliers=[agent for agent in members if reports.get(agent, pooled).has_outliers],
     )
+
+
+def _counts_steps(spec: Spec) -> bool:
+    """Say whether an iteration's new steps can be other than its batch's."""
+    return bool(spec.learning.own_pace) or spec.learning.local_steps > 1
 
 
 def _normaliser_is_due(spec: Spec, shared: SharedState) -> bool:

@@ -8,7 +8,7 @@ those, so that it seldom needs another exchange to correct the size, or to searc
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from fednpg.aggregation.layout import Layout, Slot
 from fednpg.arrays import Array
 from fednpg.config import Settings
 from fednpg.errors import InputError
+from fednpg.importing import Named
+
+if TYPE_CHECKING:
+    from fednpg.learning.surrogate import Surrogate
 
 # Most of the multiples are below 1, since the size from line 13 is mostly too long.
 LADDER = np.array([0.16, 0.4, 1.0, 2.5])
@@ -29,6 +33,7 @@ _LOWEST_POWER = 1.6
 _HIGHEST_POWER = 2.5
 _SAME_SIZE = 0.025  # Two sizes whose logarithms differ by less than this count as the same.
 _OVERFLOW_KL = 1e6  # This KL stands for an overflow.
+_LARGEST_DELTA = 10
 _LARGEST = 1e30  # A size or a gain up to this fits a float32.
 
 
@@ -163,9 +168,27 @@ def radius(settings: Settings, iteration: int) -> float:
 
     It does not depend on `settings.iterations`, so extending a run changes nothing.
     """
+    if isinstance(settings.delta_schedule, Named):
+        return settings.eta**2 * _scheduled(settings.delta_schedule.kind, iteration)
     assert settings.delta is not None  # A run chooses it before it starts.
     halflife = settings.delta_halflife or math.inf
     return settings.eta**2 * settings.delta / (1 + (iteration - 1) / halflife)
+
+
+def _scheduled(schedule: Callable[[int], float], iteration: int) -> float:
+    delta = float(schedule(iteration))
+    if not 0 <= delta <= _LARGEST_DELTA:
+        raise InputError(
+            f"the schedule gives delta = {delta} for iteration {iteration}, where 0 to "
+            f"{_LARGEST_DELTA} is due; it gets the iteration's number, counted from 1"
+        )
+    return delta
+
+
+def measured(problem: "Surrogate", direction: Array, size: float, ladder: bool) -> Effects:
+    """Measure the gain and the KL on a batch, of one size of step or of its whole ladder."""
+    sizes = (size * multiples(ladder)).astype(np.float32)
+    return Effects.of(*problem.measure_each(problem.parameters + sizes[:, None] * direction))
 
 
 def choose(
@@ -173,7 +196,7 @@ def choose(
     iteration: int,
     curvature: float | None,
     probe: Callable[[float, float], Effects],
-    policy_share: float = 1.0,
+    signal: float = 1.0,
 ) -> Step:
     """Choose the size of an iteration's step, or skip the step.
 
@@ -184,8 +207,8 @@ def choose(
         probe: A function of a size and of the KL that is aimed at. It measures that size on the
             agents' batches, and the whole ladder unless the aim is zero. It is called at least
             once, even for a skipped step, since its first call carries the broadcast.
-        policy_share: The share of the samples that the policy took, and not a controller. The
-            radius shrinks with it, since a gradient from fewer samples is noisier.
+        signal: A factor on the radius, for a gradient that is noisier than usual. It is the share
+            of the samples that the policy took, or under `--epsilon` the share that is not noise.
     """
     lines: list[Line] = []
 
@@ -197,7 +220,7 @@ def choose(
         effect = lines[-1].at(size)
         return Step(size=size, gain=effect.gain, kl=effect.kl)
 
-    reason = _reason_to_skip(settings, curvature, policy_share)
+    reason = _reason_to_skip(settings, curvature, signal)
     if reason:
         try_size(0.0)
         return Step(skipped=reason)
@@ -205,7 +228,10 @@ def choose(
         return replace(try_size(settings.eta), has_radius=False)
 
     # 1. Line 13 has sqrt(2Nδ / (Σg_i)ᵀy). The curvature here is a mean over agents, so N cancels.
-    limit = policy_share * radius(settings, iteration)
+    limit = signal * radius(settings, iteration)
+    if not limit:
+        try_size(0.0)
+        return Step(skipped="the radius is zero")
     aim = 0.0
     if settings.true_curvature:
         aim = limit * MARGIN if settings.line_search else limit
@@ -228,11 +254,11 @@ def choose(
     return step
 
 
-def _reason_to_skip(settings: Settings, curvature: float | None, policy_share: float) -> str | None:
+def _reason_to_skip(settings: Settings, curvature: float | None, signal: float) -> str | None:
     """Say why no step should be tried at all, or give None."""
     if not settings.eta:  # Only the first iterations after behaviour cloning have η at zero.
         return "the critic is first fitted to the cloned policy"
-    if not policy_share:
+    if not signal:
         return "the controllers took every step"
     if curvature is None or curvature > 0:
         return None

@@ -24,13 +24,12 @@ from fednpg.algorithms.base import SharedState
 from fednpg.arrays import Array, Saved
 from fednpg.collectors.steps import Batch
 from fednpg.config import MAX_EPISODE_STEPS, Learning
-from fednpg.errors import InputError
 from fednpg.learning.advantages import trace_shares
 from fednpg.learning.calibration import Normalisation
 from fednpg.learning.critics import Adjustments, Critic
 from fednpg.learning.own_critic import OwnCritic
 from fednpg.learning.replay import ReplayCritic
-from fednpg.limits import Limits
+from fednpg.limits import Limits, unseen
 from fednpg.policy.network import PolicyNetwork
 
 # A multiplier is set by a PI controller, on the cost's relative excess (Stooke et al., 2020).
@@ -52,6 +51,10 @@ _OVERRIDES = "overrides"  # the key of their penalty in a checkpoint
 UNMET_NOTICE = (
     "agent %d: its limit on %r cannot be met. The mean is %.4g, against %.4g, though the "
     "policy has long heeded that cost before all else"
+)
+ALL_OVERRIDDEN_NOTICE = (
+    "agent %d: every action of a batch was overridden; check that the applied action is in the "
+    "units of the action space"
 )
 
 log = logging.getLogger(__name__)
@@ -195,12 +198,15 @@ class Constraints:
         for penalty, costs in zip(self._penalties, self._cost_batches(batch), strict=False):
             penalty.critic.remember(costs, iteration, stream)
 
-        if self._overrides is None and batch.overridden.any():
+        if self._overrides is None and not batch.overridden.any():
+            return
+        is_clear = self._gaps(batch, log_std) > CLEAR_OVERRIDE
+        if self._overrides is None and is_clear.any():
             self._overrides = self._new_penalty(LEAST_OVERRIDE_SCALE)
         if self._overrides is not None:
             self._overrides.critic.remember(self._override_batch(batch, log_std), iteration, stream)
             if batch.policy_steps:
-                self.overridden = float(batch.overridden.sum() / batch.policy_steps)
+                self._note_overrides(float(is_clear.sum() / batch.policy_steps))
 
     def penalties(
         self, shared: SharedState, batch: Batch, samples: Batch, adjustments: Adjustments
@@ -264,10 +270,7 @@ class Constraints:
             is_seen = np.isfinite(batch.costs[:, column]).any()
             steps = -1 if is_seen else multiplier.steps_unseen + batch.new_steps
             if not is_seen and (len(batch.returns) or steps > MAX_EPISODE_STEPS):
-                raise InputError(
-                    f"there is a limit on {key!r}, but no step has had info[{key!r}]; give it at "
-                    "every step, with 0 where there is no cost"
-                )
+                raise unseen(key)
             multiplier = multiplier._replace(steps_unseen=steps)
 
         multiplier = multiplier.after(batch.episode_costs[:, column], limit)
@@ -281,6 +284,17 @@ class Constraints:
         """Give the batch once for each cost that it has, with that cost in place of the rewards."""
         return [replace(batch, rewards=np.nan_to_num(costs)) for costs in batch.costs.T]
 
+    def _note_overrides(self, share: float) -> None:
+        if share == 1 and self.overridden is None:
+            log.warning(ALL_OVERRIDDEN_NOTICE, self._agent)
+        self.overridden = share
+
+    def _gaps(self, batch: Batch, log_std: Array) -> Array:
+        """Give how far each step was overridden: in standard deviations, and in other picks."""
+        draws = self._network.draws
+        gaps = np.where(batch.overridden[:, None], np.abs(batch.taken - batch.choices), 0)
+        return np.asarray(gaps[:, :draws] @ np.exp(-log_std) + (gaps[:, draws:] > 0).sum(axis=1))
+
     def _override_batch(self, batch: Batch, log_std: Array) -> Batch:
         """Give the batch with each step's cost of being overridden in place of its reward.
 
@@ -288,10 +302,8 @@ class Constraints:
         action but the controller's. It grows with the gap, which shows a policy the way back even
         if all its draws are overridden.
         """
-        draws = self._network.draws
-        gaps = np.where(batch.overridden[:, None], np.abs(batch.taken - batch.choices), 0)
-        distance = gaps[:, :draws] @ np.exp(-log_std) + (gaps[:, draws:] > 0).sum(axis=1)
-        costs = (distance > CLEAR_OVERRIDE) + np.log1p(distance)
+        gaps = self._gaps(batch, log_std)
+        costs = (gaps > CLEAR_OVERRIDE) + np.log1p(gaps)
         applied = batch.applied
         if applied.size:
             applied = np.where(batch.overridden[:, None], np.float32(np.nan), applied)

@@ -212,7 +212,10 @@ def with_defaults(
 
 
 def _default_critic(settings: Settings, spaces: Spaces) -> str | None:
-    """Share the critic, unless batches are long or its layers too wide for Kronecker factors."""
+    """Share the critic, unless batches are long or its layers too wide for Kronecker factors.
+
+    The shared critic learns once an iteration, so local steps get own critics too.
+    """
     inputs = History.of(spaces, settings.history).width
     if not method_class(settings.values()).uses_critic:
         return None
@@ -221,7 +224,7 @@ def _default_critic(settings: Settings, spaces: Spaces) -> str | None:
     enough_steps = kind_of(settings.algo).own_critic_steps
     long_batches = not settings.episodes and min(settings.steps) >= enough_steps
     too_wide = max((inputs, *settings.critic_hidden)) > MAX_KRONECKER_WIDTH
-    return "own" if long_batches or too_wide else "shared"
+    return "own" if long_batches or too_wide or settings.local_steps > 1 else "shared"
 
 
 def _default_bits(settings: Settings, spaces: Spaces) -> int:
@@ -233,8 +236,8 @@ def _default_bits(settings: Settings, spaces: Spaces) -> int:
 
 def _default_thinning(settings: Settings) -> int:
     """Thin a large batch, since neighbouring steps are alike and curvature needs few of them."""
-    # A batch of episodes has an unknown length, and a personal part is solved on one batch alone.
-    if settings.episodes or settings.personal:
+    # A batch of episodes has an unknown length. A code and a local step are solved on one batch.
+    if settings.episodes or settings.personal or settings.local_steps > 1:
         return 1
     all_steps = sum(map(settings.steps_of, range(settings.agents)))
     for_the_cohort = all_steps * cohort_size(settings) // (settings.agents * CURVATURE_SAMPLES)
@@ -318,6 +321,8 @@ def _without_effect(
             yield "with a shared critic", _OF_OWN_CRITICS
     if not settings.standardise:
         yield "without standardise", ("action_penalty", "entropy", "noise_bonus")
+    if settings.delta_schedule:
+        yield "with a schedule for delta", ("delta_halflife",)
     if settings.episodes:
         yield "with episodes", ("steps",)
     if not settings.eval_every:

@@ -22,7 +22,7 @@ from fednpg.engines.base import RUN_ID
 from fednpg.errors import InputError
 from fednpg.importing import class_name
 from fednpg.policy import earlier
-from fednpg.policy.saved import POLICY_FILE, Policy, personal_file
+from fednpg.policy.saved import POLICY_FILE, Policy, StoredPolicy, personal_file
 from fednpg.runs.metrics import Metrics
 from fednpg.storage.files import (
     appending,
@@ -170,6 +170,12 @@ class RunFolder:
         """Add a policy to the earlier ones, with any agents' `own`, and thin the older ones out."""
         make_subfolder(self.earlier)
         file = earlier.earlier_file(self.path, policy.iterations)
+        is_repeated = file.exists() and policy.iterations == max(earlier.kept_files(self.path))
+        if is_repeated and not _holds(file, policy):
+            # A site's server has gone back, and so has another policy under the same number.
+            left = earlier.earlier_file(self.path, policy.iterations, left_behind=True)
+            if not left.exists():
+                file.rename(left)
         for agent, personal in (own or {}).items():
             personal.write(personal_file(file, agent))
         policy.write(file)
@@ -236,6 +242,12 @@ class RunFolder:
             return RunRecord.model_validate_json(content)
         except ValidationError:
             raise InputError(f"{self.record} is truncated, or is not a run's record") from None
+
+
+def _holds(file: Path, policy: Policy) -> bool:
+    with suppress(InputError):
+        return StoredPolicy.read(file).parameters.tobytes() == policy.parameters.tobytes()
+    return False
 
 
 class _Versioned(BaseModel):

@@ -387,7 +387,9 @@ def _read_past(folder: RunFolder, settings: Settings) -> tuple[Checkpoint | None
 
 def _check_unchanged(folder: RunFolder, settings: Settings, saved: Checkpoint) -> None:
     """Refuse settings of learning that differ from those that the checkpoint was made with."""
-    changeable = {"own_pace", "secure"}.difference(privacy_of(settings).fixed_settings)
+    changeable = {"own_pace", "secure", "local_rule"}.difference(
+        privacy_of(settings).fixed_settings
+    )
     for name, before in saved.learning:
         now = getattr(settings, name, before)
         if name in CLASSES and before and now:

@@ -68,14 +68,22 @@ def reason_to_stop(settings: Settings, history: Sequence[Metrics]) -> str:
             recent = sampled_return(history)  # The server cannot remember any agent's own.
         else:
             recent = recent_return(history, at_least=RECENT_EPISODES)
-        costs = history[-1].costs if history else {}
-        # The metrics have each cost's mean over the agents, which is held to their mean limit.
-        limits = {key: fmean(values) for key, values in parsed(settings.limit).items()}
-        if recent is not None and recent >= settings.target_return and not broken(costs, limits):
+        if (
+            recent is not None
+            and recent >= settings.target_return
+            and _is_sound(history[-1], settings)
+        ):
             return "target_return"
     if history and settings.byte_budget and history[-1].bytes_total >= settings.byte_budget:
         return "byte_budget"
     return "iterations" if len(history) >= settings.iterations else ""
+
+
+def _is_sound(metrics: Metrics, settings: Settings) -> bool:
+    """Tell whether the latest returns were earned within the limits, and mostly with no rescue."""
+    # The metrics have each cost's mean over the agents, which is held to their mean limit.
+    limits = {key: fmean(values) for key, values in parsed(settings.limit).items()}
+    return not broken(metrics.costs, limits) and (metrics.taken_back or 0) < 0.5
 
 
 @dataclass
@@ -251,6 +259,9 @@ class Loop:
         return replace(
             metrics,
             eval_return=result.return_mean,
+            eval_agent_returns=tuple(
+                None if np.isnan(value) else value for value in result.agent_returns
+            ),
             eval_info=result.info,
             eval_costs=result.costs,
             eval_keeps_limits=keeps_limits,

@@ -21,6 +21,8 @@ RECENT_EPISODES = 20
 RECENT_ITERATIONS = 20  # over which noisy returns may be averaged
 # A noisy return's bound is this many deviations below it: many, as every iteration looks at it.
 DEVIATIONS = 3.5
+AGENT = "agent_return"  # One agent's own return is named AGENT/NUMBER.
+EVALUATED_AGENT = "eval_agent_return"
 # These are the fields whose keys a task or an algorithm chooses.
 TABLES = ("info", "eval_info", "algorithm", "costs", "eval_costs")
 
@@ -49,15 +51,17 @@ class Metrics:
     # Under --robust: the agents that count for nothing, and why.
     distrusted: tuple[tuple[int, str], ...] = ()
     eval_return: float | None = None
+    eval_agent_returns: tuple[float | None, ...] = ()  # each agent's, in its own environment
     # The task's own measures, in training and in evaluation. They are means as the return is.
     info: dict[str, float] = field(default_factory=dict)
     eval_info: dict[str, float] = field(default_factory=dict)
     algorithm: dict[str, float] = field(default_factory=dict)  # what the algorithm logs
-    # These four are means over the agents that have them. A server never learns them.
+    # These five are means over the agents that have them. A server never learns them.
     costs: dict[str, float] = field(default_factory=dict)  # of the last 20 episodes, by their keys
     overridden: float | None = None  # the share of the policy's steps
     controller_return: float | None = None  # of the fallback's controller
     fallback_share: float | None = None  # of the last 100 episodes
+    taken_back: float | None = None  # the share of the policy's last 5 that the controller finished
     eval_costs: dict[str, float] = field(default_factory=dict)
     eval_keeps_limits: bool = True  # whether every agent kept every limit in the evaluation
     went_back_to: int | None = None  # the earlier iteration whose policy this one began with
@@ -119,6 +123,7 @@ class Metrics:
             costs={key: fmean(own[key] for own in costs if key in own) for key in keys},
             overridden=mean(standing.overridden for standing in standings),
             controller_return=mean(standing.controller_return for standing in standings),
+            taken_back=mean(standing.taken_back for standing in standings),
             fallback_share=mean(standing.fallback_share for standing in standings),
         )
 
@@ -127,9 +132,28 @@ class Metrics:
         """The bytes sent so far, in both directions."""
         return self.bytes_up + self.bytes_down
 
+    def flat(self) -> dict[str, float]:
+        """Return each of its numbers under a name that loggers take, such as info/KEY.
+
+        This suits `mlflow.log_metrics` and `wandb.log`.
+        """
+        numbers = {name: value for name, value in vars(self).items() if _is_number(value)}
+        numbers["bytes_total"] = self.bytes_total
+        returns = zip(self.agents, self.agent_returns, strict=False)
+        numbers |= {f"{AGENT}/{agent}": value for agent, value in returns}
+        evaluations = enumerate(self.eval_agent_returns)
+        numbers |= {f"{EVALUATED_AGENT}/{agent}": value for agent, value in evaluations}
+        for table in TABLES:
+            numbers |= {f"{table}/{key}": value for key, value in getattr(self, table).items()}
+        return {name: value for name, value in numbers.items() if value is not None}
+
     def line(self) -> str:
         """Return its line of metrics.jsonl."""
         return json.dumps(vars(self)) + "\n"
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 _READER = TypeAdapter(Metrics)

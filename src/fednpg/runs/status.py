@@ -12,6 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from fednpg.errors import InputError
 from fednpg.federation.standing import Standing
+from fednpg.policy.earlier import earlier_file
+from fednpg.runs.checkpoint import Checkpoint
 from fednpg.runs.folder import RunFolder
 from fednpg.runs.metrics import Metrics, read_metrics, recent_return
 from fednpg.storage.files import write_atomically
@@ -80,6 +82,8 @@ class Status:
         return_mean: The mean return of the latest episodes, over all the agents.
         agents: Each agent's standing. A server knows only who is connected, and without secure
             aggregation each site's return.
+        went_back_to: The iteration whose policy the run has just gone back to, if it has. No return
+            is then known until its next iteration.
     """
 
     kind: Literal["run", "server", "site"]
@@ -88,6 +92,7 @@ class Status:
     iterations: int | None
     return_mean: float | None
     agents: tuple[Standing, ...]
+    went_back_to: int | None = None
 
 
 def status(path: str | Path) -> Status:
@@ -108,12 +113,17 @@ def status(path: str | Path) -> Status:
     history = read_metrics(folder.metrics)
     agents = snapshot.agents or [Standing(str(agent)) for agent in range(settings.agents)]
     returns = _latest_returns(history)
+    went_back_to = _went_back_to(folder, len(history))
+    if went_back_to is not None:
+        returns = {}
+        agents = [Standing(agent.name, agent.connected) for agent in agents]
     return Status(
         kind="site" if record.site else "server" if record.serve else "run",
         running=running,
         iteration=len(history),
         iterations=None if record.site else settings.iterations,
-        return_mean=recent_return(history),
+        return_mean=recent_return(history) if went_back_to is None else None,
+        went_back_to=went_back_to,
         agents=tuple(
             replace(
                 agent,
@@ -123,6 +133,15 @@ def status(path: str | Path) -> Status:
             for number, agent in enumerate(agents)
         ),
     )
+
+
+def _went_back_to(folder: RunFolder, done: int) -> int | None:
+    """Return the iteration that a run has gone back to, if it has taken no step since."""
+    if earlier_file(folder.path, done, left_behind=True).exists():
+        with suppress(InputError, OSError):  # Only its owner can read a checkpoint.
+            checkpoint = Checkpoint.read(folder)
+            return checkpoint.went_back_to if checkpoint.done == done else None
+    return None
 
 
 def _read_snapshot(folder: RunFolder) -> _Snapshot:

@@ -153,8 +153,9 @@ def resume(
         callback: A function that is called with each iteration's `Metrics`. If it returns False,
             the run stops.
         progress: Whether to show progress on stderr.
-        settings: `iterations`, to extend the run, or any setting that says how it is carried out,
-            such as `workers`, `timeout` or `engine`. Also `network`, if that is your own, and
+        settings: `iterations`, to extend the run; `delta`, `limit`; or any setting that
+            says how it is carried out, such as `workers`, `timeout` or `engine`.
+            Also `network`, if that is your own, and
             `algo` and `fallback`, if those cannot be imported.
     """
     folder = RunFolder(path)
@@ -162,7 +163,15 @@ def resume(
     fixed = sorted(changes.keys() - RESUMABLE)
     if fixed:
         raise InputError(f"a resume cannot change {fixed[0]}, only {', '.join(sorted(RESUMABLE))}")
+    if "delta" in changes:
+        changes["delta_schedule"] = None
     stored = folder.read_settings(**changes)
+    _check_same_costs(folder.read_settings(), stored)
+    if stored.delta_schedule and not isinstance(stored.delta_schedule, Named):
+        raise InputError(
+            f"{path} had a function as delta, which is never saved: give it again as delta=, or "
+            "give a number"
+        )
     record = folder.read_record()
     if record.site:
         raise InputError(f"{path} is a site's folder: join with it again, or use --init-policy")
@@ -194,6 +203,16 @@ def resume(
     return carry_on(
         folder, placed, sources(placed, env), callback, progress, fallbacks, from_iteration
     )
+
+
+def _check_same_costs(before: Settings, now: Settings) -> None:
+    """Refuse limits on other costs than a run had, since each has a critic in its checkpoint."""
+    for agent in range(before.agents if before.limit != now.limit else 0):
+        if list(before.limits_of(agent)) != list(now.limits_of(agent)):
+            raise InputError(
+                "a resume can change the limits' values, but not their keys or their order; for "
+                "others, start a new run with --init-policy"
+            )
 
 
 def _check_importable(algo: str) -> None:

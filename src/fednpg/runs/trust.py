@@ -190,6 +190,10 @@ def stored_run(config: str | Path | None, typed: Collection[str]) -> RunFolder |
             f"{config} has demos, and no stored run makes fednpg read a file or import a "
             "function; name them with --demos, or give --demos none"
         )
+    if stored.delta_schedule:
+        raise InputError(
+            f"{config} had a function as delta, which is never saved; delete that line"
+        )
     if set(stored.fallback) - {NO_DEMOS} and "fallback" not in typed:
         raise InputError(
             f"{config} has a fallback, and no stored run makes fednpg import a function; "

@@ -17,7 +17,7 @@ from fednpg.arrays import Array
 from fednpg.config import Settings
 from fednpg.errors import require
 from fednpg.runs.folder import RunFolder
-from fednpg.runs.metrics import TABLES, Metrics, recent_return
+from fednpg.runs.metrics import Metrics, recent_return
 from fednpg.storage.files import make_subfolder, replacing
 
 SMOOTHING = 5  # iterations on each side, over which a curve is smoothed
@@ -26,16 +26,6 @@ _WIDEN_EVERY = 10  # iterations, after which the smoothing window grows by one o
 _RETURN_ITERATIONS = 100  # the most over which the status line looks for episodes
 _SPEED_ITERATIONS = 20  # over which the status line measures the speed
 _BLOCKS = "▁▂▃▄▅▆▇█"
-_SCALARS: tuple[str, ...] = (
-    "return_mean",
-    "eval_return",
-    "kl",
-    "gain",
-    "step_size",
-    "bytes_up",
-    "bytes_down",
-)
-_SCALARS += ("overridden", "controller_return", "fallback_share")
 
 Watcher = Callable[[Metrics], None]
 
@@ -194,14 +184,8 @@ def _tensorboard(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Watc
     )
 
     def log(metrics: Metrics) -> None:
-        scalars = {name: getattr(metrics, name) for name in _SCALARS}
-        returns = zip(metrics.agents, metrics.agent_returns, strict=True)
-        scalars |= {f"agent_return/{agent}": value for agent, value in returns}
-        for table in TABLES:
-            scalars |= {f"{table}/{key}": value for key, value in getattr(metrics, table).items()}
-        for name, value in scalars.items():
-            if value is not None:
-                writer.add_scalar(name, value, metrics.env_steps)
+        for name, value in metrics.flat().items():
+            writer.add_scalar(name, value, metrics.env_steps)
 
     with closing(writer):
         yield log

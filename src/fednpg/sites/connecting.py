@@ -29,15 +29,16 @@ from fednpg.collectors.own_loop import Order, Recorder, finite_reward
 from fednpg.collectors.steps import Batch
 from fednpg.config import MIN_SITES, NO_DEMOS, REPLY_AFTER, Settings, validated
 from fednpg.engines.processes import agent_environment
+from fednpg.envs.interface import costs_in
 from fednpg.errors import AgentError, FedNPGError, InputError, require
 from fednpg.importing import imported, is_controller
-from fednpg.limits import Limits
+from fednpg.limits import Limits, unseen
 from fednpg.policy.controllers import Controller, checked_controller
 from fednpg.policy.saved import Policy, load
 from fednpg.policy.spaces import Spaces
 from fednpg.runs.folder import RunFolder
 from fednpg.sites.learner import SiteSpec
-from fednpg.sites.record import read_account
+from fednpg.sites.record import check_safeguards, read_account
 from fednpg.storage.files import absolute
 
 _ENDING_SECONDS = 60.0  # The learner has this long to write the site's folder.
@@ -130,6 +131,7 @@ def connect(
     own = validated(Settings, {"limit": limit, "agents": 1})
     guard = _fallback(fallback, demos, demonstrations, spaces, own.limits_of(0), time_limit)
     check_shadow(shadow, has_fallback=guard is not None)
+    check_safeguards(out, own.limit, fallback_is_set=guard is not None or fallback is not None)
     if guard:
         guard.shadow = shadow
         if out:
@@ -205,6 +207,7 @@ class Connected:
             self._outbox.put(lambda: demos)
         self._recorder = Recorder(spec.spaces, self._outbox.put, safeguards)
         self._fallback = safeguards.fallback
+        self._unseen_costs = list(safeguards.limits)  # No step's `info` has had these keys yet.
         self._sent_ledger: Ledger | None = None
         self._recording = False  # It tells whether the last action came through the recorder.
         self._ready = Event()  # It is set once there is a policy, or none will come.
@@ -268,6 +271,8 @@ class Connected:
             account = fallback.account
             self._sent_ledger = account.ledger
             self._outbox.put(lambda: account)
+        if self._unseen_costs:
+            self._check_costs(info, over)
 
     def __enter__(self) -> Self:
         """Start the learner, and wait until there is a policy or a controller to act by."""
@@ -283,7 +288,8 @@ class Connected:
         ]
         for thread in self._threads:
             thread.start()
-        if not (self._demonstrator or self._fallback):
+        has_stored_policy = self._spec.out and RunFolder(self._spec.out).policy.exists()
+        if has_stored_policy or not (self._demonstrator or self._fallback):
             try:
                 self._wait_for_policy()
             except BaseException:
@@ -296,6 +302,13 @@ class Connected:
         self._close()
         if self._error and kind is None:
             raise self._error
+
+    def _check_costs(self, info: object, over: bool) -> None:
+        """Refuse to go on past an episode's end with a limit on a cost that was never given."""
+        costs = zip(self._unseen_costs, costs_in(info, self._unseen_costs), strict=True)
+        self._unseen_costs = [key for key, cost in costs if math.isnan(cost)]
+        if over and self._unseen_costs:
+            raise unseen(self._unseen_costs[0])
 
     def _act_without_policy(self, observation: object, action_masks: object) -> Any:
         if self._demonstrator:
@@ -392,6 +405,7 @@ class Connected:
             if logger.isEnabledFor(message.levelno):
                 logger.handle(message)
         else:
+            _log.warning("the site has stopped learning: %s", message)
             self._error = message
 
     def _send(self) -> None:

@@ -13,7 +13,7 @@ from fednpg.envs.making import sources
 from fednpg.envs.naming import EnvLike
 from fednpg.errors import require
 from fednpg.importing import imported
-from fednpg.sites.record import Joined, site_record
+from fednpg.sites.record import Joined, check_safeguards, site_record
 from fednpg.storage.files import absolute
 
 
@@ -105,6 +105,9 @@ def join(
     own = validated(Settings, {"demos": demos, "fallback": fallback, "limit": limit, "agents": 1})
     (fallback_name,) = fallbacks_of(own)
     check_shadow(shadow, has_fallback=fallback_name != NO_DEMOS)
+    check_safeguards(
+        out, own.limit, fallback_is_set=bool(own.fallback) or fallback_name != NO_DEMOS
+    )
     if max_epsilon:
         seed = None
     conditions = Conditions.of(

@@ -8,6 +8,7 @@ perhaps an error. Its last message is None.
 import logging
 import os
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from threading import Thread
+from threading import Thread, Timer
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,7 @@ def learn(program: Connection) -> None:
             program.send(message)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = _interrupt_again
     os.nice(_NICENESS)
     _relay_log_records(send)
     try:
@@ -72,6 +74,14 @@ def learn(program: Connection) -> None:
     except Exception as error:
         send(AgentError(describe(error)))
     send(None)
+
+
+def _interrupt_again(error: "sys.UnraisableHookArgs") -> None:
+    """Repeat a SIGTERM that landed where Python must ignore it, as in JAX's garbage collections."""
+    if error.exc_type is KeyboardInterrupt:
+        Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    else:
+        sys.__unraisablehook__(error)
 
 
 def _relay_log_records(send: Callable[[object], None]) -> None:

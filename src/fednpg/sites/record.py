@@ -5,13 +5,13 @@ import logging
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fednpg import trees
+from fednpg import limits, trees
 from fednpg.aggregation.privacy import privacy_of
 from fednpg.arrays import Saved
 from fednpg.collectors.fallback import Account, FallbackRecord
@@ -244,6 +244,7 @@ class SiteRecord:
             "robust": False,
             "honest": None,
             "own_pace": None,
+            "local_rule": None,
         }
         settings = validated(Settings, learning.values() | alone | self._env_settings)
         seals = trust.seals_of_code(settings)
@@ -388,17 +389,45 @@ def site_record(
 
 def write_account(folder: RunFolder, fallback: FallbackRecord) -> None:
     """Store a fallback's account in the site's folder, with what it is an account of."""
-    details = {"name": fallback.name, "limits": dict(fallback.limits)}
+    details = {"name": fallback.name, "limits": dict(fallback.limits), "shadow": fallback.shadow}
     save_tree(folder.account, _ACCOUNT, trees.saved(fallback.account), details, private=True)
 
 
 def read_account(folder: RunFolder, fallback: FallbackRecord) -> None:
-    """Give a fallback the stored account, unless that is of another controller or other limits."""
+    """Give a fallback the stored account, unless that is of another controller or other costs."""
     if folder.account.exists():
         saved, details = load_tree(folder.account, _ACCOUNT)
-        same_limits = list(details["limits"].items()) == list(fallback.limits.items())
-        if details["name"] == fallback.name and same_limits:
+        if details["name"] == fallback.name and list(details["limits"]) == list(fallback.limits):
             fallback.restore(saved)
+        if details["shadow"] and not fallback.shadow:
+            log.warning("this site was in shadow, and now lets the policy act")
+
+
+def check_safeguards(out: str | Path | None, limit: Sequence[str], fallback_is_set: bool) -> None:
+    """Refuse a restart that leaves out, perhaps by mistake, a safeguard that the site had.
+
+    `fallback_is_set` is whether the site has a fallback now, or its owner has asked for none.
+    """
+    folder = RunFolder(out) if out else None
+    if folder is None or not (folder.account.exists() or folder.record.exists()):
+        return
+    had: list[str] = []
+    if folder.account.exists():
+        _, details = load_tree(folder.account, _ACCOUNT)
+        if not fallback_is_set:
+            raise InputError(
+                f"the site in {folder.path} has the fallback {details['name']!r:.200}; give it "
+                'again, or go on without one by giving "none" as the fallback'
+            )
+        had += details["limits"]
+    if folder.config.exists():
+        had += folder.read_settings().limits_of(0)
+    for key in had:
+        if key not in limits.parsed(limit):
+            raise InputError(
+                f"the site in {folder.path} has a limit on {key!r:.100}; give it again, or go on "
+                "without it by giving inf as its value"
+            )
 
 
 def _check_folder(folder: RunFolder, spaces: Spaces) -> None:

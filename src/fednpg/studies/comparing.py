@@ -179,6 +179,8 @@ def _check(whole: Settings, seeds: int, tuning: float) -> None:
         raise InputError("tuning must lie between 0 and 1")
     if whole.participation < 1 or whole.target_return is not None or whole.byte_budget:
         raise InputError("compare takes no participation, target_return or byte_budget")
+    if whole.delta_schedule:
+        raise InputError("compare sets the radius of its tuning itself, so delta must be a number")
 
 
 def _baselines(controllers: Mapping[str, Baseline], source: Source, whole: Settings) -> Scores:

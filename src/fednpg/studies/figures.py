@@ -6,10 +6,12 @@ shows its help, or refuses its input, then need not wait.
 
 import io
 import math
+import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +37,7 @@ _LETTERS = 48  # in a line of a legend
 _SHORT_LETTERS = 17  # in a label of which two fit side by side in a column
 _LAST_NARROW_LETTER = "\u2e7f"  # CJK letters come after it, and are twice as wide.
 _MARKERS_PER_LINE = 6
+_LOGARITHMIC_RATIO = 8  # A setting whose values span this ratio gets a logarithmic axis.
 # With no date in it, a figure's file is the same each time.
 _UNDATED: dict[str, dict[str, None]] = {
     "png": {},
@@ -65,6 +68,14 @@ class Panel:
     axis: str  # the cost on its horizontal axis, one of `AXES`
     lines: Mapping[str, Curves]  # by label
     measure: str = "Training return per episode"
+    seeds: bool = True  # whether each line's seeds, or its interval, are drawn too
+
+
+def figure_name(parts: Sequence[str], taken: Container[str]) -> str:
+    """Return a name for a figure's files, from the user's words, that is not `taken`."""
+    name = "-".join(re.findall(r"\w+", " ".join(parts).lower(), re.ASCII))[:100]
+    candidates = (f"{name}-{number}" if number else name for number in count())
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def draw_returns(panels: Sequence[Panel], columns: int = 2, order: Sequence[str] = ()) -> Drawing:
@@ -85,7 +96,7 @@ def draw_returns(panels: Sequence[Panel], columns: int = 2, order: Sequence[str]
         handles = {}
         for panel, axes in zip(panels, figure.axes, strict=True):
             for label, curves in panel.lines.items():
-                handles[texts[label]] = _draw_line(axes, curves, panel.axis, labels.index(label))
+                handles[texts[label]] = _draw_line(axes, curves, panel, labels.index(label))
             _label_axes(axes, panel)
         figure.legend(
             handles.values(), handles.keys(), loc="outside lower center", ncols=legend_columns
@@ -113,6 +124,41 @@ def draw_choices(title: str, agents: Sequence[str], choices: Mapping[str, Array]
         axes.set(title=_title(title), xlabel="Evaluation return", ylim=(len(agents), 0))
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.grid(axis="y", visible=False)
+        figure.legend(loc="outside lower center")
+        return _saved(figure)
+
+
+def draw_against(
+    title: str,
+    setting: str,
+    places: Mapping[str, float] | None,
+    lines: Mapping[str, Mapping[str, Array]],
+) -> Drawing:
+    """Draw final returns against a setting: the seeds, their mean, and its interval.
+
+    `lines` has, for each label and each value of the setting, every seed's return. `places` has
+    the number that each value is, or is None if they are merely names.
+    """
+    values = list(dict.fromkeys(value for points in lines.values() for value in points))
+    where = places or {value: index for index, value in enumerate(values)}
+    texts = legible(list(lines))
+    with _figure(legend_rows=sum(1 + text.count("\n") for text in texts)) as figure:
+        (axes,) = figure.axes
+        for index, (text, points) in enumerate(zip(texts, lines.values(), strict=True)):
+            style = _style(index)
+            ordered = sorted(points, key=lambda value: where[value])
+            for value in ordered:
+                seeds = points[value]
+                place = [where[value]] * len(seeds)
+                axes.plot(place, seeds, "_", color=style["color"], markersize=4, alpha=0.6)
+                axes.vlines(where[value], *interval(seeds), color=style["color"])
+            means = [mean(points[value]) for value in ordered]
+            axes.plot([where[value] for value in ordered], means, label=text, **style)
+        if places and 0 < _LOGARITHMIC_RATIO * min(places.values()) <= max(places.values()):
+            axes.set_xscale("log")
+        axes.set_xticks([where[value] for value in values], legible(values))
+        axes.set_xticks([], minor=True)
+        axes.set(title=_title(title), xlabel=_title(setting), ylabel="Final training return")
         figure.legend(loc="outside lower center")
         return _saved(figure)
 
@@ -180,16 +226,16 @@ def _figure(
         yield figure
 
 
-def _draw_line(axes: "Axes", curves: Curves, axis: str, index: int) -> "Line2D":
+def _draw_line(axes: "Axes", curves: Curves, panel: Panel, index: int) -> "Line2D":
     """Draw the seeds' mean: solid while every seed runs, and dotted where only some do."""
     style = _style(index)
     colour = style["color"]
     columns = _drawn_columns(curves)
-    costs = curves.costs[axis][columns]
+    costs = curves.costs[panel.axis][columns]
     returns = curves.returns[:, columns]
-    if len(returns) >= FEWEST_SEEDS:
+    if panel.seeds and len(returns) >= FEWEST_SEEDS:
         axes.fill_between(costs, *interval(returns), color=colour, alpha=0.15, linewidth=0)
-    elif len(returns) > 1:
+    elif panel.seeds and len(returns) > 1:
         axes.plot(costs, returns.T, color=colour, alpha=0.35, linewidth=0.5)
 
     middle = mean(returns)

@@ -3,8 +3,9 @@
 import logging
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,16 +18,22 @@ from fednpg.errors import InputError
 from fednpg.policy.saved import StoredPolicy
 from fednpg.runs.folder import RECORD_FILE, RunFolder, RunRecord
 from fednpg.runs.loop import reason_to_stop
-from fednpg.runs.metrics import TABLES, Metrics, read_metrics
-from fednpg.runs.watchers import smoothed
+from fednpg.runs.metrics import AGENT, EVALUATED_AGENT, TABLES, Metrics, read_metrics
+from fednpg.runs.watchers import SMOOTHING, smoothed
 from fednpg.storage.files import as_path
 
 TRAINING = "return_mean"
 EVALUATION = "eval_return"
+WORST = "worst_agent_return"
+EVALUATED_WORST = "eval_worst_agent_return"
+MAX_AGENT_COLUMNS = 64  # A run with more agents has only the worst one's columns.
 _COUNTS = ("iteration", "episodes", "env_steps", "bytes_up", "bytes_down")
 _COLUMNS = (*_COUNTS, TRAINING, EVALUATION, "kl", "gain", "seconds")
+_OF_SAFEGUARDS = ("controller_return", "fallback_share", "taken_back", "overridden")
 # A label uses these settings before any other.
 _FOREMOST = ("env", "label", "algo", "agents", "participation")
+# These traits, and the environment's arguments, make a task of their own.
+_OF_TASKS = ("wrapper", "factory", "limit")
 
 Description = dict[str, str]  # a group's traits as text, by name
 
@@ -50,7 +57,15 @@ class Series:
             tables = [getattr(metrics, kind) for metrics in history]
             for key in dict.fromkeys(key for table in tables for key in table):
                 columns[f"{kind}/{key}"] = [table.get(key) for table in tables]
-        return cls({name: np.array(values, float) for name, values in columns.items()})
+        for name in _OF_SAFEGUARDS:
+            if any(getattr(metrics, name) is not None for metrics in history):
+                columns[name] = [getattr(metrics, name) for metrics in history]
+        arrays = {name: np.array(values, float) for name, values in columns.items()}
+        training = [zip(one.agents, one.agent_returns, strict=False) for one in history]
+        evaluations = [enumerate(one.eval_agent_returns) for one in history]
+        arrays |= _by_agent(training, AGENT, WORST, SMOOTHING)
+        arrays |= _by_agent(evaluations, EVALUATED_AGENT, EVALUATED_WORST, smoothing=None)
+        return cls(arrays)
 
     def __len__(self) -> int:
         return len(self.columns["iteration"])
@@ -64,7 +79,10 @@ class Series:
 
     def starts(self, longer: "Series") -> bool:
         """Tell whether it is a copy of that run, or of its beginning."""
-        names = self.columns.keys() - {"seconds"}
+        names = self.columns.keys() - {
+            "seconds",
+            WORST,
+        }  # The last is smoothed, and so looks ahead.
         return all(
             np.array_equal(self[name], longer[name][: len(self)], equal_nan=True) for name in names
         )
@@ -77,6 +95,28 @@ class Series:
         if len(durations) > 1:
             start_up = max(0, durations[0] - np.median(durations[1:]))
         return self["seconds"] - start_up
+
+
+def _by_agent(
+    iterations: Sequence[Iterable[tuple[int, float | None]]],
+    name: str,
+    worst: str,
+    smoothing: int | None,
+) -> dict[str, Array]:
+    """Return a column for each of several agents that has a value, and one for the lowest of them.
+
+    The lowest of noisy returns would be too low, so with `smoothing` each is smoothed first.
+    """
+    columns: dict[int, Array] = defaultdict(lambda: np.full(len(iterations), np.nan))
+    for row, pairs in enumerate(iterations):
+        for agent, value in pairs:
+            if value is not None:
+                columns[agent][row] = value
+    if len(columns) < 2:
+        return {}
+    curves = [own if smoothing is None else smoothed(own, smoothing) for own in columns.values()]
+    named = {f"{name}/{agent}": columns[agent] for agent in sorted(columns)}
+    return {worst: np.min(curves, axis=0)} | (named if len(named) <= MAX_AGENT_COLUMNS else {})
 
 
 @dataclass(frozen=True)
@@ -140,6 +180,17 @@ class Group:
     label: str
     differing: dict[str, str]  # its value of each setting that differs between the groups
     runs: Sequence[StoredRun]
+    # The parts of the names of its task and of its label, each under the trait that it shows.
+    task_parts: Description = field(default_factory=dict)
+    label_parts: Description = field(default_factory=dict)
+
+    def without(self, trait: str) -> "Group":
+        """Return the group with one trait left out of its task's name and of its label."""
+        task, label = (
+            ", ".join(part for name, part in parts.items() if name != trait)
+            for parts in (self.task_parts, self.label_parts)
+        )
+        return replace(self, task=task, label=label or self.settings.algo)
 
     @property
     def settings(self) -> Settings:
@@ -163,7 +214,9 @@ def curves(folder: str | Path, *more: str | Path, smoothing: int = 0) -> list[di
     """Return a row for each iteration of each run in the folders, for `pandas.DataFrame`.
 
     A row has the run's path, task, label, algorithm, agents and seed, each setting that differs
-    between the runs, and the metrics. A missing value is None.
+    between the runs, and the metrics. Among those are each agent's return as agent_return/NUMBER,
+    and the lowest as worst_agent_return, with eval_ before each for evaluations. A missing value
+    is None.
 
     Args:
         folder: A run, or a folder of runs.
@@ -237,7 +290,10 @@ def read_if_begun(path: Path) -> StoredRun | None:
 
 
 def grouped(runs: Sequence[StoredRun]) -> list[Group]:
-    """Group the runs that differ only in their seed, and label each group by what sets it apart."""
+    """Group the runs that differ only in their seed, and label each group by what sets it apart.
+
+    Groups whose environments differ, even in one argument, are of different tasks.
+    """
     traits = [run.traits() for run in runs]
     names = list(dict.fromkeys(name for own in traits for name in own))
 
@@ -259,14 +315,34 @@ def grouped(runs: Sequence[StoredRun]) -> list[Group]:
 
     options = {"source", *(name for run in runs for name in run.settings.options)}
     differing = _differing(rows, options)
+    of_tasks = [name for name in differing if name in _OF_TASKS or name.startswith(ARGUMENTS)]
+    tasks = _task_parts(rows, of_tasks)
+    for row, parts in zip(rows, tasks, strict=True):
+        row["task"] = ", ".join(parts.values())
+    labels = _label_parts(rows, [name for name in differing if name not in of_tasks])
     return [
         Group(
-            task=row["env"] or "unnamed environment",
-            label=label,
+            task=row["task"],
+            label=", ".join(label.values()),
             differing={name: row[name] for name in differing if name != "label"},
             runs=seeds,
+            task_parts=task,
+            label_parts=label,
         )
-        for row, label, seeds in zip(rows, _labels(rows, differing), members, strict=True)
+        for row, task, label, seeds in zip(rows, tasks, labels, members, strict=True)
+    ]
+
+
+def _task_parts(rows: Sequence[Description], traits: Sequence[str]) -> list[Description]:
+    """Name each group's task by its environment, and by what tells that from its namesakes."""
+    telling = {
+        env: _telling([row for row in rows if row["env"] == env], traits, within="env")
+        for env in {row["env"] for row in rows}
+    }
+    return [
+        {"env": row["env"] or "unnamed environment"}
+        | {name: f"{name} = {row[name]}" for name in telling[row["env"]]}
+        for row in rows
     ]
 
 
@@ -290,21 +366,21 @@ def _differing(rows: Sequence[Description], options: set[str]) -> list[str]:
     return differing
 
 
-def _labels(rows: Sequence[Description], differing: Sequence[str]) -> list[str]:
+def _label_parts(rows: Sequence[Description], differing: Sequence[str]) -> list[Description]:
     """Label each group with the user's label, and what tells apart the groups that share it."""
     telling = {}
     for label in {row["label"] for row in rows}:
         sharing = [row for row in rows if row["label"] == label]
-        telling[label] = _telling(sharing, differing)
+        telling[label] = _telling(sharing, differing, within="task")
         if not label and not telling[label]:
             telling[label] = ["algo"]
 
     labels = []
     for row in rows:
-        parts = [row["label"]] if row["label"] else []
+        parts = {"label": row["label"]} if row["label"] else {}
         for name in telling[row["label"]]:
-            parts.append(row[name] if name == "algo" else f"{name} = {row[name]}")
-        labels.append(", ".join(parts))
+            parts[name] = row[name] if name == "algo" else f"{name} = {row[name]}"
+        labels.append(parts)
     return labels
 
 
@@ -349,11 +425,11 @@ def _blank_shared_arguments(rows: Sequence[Description]) -> None:
                     row[name] = ""
 
 
-def _telling(rows: Sequence[Description], names: Sequence[str]) -> list[str]:
-    """Return the traits that tell groups apart, without those that follow from earlier ones."""
+def _telling(rows: Sequence[Description], names: Sequence[str], within: str) -> list[str]:
+    """Return the fewest of the first traits that tell apart the groups that share `within`."""
 
     def count_distinct(traits: list[str]) -> int:
-        return len({tuple(row[name] for name in ["env", *traits]) for row in rows})
+        return len({tuple(row[name] for name in [within, *traits]) for row in rows})
 
     chosen: list[str] = []
     for name in names:

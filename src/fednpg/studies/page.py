@@ -17,6 +17,12 @@ from fednpg.storage.files import check_replaceable, write_atomically
 Cell = str | float | None
 Row = Mapping[str, Cell]
 
+# In LaTeX, a user's text must stay text.
+_LATEX = str.maketrans(
+    {letter: f"\\{letter}" for letter in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
+)
 _PNG_WIDTH = slice(16, 20)  # the bytes of a PNG's header that hold its width
 _FIGURE_SCALE = 5 / 8  # of a PNG's size, at which the page shows it
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
@@ -69,11 +75,12 @@ def write_page(out: Path, title: str, sections: Sequence[Section]) -> Path:
             files |= {out / f"{name}.{suffix}": content for suffix, content in drawing.items()}
         if section.rows:
             parts.append(_table(section.rows))
-        data = _csv(section.rows or section.data)
-        if data:
-            name = f"{section.name}.csv"
-            parts.append(f'<p class="files">{_link(name, data)}</p>')
-            files[out / name] = data
+        tables = {"csv": _csv(section.rows or section.data), "tex": _latex(section.rows)}
+        named = {f"{section.name}.{suffix}": data for suffix, data in tables.items() if data}
+        if named:
+            links = " ".join(_link(name, data) for name, data in named.items())
+            parts.append(f'<p class="files">{links}</p>')
+            files |= {out / name: data for name, data in named.items()}
     return _replace_report(out, "\n".join(parts) + "</html>\n", files)
 
 
@@ -141,6 +148,27 @@ def _csv(rows: Iterable[Row]) -> bytes:
             for cell in row.values()
         )
     return text.getvalue().encode("utf-8")
+
+
+def _latex(rows: Sequence[Row]) -> bytes:
+    """Return a table for LaTeX's package booktabs, without the columns that are empty."""
+    columns = {name: [_latex_cell(row[name]) for row in rows] for name in (rows[0] if rows else ())}
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    if not columns:
+        return b""
+    head = [_latex_cell(name.replace("_", " ")) for name in columns]
+    # The braces keep a row that begins with a bracket or a star from being read as an option.
+    top, *body = (
+        "{}" + " & ".join(cells) + r" \\" for cells in [head, *zip(*columns.values(), strict=True)]
+    )
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}"
+    lines = [begin, r"\toprule", top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
+    return "\n".join(lines).encode("utf-8")
+
+
+def _latex_cell(cell: Cell) -> str:
+    text = cell if isinstance(cell, str) else _number(cell)
+    return " ".join(text.split()).translate(_LATEX)
 
 
 @lru_cache

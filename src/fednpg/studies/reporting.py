@@ -1,7 +1,6 @@
 """The report on any set of runs."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
@@ -10,17 +9,29 @@ import numpy as np
 
 from fednpg.arrays import Array
 from fednpg.errors import InputError
+from fednpg.runs.metrics import TABLES
 from fednpg.runs.watchers import SMOOTHING
 from fednpg.storage.files import as_path
-from fednpg.studies.figures import Drawing, Panel, draw_returns, legible
-from fednpg.studies.groups import EVALUATION, TRAINING, Group, by_task, find_runs, grouped
+from fednpg.studies.breakdowns import agents_section, setting_section, tasks_section
+from fednpg.studies.figures import Drawing, Panel, draw_returns, figure_name, legible
+from fednpg.studies.groups import (
+    EVALUATED_WORST,
+    EVALUATION,
+    TRAINING,
+    WORST,
+    Group,
+    by_task,
+    find_runs,
+    grouped,
+)
 from fednpg.studies.page import Cell, Row, Section, check_page, write_page
 from fednpg.studies.statistics import (
     AXES,
     FEWEST_SEEDS,
     Curves,
+    common_length,
     contests,
-    final_return,
+    finals,
     interval,
     mean,
 )
@@ -50,6 +61,21 @@ _CONTESTS = (
     "correction for the number of the task's pairs. Without one, a pair's order may be chance."
 )
 _TITLES = {TRAINING: "Training return per episode", EVALUATION: "Evaluation return per episode"}
+_NAMED = _TITLES | {
+    WORST: "Training return of the worst agent",
+    EVALUATED_WORST: "Evaluation return of the worst agent",
+}
+# Besides the algorithm, these settings change how many bytes an iteration takes.
+_OF_BYTES = (
+    "bits",
+    "critic",
+    "secure",
+    "agents",
+    "participation",
+    "local_steps",
+    "hidden",
+    "replay",
+)
 
 
 def report(
@@ -58,6 +84,7 @@ def report(
     *,
     target: float | None = None,
     smoothing: int = SMOOTHING,
+    x: str | Sequence[str] = (),
 ) -> Path:
     """Compare runs in one page, and return its path. Figures and tables lie beside it as files.
 
@@ -66,6 +93,7 @@ def report(
         out: The folder where the report goes.
         target: The return whose cost is tabulated. Unset: 90% of the way to the best.
         smoothing: The most iterations on each side over which a training curve is averaged.
+        x: A swept setting, or an environment's argument, to draw the final return against.
     """
     if smoothing < 0:
         raise InputError(f"smoothing must be 0 or more, not {smoothing}")
@@ -79,6 +107,8 @@ def report(
 
     summary = _with_legend_numbers(summary_rows(groups, target, smoothing), drawn)
     sections = [Section(name="table", title="Results", text=table_caption(groups), rows=summary)]
+    sections.append(tasks_section(groups))
+    sections += [setting_section(groups, name) for name in ([x] if isinstance(x, str) else x)]
     pairs = [row for rivals in tasks.values() for row in _contest_rows(rivals)]
     if pairs:
         sections.append(
@@ -93,6 +123,10 @@ def report(
         sections.append(
             Section(name=axis, title=f"Against {title.lower()}", text="", figures=figures)
         )
+    shown = [group for group in groups if group.label in drawn[group.task]]
+    by_agent = agents_section(shown, groups, smoothing)
+    if by_agent.rows:
+        sections.append(by_agent)
     return write_page(as_path(out), "fednpg report", sections)
 
 
@@ -108,7 +142,7 @@ def summary_rows(
     for rivals in tasks:
         lines = [Curves.of(group.runs, smoothing=smoothing) for group in rivals]
         task_target = _usual_target(lines) if target is None else target
-        common = _common_length(rivals)
+        common = common_length(rivals)
         for group, curves in zip(rivals, lines, strict=True):
             row: dict[str, Cell] = {"task": group.task, "label": group.label, **group.differing}
             row["seeds"] = " ".join(str(run.settings.seed) for run in group.runs)
@@ -116,14 +150,14 @@ def summary_rows(
             row["shortest_run"] = group.shortest
             if has_older:
                 row["mean_over"] = group.mean_over
-            finals = _finals(group, group.shortest)
-            row["final_return"] = float(mean(finals))
-            row["low"], row["high"] = interval(finals)
+            returns = finals(group, group.shortest)
+            row["final_return"] = float(mean(returns))
+            row["low"], row["high"] = interval(returns)
             if lengths_differ:
                 row["common_length"] = common
-                row["return_at_common_length"] = float(mean(_finals(group, common)))
+                row["return_at_common_length"] = float(mean(finals(group, common)))
             for measure in other_measures:
-                row[f"final_{measure}"] = float(mean(_finals(group, group.shortest, measure)))
+                row[f"final_{measure}"] = float(mean(finals(group, group.shortest, measure)))
             rows.append(row | _cost_cells(curves, task_target, _has_intervals(groups)))
     return rows
 
@@ -182,12 +216,12 @@ def _lines(groups: Sequence[Group], smoothing: int) -> Lines:
 
 def _contest_rows(rivals: Sequence[Group]) -> Iterator[Row]:
     """Compare every pair of a task's groups or, where those are many, the highest with the rest."""
-    length = _common_length(rivals)
+    length = common_length(rivals)
     entrants = []
     for group in _ranked(rivals):
-        finals = _finals(group, length)
-        if np.isfinite(finals).any():
-            entrants.append((group.label, finals[np.isfinite(finals)]))
+        returns = finals(group, length)
+        if np.isfinite(returns).any():
+            entrants.append((group.label, returns[np.isfinite(returns)]))
     if len(entrants) <= MAX_RIVALS:
         pairs = list(combinations(entrants, 2))
     else:
@@ -255,20 +289,17 @@ def _measures(groups: Sequence[Group]) -> list[str]:
         for name, values in run.history.columns.items()
         if np.isfinite(values).any()
     }
-    returns = [TRAINING, EVALUATION] if EVALUATION in known else [TRAINING]
-    return returns + sorted(name for name in known if "/" in name)
-
-
-def _common_length(rivals: Sequence[Group]) -> int:
-    return min(group.shortest for group in rivals)
+    returns = [name for name in _NAMED if name in known or name == TRAINING]
+    tables = [name for name in known if name.partition("/")[0] in TABLES and "/" in name]
+    return returns + sorted(tables)
 
 
 def _ranked(rivals: Sequence[Group]) -> list[Group]:
     """Sort a task's groups from the highest return at their common length."""
-    length = _common_length(rivals)
+    length = common_length(rivals)
 
     def score(group: Group) -> float:
-        return float(np.nan_to_num(mean(_finals(group, length)), nan=-np.inf))
+        return float(np.nan_to_num(mean(finals(group, length)), nan=-np.inf))
 
     return sorted(rivals, key=score, reverse=True)
 
@@ -276,11 +307,6 @@ def _ranked(rivals: Sequence[Group]) -> list[Group]:
 def _drawn_labels(rivals: Sequence[Group]) -> list[str]:
     highest = {group.label for group in _ranked(rivals)[:MAX_RIVALS]}
     return [group.label for group in rivals if group.label in highest]
-
-
-def _finals(group: Group, length: int, measure: str = TRAINING) -> Array:
-    """Return each seed's final value, had it stopped after `length` iterations."""
-    return np.array([final_return(run.history.cut(length), measure) for run in group.runs])
 
 
 def _usual_target(lines: Sequence[Curves]) -> float:
@@ -297,29 +323,32 @@ def _figures(axis: str, lines: Lines, drawn: dict[str, list[str]]) -> dict[str, 
         for measure, pairs in lines.items():
             if measure not in _TITLES and axis != "samples_per_agent":
                 continue  # Only returns are drawn against every axis.
-            shown = {
-                group.label: curves
-                for group, curves in pairs
-                if group.task == task and group.label in labels
-            }
-            if not shown:
+            of_task = [pair for pair in pairs if pair[0].task == task and pair[0].label in labels]
+            if not of_task:
                 continue
-            name = _figure_name(axis, task if len(drawn) > 1 else "", measure)
-            if name in figures:
-                name += f"-{len(figures)}"
+            legend = dict(zip(labels, labels, strict=True))
+            if axis.startswith("bytes"):
+                legend |= _labels_for_bytes([group for group, _ in of_task])
+            shown = {legend[group.label]: curves for group, curves in of_task}
+            parts = [axis, task if len(drawn) > 1 else "", "" if measure == TRAINING else measure]
             panel = Panel(title=task, axis=axis, lines=shown, measure=_measure_title(measure))
-            figures[name] = draw_returns([panel], order=labels)
+            figures[figure_name(parts, figures)] = draw_returns([panel], order=[*legend.values()])
     return figures
 
 
-def _figure_name(axis: str, task: str, measure: str) -> str:
-    parts = [axis, task] if measure == TRAINING else [axis, task, measure]
-    words = re.findall(r"\w+", " ".join(parts).lower(), re.ASCII)
-    return "-".join(words)[:100]
+def _labels_for_bytes(rivals: Sequence[Group]) -> dict[str, str]:
+    """Add to each label the settings that it does not show, but that change the bytes."""
+    values = [{name: group.differing.get(name) for name in _OF_BYTES} for group in rivals]
+    differing = [name for name in _OF_BYTES if len({own[name] for own in values}) > 1]
+    labels = {}
+    for group, own in zip(rivals, values, strict=True):
+        unshown = [f"{name} = {own[name]}" for name in differing if name not in group.label_parts]
+        labels[group.label] = f"{group.label} ({', '.join(unshown)})" if unshown else group.label
+    return labels
 
 
 def _measure_title(measure: str) -> str:
-    if measure in _TITLES:
-        return _TITLES[measure]
+    if measure in _NAMED:
+        return _NAMED[measure]
     table, _, key = measure.partition("/")
-    return f"{key}, in evaluation" if table == "eval_info" else key
+    return f"{key}, in evaluation" if table.startswith("eval_") else key

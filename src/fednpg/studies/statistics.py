@@ -9,9 +9,10 @@ import scipy  # It imports `scipy.stats`, which is slow, only when that is first
 
 from fednpg.arrays import Array
 from fednpg.runs.watchers import SMOOTHING, smoothed
-from fednpg.studies.groups import TRAINING, Series, StoredRun
+from fednpg.studies.groups import TRAINING, WORST, Group, Series, StoredRun
 
 FEWEST_SEEDS = 5  # for an interval in a report
+FEWEST_STRATIFIED = 3  # on each task, for an interval over several tasks
 RESAMPLES = 1000
 SIGNIFICANCE = 0.05
 FINAL_ITERATIONS = 100  # the most over which a final return is averaged
@@ -53,7 +54,7 @@ class Curves:
         increments = np.full((len(AXES), *returns.shape), np.nan)
         for seed, (run, length) in enumerate(zip(runs, lengths, strict=True)):
             values = run.history[measure]
-            if not measure.startswith("eval_"):
+            if not measure.startswith("eval_") and measure != WORST:  # That is smoothed already.
                 values = smoothed(values, smoothing)
             returns[seed, :length] = values
             increments[:, seed, :length] = np.diff(_costs(run), prepend=0)
@@ -155,8 +156,34 @@ def final_return(history: Series, measure: str = TRAINING) -> float:
     last_known = int(np.flatnonzero(known)[-1])
     start = min(len(history) - window, last_known)
     within = known & (np.arange(len(known)) >= start)
-    weights = None if measure.startswith(("eval_", "algorithm/")) else history["episodes"][within]
+    is_over_episodes = measure == TRAINING or measure.startswith("info/")
+    weights = history["episodes"][within] if is_over_episodes else None
     return float(np.average(values[within], weights=weights))
+
+
+def finals(group: Group, length: int, measure: str = TRAINING) -> Array:
+    """Return each seed's final value, had it stopped after `length` iterations."""
+    return np.array([final_return(run.history.cut(length), measure) for run in group.runs])
+
+
+def common_length(groups: Sequence[Group]) -> int:
+    """Return the iterations that every run of these groups has done."""
+    return min(group.shortest for group in groups)
+
+
+def interquartile_mean(tasks: Sequence[Array]) -> list[float]:
+    """Return the mean of the middle half of all tasks' scores, and both ends of its interval.
+
+    `tasks` has each task's seeds, which are resampled within the task (Agarwal et al., 2021).
+    """
+
+    def statistic(*scores: Array, axis: int = -1) -> Array:
+        return np.asarray(scipy.stats.trim_mean(np.concatenate(scores, axis), 0.25, axis))
+
+    ends = [math.nan, math.nan]
+    if min(map(len, tasks)) >= FEWEST_STRATIFIED:
+        ends = _bootstrapped(tasks, statistic)
+    return [float(statistic(*tasks)), *ends]
 
 
 def _bootstrapped(samples: Sequence[Array], statistic: Callable[..., Array]) -> list[float]:

@@ -124,7 +124,9 @@ def _work(sweep: Connection) -> None:
         path, settings, made = cloudpickle.loads(sweep.recv_bytes())
         folder = RunFolder(path)
         if folder.config.exists():
-            changes = {name: getattr(settings, name) for name in (*INCIDENTAL, "algo")}
+            changes = {
+                name: getattr(settings, name) for name in (*INCIDENTAL, "algo", "delta_schedule")
+            }
             if settings.network:
                 changes["network"] = settings.network
             stored = folder.read_settings(**changes)
@@ -156,7 +158,7 @@ def _source_in(folder: RunFolder) -> str | None:
 
 def samples(run: Settings) -> float:
     """Return the steps that the agents take in an iteration of the run, on average."""
-    return run.participation * sum(map(run.steps_of, range(run.agents)))
+    return run.participation * run.local_steps * sum(map(run.steps_of, range(run.agents)))
 
 
 def sweep(
