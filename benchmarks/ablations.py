@@ -45,6 +45,15 @@ ABLATIONS = {
     "first values": Ablation(
         ("one trip", "revenues"), replaced={f"{LEARNING}.value_scale.ValueScale.begun": _first}
     ),
+    # These two are of `--replay`, so give them `--budget 0.1`.
+    "price on actions": Ablation(
+        ("HalfCheetah", "Pendulum"), {"replay": True}, {f"{LEARNING}.exploration.REPLAY_PRICE": 0}
+    ),
+    "slow fading": Ablation(
+        ("CartPole", "late reward"),
+        {"replay": True},
+        {f"{LEARNING}.exploration.REPLAY_SLOWNESS": 1},
+    ),
     "clipped targets": Ablation(
         ("glitch", "free mass"),
         replaced={

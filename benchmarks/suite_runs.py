@@ -87,9 +87,10 @@ def ours(name, seed, settings, without=None, budget=1.0):
         for target, stand_in in (ablation.replaced or {}).items():
             stack.enter_context(patch(target, stand_in))
         own = dict(task.settings)
+        settings = settings | (ablation.settings or {})
         if settings.get("replay"):  # It has its own length of a batch.
             own.pop("steps", None)
-        settings = own | settings | (ablation.settings or {})
+        settings = own | settings
         run = Federation(task.sites, seed=seed, **settings)
         steps_an_iteration = len(task.sites) * run.settings.steps[0]
         run.trained(round(budget * task.steps / steps_an_iteration))
