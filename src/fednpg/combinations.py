@@ -89,7 +89,7 @@ CLASHES = (
     Clash(
         holds=lambda run: run.local_steps > 1 and getattr(run, "delta_schedule", None),
         reason="under --local-steps the agents size their own steps, and no function is sent",
-        nearest="a number for delta, with delta_halflife",
+        nearest="no function as delta",
     ),
     Clash(
         holds=lambda run: run.epsilon and run.personal,

@@ -150,6 +150,11 @@ def test_a_resume_takes_another_delta_and_never_forgets_that_there_was_a_schedul
     assert last_kl(2, delta=lambda iteration: 0.01 * iteration) == pytest.approx(0.02, rel=0.05)
     assert last_kl(3, delta=0.005, delta_halflife=0) == pytest.approx(0.005, rel=0.05)
     assert last_kl(4) == pytest.approx(0.005, rel=0.05)
+    plain = train(delta=0.005, delta_halflife=0)
+    labels = {row["label"] for row in fednpg.curves(run.path, plain.path)}
+    assert (len(labels), any("until iteration 1" in label for label in labels)) == (2, True)
+    with pytest.raises(fednpg.InputError, match="delta has no effect with fedppo"):
+        fednpg.resume(train(algo="fedppo", iterations=1).path, delta=0.1)
 
 
 def test_a_pytorch_network_is_told_how_to_clone_it(train):

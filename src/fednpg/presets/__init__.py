@@ -201,7 +201,9 @@ def with_defaults(
         "bits": _default_bits(settings, spaces),
         "thinning": _default_thinning(settings),
         "log_std": _default_log_std(spaces.action_map),
-        "delta": _default_radius(spaces.action_map, settings.replay),
+        "delta": None
+        if settings.delta_schedule
+        else _default_radius(spaces.action_map, settings.replay),
         "critic": _default_critic(settings, spaces),
         "network": "cnn" if convolves else "mlp",
         "secure": served and not settings.robust,

@@ -59,6 +59,7 @@ class RunRecord(BaseModel, frozen=True):
     source: str | None = None  # the digest of the user's algorithm and network
     site: bool = False  # whether it is a site's own record of a federation
     fallback: tuple[str, ...] = ()  # the names by which a resume finds the agents' controllers
+    changed: tuple[str, ...] = ()  # each value that a resume has replaced, with its last iteration
     seals: tuple[str, ...] = ()  # They show which addresses and modules this user chose.
 
     @property

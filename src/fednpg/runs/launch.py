@@ -151,9 +151,10 @@ def carry_on(
         _check_evaluator(evaluator, server.policy())
 
         writer = CheckpointWriter(folder, spec.learning, engine, server, went_back_to)
+        changed = _replaced_values(folder.read_settings(), settings, len(history))
         folder.write_settings(settings)
         writer.checkpoint()  # It must be in today's format before the record says so.
-        record = _resumed_record(folder.read_record(), settings, port)
+        record = _resumed_record(folder.read_record(), settings, port, changed)
         folder.write_record(_with_fallbacks(record, fallbacks))
         loop = Loop(folder, settings, engine, server, writer, evaluator, history)
         return _drawn(loop.run(callback, progress))
@@ -295,11 +296,23 @@ def _task_of_factories(sources: Sequence[Source], checks: Sequence[EnvCheck]) ->
     return tasks.pop() if len(tasks) == 1 else None
 
 
-def _resumed_record(record: RunRecord, settings: Settings, port: Port | None) -> RunRecord:
+def _replaced_values(before: Settings, now: Settings, done: int) -> tuple[str, ...]:
+    """Describe each setting of learning that a resume changes, so that a report can tell."""
+    return tuple(
+        f"{name} was {getattr(before, name)} until iteration {done}"
+        for name in ("delta", "delta_schedule", "delta_halflife", "limit")
+        if done and getattr(before, name) not in (None, getattr(now, name))
+    )
+
+
+def _resumed_record(
+    record: RunRecord, settings: Settings, port: Port | None, changed: tuple[str, ...]
+) -> RunRecord:
     seals = {*record.seals, *trust.seals_of_places(settings, port)}
     changes = {
         "format_version": FORMAT_VERSION,
         "serve": port,
+        "changed": record.changed + changed,
         "seals": tuple(sorted(seals)),
         "source": _resumed_source(record, settings),
     }

@@ -18,7 +18,7 @@ from fednpg.envs.naming import EnvLike, Origin
 from fednpg.errors import InputError
 from fednpg.importing import Named, imported
 from fednpg.policy.spaces import Spaces
-from fednpg.presets import OF_OWN_AGENTS, Request, with_classes
+from fednpg.presets import OF_OWN_AGENTS, Request, unused, with_classes
 from fednpg.runs.folder import Port, RunFolder
 from fednpg.runs.launch import begin, carry_on
 from fednpg.runs.loop import Callback, Run
@@ -184,6 +184,10 @@ def resume(
     Trust(folder).check_code(stored, typed)
     _check_importable(stored.algo)
     stored = with_options(Settings, stored.values() | with_classes(stored.values()))
+
+    idle = unused(stored, served=bool(record.serve))
+    for name in changes.keys() & {"delta", "delta_halflife"} & idle.keys():
+        raise InputError(f"{name} has no effect {idle[name]}, so a resume does not change it")
 
     if record.serve:
         certs_folder = record.serve.certs if certs is None else str(as_path(certs).absolute())

@@ -10,7 +10,7 @@ from fednpg.arrays import Array
 from fednpg.errors import InputError, unknown
 from fednpg.runs.metrics import AGENT, EVALUATED_AGENT
 from fednpg.studies.figures import Drawing, Panel, draw_against, draw_returns, figure_name
-from fednpg.studies.groups import EVALUATION, TRAINING, Group, by_task
+from fednpg.studies.groups import EVALUATION, RETURNS, TRAINING, Group, Series, by_task
 from fednpg.studies.page import Cell, Row, Section
 from fednpg.studies.statistics import (
     FEWEST_SEEDS,
@@ -38,7 +38,7 @@ _INTERQUARTILE = (
     "bootstrap that is stratified by task."
 )
 _AGAINST = (
-    "The final training return, at the length of the shortest run in a figure. A tick is one seed, "
+    "The final returns, at the length of the shortest run in a figure. A tick is one seed, "
     f"and with {FEWEST_SEEDS} seeds or more a bar is Student's 95% interval."
 )
 
@@ -60,7 +60,7 @@ def tasks_section(groups: Sequence[Group]) -> Section:
             summary = [math.nan] * 3
             if all(len(own.get(task, ())) for task in tasks):
                 summary = interquartile_mean([_normalised(own[task], task, scores) for task in own])
-            row |= dict(zip(("interquartile_mean", "low", "high"), summary, strict=True))
+            row |= dict(zip(("normalised_interquartile_mean", "low", "high"), summary, strict=True))
         rows.append(row)
     has_intervals = any(len(group.runs) >= FEWEST_SEEDS for group in groups)
     text = (
@@ -95,10 +95,9 @@ def agents_section(drawn: Sequence[Group], groups: Sequence[Group], smoothing: i
             }
             lines = {name: line for name, line in lines.items() if np.isfinite(line.returns).any()}
             if lines:
-                title = group.label if len(by_task(groups)) == 1 else f"{task}: {group.label}"
-                panels.append(Panel(title, "samples_per_agent", lines, seeds=False))
+                panels.append(Panel(group.label, "samples_per_agent", lines, seeds=False))
         if panels:
-            figures[figure_name(["agents", task], figures)] = draw_returns(panels)
+            figures[figure_name(["agents", task], figures)] = draw_returns(panels, of_task=task)
     rows = [row for group in groups for row in _agent_rows(group)]
     return Section(name="agents", title="Each agent", text=_AGENTS, figures=figures, rows=rows)
 
@@ -136,21 +135,32 @@ def setting_section(groups: Sequence[Group], asked: str) -> Section:
 
     figures: dict[str, Drawing] = {}
     rows: list[Row] = []
+    known = {name for group in groups for run in group.runs for name in _measured(run.history)}
+    measures = [measure for measure in RETURNS if measure in known]
     for task, members in panels.items():
         length = common_length(members)
-        lines: dict[str, dict[str, Array]] = {}
+        lines: dict[str, dict[str, dict[str, Array]]] = {measure: {} for measure in measures}
         for group in members:
             label = group.without(name).label
             value = group.differing[name]
-            returns = finals(group, length, TRAINING)
-            lines.setdefault(label, {})[value] = returns
-            low, high = interval(returns)
             row: dict[str, Cell] = {"task": task, "label": label, name: value}
-            rows.append(row | {"final_return": float(mean(returns)), "low": low, "high": high})
-        drawing = draw_against(task, name, _places(lines), lines)
-        figures[figure_name(["against", name, task], figures)] = drawing
+            for measure in measures:
+                returns = finals(group, length, measure)
+                lines[measure].setdefault(label, {})[value] = returns
+                column = "final_return" if measure == TRAINING else f"final_{measure}"
+                row[column] = float(mean(returns))
+                row[f"{column}_low"], row[f"{column}_high"] = interval(returns)
+            rows.append(row)
+        for measure, own in lines.items():
+            parts = ["against", name, task, "" if measure == TRAINING else measure]
+            drawing = draw_against(task, name, RETURNS[measure], _places(own), own)
+            figures[figure_name(parts, figures)] = drawing
     file_name = figure_name(["against", name], {})
     return Section(file_name, f"Against {name}", _AGAINST, figures=figures, rows=rows)
+
+
+def _measured(history: Series) -> list[str]:
+    return [name for name, values in history.columns.items() if np.isfinite(values).any()]
 
 
 def _swept(groups: Sequence[Group], asked: str) -> str:

@@ -78,10 +78,13 @@ def figure_name(parts: Sequence[str], taken: Container[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def draw_returns(panels: Sequence[Panel], columns: int = 2, order: Sequence[str] = ()) -> Drawing:
+def draw_returns(
+    panels: Sequence[Panel], columns: int = 2, order: Sequence[str] = (), of_task: str | None = None
+) -> Drawing:
     """Draw the panels in a grid, with one legend.
 
     A label has the same colour and marker in every panel, and in every figure of one `order`.
+    Panels that are all `of_task` get its name above them, and share their vertical axis.
     """
     shown = [label for panel in panels for label in panel.lines]
     labels = list(dict.fromkeys([*order, *shown]))
@@ -93,6 +96,10 @@ def draw_returns(panels: Sequence[Panel], columns: int = 2, order: Sequence[str]
     legend_rows = math.ceil(sum(1 + entry.count("\n") for entry in entries) / legend_columns)
 
     with _figure(len(panels), columns, legend_rows) as figure:
+        if of_task:
+            figure.suptitle(_title(of_task), fontsize="medium")
+            for axes in figure.axes[1:]:
+                axes.sharey(figure.axes[0])
         handles = {}
         for panel, axes in zip(panels, figure.axes, strict=True):
             for label, curves in panel.lines.items():
@@ -131,6 +138,7 @@ def draw_choices(title: str, agents: Sequence[str], choices: Mapping[str, Array]
 def draw_against(
     title: str,
     setting: str,
+    measure: str,
     places: Mapping[str, float] | None,
     lines: Mapping[str, Mapping[str, Array]],
 ) -> Drawing:
@@ -158,7 +166,7 @@ def draw_against(
             axes.set_xscale("log")
         axes.set_xticks([where[value] for value in values], legible(values))
         axes.set_xticks([], minor=True)
-        axes.set(title=_title(title), xlabel=_title(setting), ylabel="Final training return")
+        axes.set(title=_title(title), xlabel=_title(setting), ylabel=measure)
         figure.legend(loc="outside lower center")
         return _saved(figure)
 

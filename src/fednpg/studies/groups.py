@@ -1,10 +1,12 @@
 """Reading stored runs, and grouping those that differ only in their seed."""
 
+import ast
 import logging
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,6 +28,12 @@ TRAINING = "return_mean"
 EVALUATION = "eval_return"
 WORST = "worst_agent_return"
 EVALUATED_WORST = "eval_worst_agent_return"
+RETURNS = {  # the measures that are returns, with their titles
+    TRAINING: "Training return per episode",
+    EVALUATION: "Evaluation return per episode",
+    WORST: "Worst agent, in training",
+    EVALUATED_WORST: "Worst agent, in evaluation",
+}
 MAX_AGENT_COLUMNS = 64  # A run with more agents has only the worst one's columns.
 _COUNTS = ("iteration", "episodes", "env_steps", "bytes_up", "bytes_down")
 _COLUMNS = (*_COUNTS, TRAINING, EVALUATION, "kl", "gain", "seconds")
@@ -169,6 +177,7 @@ class StoredRun:
             | values
             | {key: repr(value) for key, value in sorted(arguments.items())}
             | {"factory": self.record.factory, "start": self.start, "source": self.record.source}
+            | {"changed": "; ".join(self.record.changed) or None}
         )
 
 
@@ -244,10 +253,17 @@ def _cells_of_run(group: Group, run: StoredRun) -> dict[str, object]:
     }
     traits = run.traits()
     for name, text in group.differing.items():
-        # An environment's argument stays the group's text, which is blank where it is not shown.
+        # An environment's argument follows the group's text, which is blank where it is not shown.
         is_argument = "." in name
-        cells[name] = text if is_argument else traits.get(name, text)
+        cells[name] = _as_value(text) if is_argument else traits.get(name, text)
     return cells
+
+
+def _as_value(text: str) -> object:
+    """Return the argument that a text is the `repr` of, or else the text."""
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text
 
 
 def _cells_of_iterations(
@@ -379,7 +395,7 @@ def _label_parts(rows: Sequence[Description], differing: Sequence[str]) -> list[
     for row in rows:
         parts = {"label": row["label"]} if row["label"] else {}
         for name in telling[row["label"]]:
-            parts[name] = row[name] if name == "algo" else f"{name} = {row[name]}"
+            parts[name] = row[name] if name == "algo" else f"{name} = {row[name] or 'unset'}"
         labels.append(parts)
     return labels
 

@@ -156,19 +156,22 @@ def _latex(rows: Sequence[Row]) -> bytes:
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     if not columns:
         return b""
-    head = [_latex_cell(name.replace("_", " ")) for name in columns]
+    head = [_latex_cell(name if "." in name else name.replace("_", " ")) for name in columns]
     # The braces keep a row that begins with a bracket or a star from being read as an option.
     top, *body = (
         "{}" + " & ".join(cells) + r" \\" for cells in [head, *zip(*columns.values(), strict=True)]
     )
-    begin = rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}"
+    are_numbers = [all(re.match(r"$|\d|\$-", cell) for cell in cells) for cells in columns.values()]
+    alignment = "".join("r" if is_number else "l" for is_number in are_numbers)
+    begin = rf"\begin{{tabular}}{{{alignment}}}"
     lines = [begin, r"\toprule", top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
     return "\n".join(lines).encode("utf-8")
 
 
 def _latex_cell(cell: Cell) -> str:
     text = cell if isinstance(cell, str) else _number(cell)
-    return " ".join(text.split()).translate(_LATEX)
+    escaped = " ".join(text.split()).translate(_LATEX)
+    return re.sub(r"^-(?=\d)", "$-$", escaped)
 
 
 @lru_cache

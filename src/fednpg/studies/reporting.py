@@ -15,10 +15,9 @@ from fednpg.storage.files import as_path
 from fednpg.studies.breakdowns import agents_section, setting_section, tasks_section
 from fednpg.studies.figures import Drawing, Panel, draw_returns, figure_name, legible
 from fednpg.studies.groups import (
-    EVALUATED_WORST,
     EVALUATION,
+    RETURNS,
     TRAINING,
-    WORST,
     Group,
     by_task,
     find_runs,
@@ -44,7 +43,8 @@ _TABLE = (
     "A row's seeds are cut to the length of its shortest run. A final value is the mean over the "
     "last tenth of that, at most 100 iterations. Where a task's rows differ in length, the return "
     "at common length compares them at the shortest. The last columns are the cost at which the "
-    "mean curve first reaches the target, and are empty if it never does."
+    "mean curve first reaches the target, and are empty if it never does. A worst agent is the "
+    "lowest at each iteration of each seed, and so need not be the same one throughout."
 )
 _OLDER = (
     " Runs of formats 1 to 3 logged a mean over episodes, which counts an agent for more the "
@@ -60,11 +60,6 @@ _CONTESTS = (
     "sides. A winner is named only where that is below 0.05 after Benjamini and Hochberg's "
     "correction for the number of the task's pairs. Without one, a pair's order may be chance."
 )
-_TITLES = {TRAINING: "Training return per episode", EVALUATION: "Evaluation return per episode"}
-_NAMED = _TITLES | {
-    WORST: "Training return of the worst agent",
-    EVALUATED_WORST: "Evaluation return of the worst agent",
-}
 # Besides the algorithm, these settings change how many bytes an iteration takes.
 _OF_BYTES = (
     "bits",
@@ -185,7 +180,8 @@ def curves_caption(groups: Sequence[Group], smoothing: int = SMOOTHING) -> str:
     """Return the text that explains the lines and bands of these groups' curves."""
     text = "A thick line is the mean over seeds, and is dotted where only some have run."
     if smoothing:
-        text += f" Training curves are smoothed over up to {smoothing} iterations on each side."
+        text += f" Training curves are smoothed over up to {smoothing} iterations on each side,"
+        text += " and one for every 10 done."
     if _has_intervals(groups):
         text += " A band is Student's 95% interval of the mean."
     if any(1 < len(group.runs) < FEWEST_SEEDS for group in groups):
@@ -289,7 +285,7 @@ def _measures(groups: Sequence[Group]) -> list[str]:
         for name, values in run.history.columns.items()
         if np.isfinite(values).any()
     }
-    returns = [name for name in _NAMED if name in known or name == TRAINING]
+    returns = [name for name in RETURNS if name in known or name == TRAINING]
     tables = [name for name in known if name.partition("/")[0] in TABLES and "/" in name]
     return returns + sorted(tables)
 
@@ -321,8 +317,8 @@ def _figures(axis: str, lines: Lines, drawn: dict[str, list[str]]) -> dict[str, 
     figures: dict[str, Drawing] = {}
     for task, labels in drawn.items():
         for measure, pairs in lines.items():
-            if measure not in _TITLES and axis != "samples_per_agent":
-                continue  # Only returns are drawn against every axis.
+            if measure not in (TRAINING, EVALUATION) and axis != "samples_per_agent":
+                continue  # Only the mean returns are drawn against every axis.
             of_task = [pair for pair in pairs if pair[0].task == task and pair[0].label in labels]
             if not of_task:
                 continue
@@ -348,7 +344,7 @@ def _labels_for_bytes(rivals: Sequence[Group]) -> dict[str, str]:
 
 
 def _measure_title(measure: str) -> str:
-    if measure in _NAMED:
-        return _NAMED[measure]
+    if measure in RETURNS:
+        return RETURNS[measure]
     table, _, key = measure.partition("/")
     return f"{key}, in evaluation" if table.startswith("eval_") else key
