@@ -14,6 +14,7 @@ from deployments import free_port
 from federations import Federation
 from toys import Target
 
+import fednpg
 from fednpg.aggregation import pipeline
 from fednpg.federation import messages
 
@@ -51,6 +52,7 @@ def together(lines):
     ("page", "product"),
     [
         ("docs/guide.md", "runs/carts/policy.safetensors"),
+        ("docs/safety.md", "runs/tank/policy.safetensors"),
         ("docs/studies.md", "report/index.html"),
         ("docs/privacy.md", "runs/private/privacy.json"),
         ("docs/robustness.md", "runs/robust/policy.safetensors"),
@@ -140,6 +142,11 @@ def test_the_settings_page_is_what_the_model_generates(capsys):
     runpy.run_path(str(ROOT / "docs/settings.py"))
     generated = capsys.readouterr().out
     assert generated == (ROOT / "docs/settings.md").read_text(), "run make settings"
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: fednpg\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == fednpg.__all__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
