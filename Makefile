@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-floors lint pins settings
+.PHONY: run test test-slow test-floors lint docs pins settings
 
 run: .venv/.run
 	$(BIN)/fednpg train Hopper-v5 --iterations 500
@@ -30,6 +30,11 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --strict
+
+# Serve the manual on this machine. Its search needs a server.
+docs: .venv/.dev
+	$(BIN)/mkdocs serve
 
 # Write the versions in .venv to constraints.txt.
 pins: .venv/.dev
