@@ -128,3 +128,24 @@ class Helped(Old):
     def reset(self):
         multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,)).start()
         return super().reset()
+
+
+class Counting:
+    """A controller whose action counts its episode's steps. It notes the process that it is in."""
+
+    def __init__(self):
+        with open(os.environ["CONTROLLER_PIDS"], "a") as file:
+            print(os.getpid(), file=file)
+
+    def reset(self):
+        self.steps = 0
+
+    def predict(self, observation):
+        self.steps += 1
+        return np.array([self.steps / 10])
+
+
+class PaysTheAction(Old):
+    def step(self, action):
+        observation, _, done, info = super().step(action)
+        return observation, float(action[0]), done, info

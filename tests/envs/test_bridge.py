@@ -1,5 +1,6 @@
 """`--env-python`. The quick tests use our own interpreter as the other one."""
 
+import os
 import pickle
 import shutil
 import subprocess
@@ -72,6 +73,17 @@ def test_masks_wrappers_info_and_copies_work(train, tmp_path):
     assert {(metrics.return_mean, metrics.info["cost"]) for metrics in run.metrics} == {(8, 2)}
     assert fednpg.evaluate(run.path, **THERE).return_mean == 8
     assert have_ended(tmp_path / "pids")
+
+
+def test_a_controller_lives_beside_its_simulator_and_is_reset(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONTROLLER_PIDS", str(tmp_path / "pids"))
+    name = "far_side:Counting"
+    run = train("far_side:PaysTheAction", agents=1, fallback=name, **THERE)
+    result = fednpg.evaluate(run.path, baseline=name, **THERE)
+    earned = 0.1 + 0.2 + 0.3 + 0.4
+    assert result.baselines[name].return_mean == pytest.approx(earned)
+    assert fednpg.status(run.path).agents[0].controller_return == pytest.approx(earned)
+    assert str(os.getpid()) not in (tmp_path / "pids").read_text().split()
 
 
 def test_a_wrapper_gets_the_info_of_every_step():
