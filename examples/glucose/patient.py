@@ -29,14 +29,16 @@ class Day(gym.Env):
     The observation has the sensor's glucose and its last change, the bolus that the patient's
     calculator advises for a meal just eaten, and the insulin and the meals on board. `info` has
     the minutes "below" 70 mg/dL. With a `journal`, each day that ends adds a line to that file.
+    With `days` from such a journal, consecutive seeds live those days again, in turn.
     """
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (7,), np.float64)
     action_space = gym.spaces.Box(0, 1000, (1,), np.float64)
 
-    def __init__(self, name, journal=None):
+    def __init__(self, name, journal=None, days=()):
         self.name = name
         self.journal = journal
+        self.days = days
         self.parameters = T1DPatient.withName(name)._params
         self.sensor = CGMSensor.withName("Dexcom")
         self.sensor._params = self.sensor._params.to_dict()
@@ -48,6 +50,8 @@ class Day(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.day = int(self.np_random.integers(2**31)) if seed is None else seed
+        if self.days:
+            self.day = self.days[self.day % len(self.days)]
         self.patient = _quick_patient(self.parameters, self.day)
         self.meals = RandomScenario(MIDNIGHT, seed=self.day)
         self.sensor.seed = self.day
@@ -104,8 +108,8 @@ class Day(gym.Env):
         return summary
 
 
-def day(name, journal=None):
-    return gym.wrappers.TimeLimit(Day(name, journal), STEPS)
+def day(**arguments):
+    return gym.wrappers.TimeLimit(Day(**arguments), STEPS)
 
 
 def basal_bolus(observation):

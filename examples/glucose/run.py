@@ -47,30 +47,36 @@ def train(python, out, **settings):
     return dict(zip(PATIENTS, journals, strict=True))
 
 
-def evaluated(python, out, name, **days):
+def evaluated(python, out, episodes, **patient):
     """The policy's days, with those of the therapy among its baselines."""
-    place = {"env": "patient:day", "env_python": python, "env_args": {"name": name}}
-    return fednpg.evaluate(fednpg.load(out), baseline=THERAPY, info=MEASURES, **place, **days)
+    place = {"env": "patient:day", "env_python": python, "env_args": patient}
+    policy = fednpg.load(out)
+    return fednpg.evaluate(policy, episodes=episodes, baseline=THERAPY, info=MEASURES, **place)
+
+
+def therapy_failures(python, out, name, days):
+    """A day's seed fixes its meals and its sensor's noise, so the therapy can live it again."""
+    if not days:
+        return 0
+    again = evaluated(python, out, len(days), name=name, days=days)
+    return round(len(days) * again.baselines[THERAPY].info["failed"])
 
 
 def row(python, out, name, journal):
-    result = evaluated(python, out, name, episodes=DAYS)
+    result = evaluated(python, out, DAYS, name=name)
     cells = {"patient": name}
     for who, info in (("therapy", result.baselines[THERAPY].info), ("after", result.info)):
         cells |= {f"{who}_{key}": round(info[key], 2) for key in MEASURES[:2]}
         cells[f"{who}_failed"] = round(DAYS * info["failed"])
     if journal:
         days, in_range, below, failed = np.loadtxt(journal, delimiter=",", unpack=True)
-        # A day's seed fixes its meals and its sensor's noise, so the therapy can live it again.
-        again = [
-            evaluated(python, out, name, episodes=1, seed=int(day)) for day in days[failed > 0]
-        ]
+        failed_days = days[failed > 0].astype(int).tolist()
         cells |= {
             "training_days": len(days),
             "training_in_range": round(in_range.mean(), 2),
             "training_below_70": round(below.mean(), 2),
-            "training_failed": len(again),
-            "therapy_failed_too": sum(day.baselines[THERAPY].info["failed"] > 0 for day in again),
+            "training_failed": len(failed_days),
+            "therapy_failed_too": therapy_failures(python, out, name, failed_days),
         }
     return cells
 

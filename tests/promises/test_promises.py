@@ -42,6 +42,10 @@ class Row:
             arguments = {"env_args": arguments["env_args"] | {"own": own}}
         return self._train(env or self.env, **self.settings | arguments | settings)
 
+    def long_enough(self):
+        """A fallback's controller takes most of the first episodes, which shortens the steps."""
+        return updates(28 if "fallback" in self.modes else 14)
+
     def envs(self, **arguments):
         """A factory for each agent. That of agent 1 adds these arguments."""
         if "world" in self.modes:
@@ -86,7 +90,7 @@ def until(times, happened):
     return {"iterations": 100, "callback": lambda it: not happened(it) or next(seen) < times}
 
 
-def updates(times=14):
+def updates(times):
     return until(times, lambda it: not it.skipped)
 
 
@@ -151,12 +155,12 @@ def test_the_manual_has_the_same_modes_and_refusals():
 
 def test_raw_units_of_features_and_one_agents_unit_of_reward_change_nothing(row):
     raw = {"units": (100, 1e-5, 1), "offsets": (101_325, 0, 300)}
-    run = row.train(raw, odd={0: {"stake": 1e6, "deaf": True}}, **updates())
+    run = row.train(raw, odd={0: {"stake": 1e6, "deaf": True}}, **row.long_enough())
     assert row.error(run, **raw) < LEARNED
 
 
 def test_an_agent_with_absurd_readings_is_named_and_the_others_learn(row, caplog):
-    run = row.train(odd={2: {"gain": 1e9}}, **updates())
+    run = row.train(odd={2: {"gain": 1e9}}, **row.long_enough())
     assert row.error(run) < 0.2  # it still counts, so the policy is a compromise
     # Under ε, nothing that the server gets may tell so much of one agent.
     assert named(caplog) == (set() if row.private else {2})
@@ -176,7 +180,7 @@ def test_glitches_in_a_reward_cost_little_beside_an_agent_with_another_unit(row,
         return replace(batch, rewards=np.r_[batch.rewards[:3], GLITCH, batch.rewards[4:]])
 
     harness.on_batches(monkeypatch, glitch)
-    run = row.train(odd={0: {"stake": 1e3, "deaf": True}}, **updates())
+    run = row.train(odd={0: {"stake": 1e3, "deaf": True}}, **row.long_enough())
     assert len(glitched) == 2
     assert row.error(run) < LEARNED
 
@@ -203,7 +207,7 @@ def test_a_late_feature_gets_its_true_scale_at_once(row):
 @rows_with("single")
 @pytest.mark.parametrize("at", [30, 300])
 def test_a_feature_that_is_always_zero_may_read_the_largest_integer_once(row, at):
-    assert row.error(row.train(env=row.envs(spike=at), **updates())) < LEARNED
+    assert row.error(row.train(env=row.envs(spike=at), **row.long_enough())) < LEARNED
 
 
 # What is logged is true, and a run can go on.
