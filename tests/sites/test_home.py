@@ -73,7 +73,9 @@ def resumed(deployment, iterations):
 
 
 def contents(folder):
-    return {it.name: it.read_bytes() for it in folder.iterdir() if it.suffix not in ("", ".png")}
+    """What a site has learned and logged. Its status is only that of its latest process."""
+    files = [it for it in folder.iterdir() if it.suffix not in ("", ".png")]
+    return {it.name: it.read_bytes() for it in files if it.name != "status.json"}
 
 
 @pytest.mark.parametrize("has_id", [True, False], ids=["with an id", "with none"])
