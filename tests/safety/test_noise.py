@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tanks
 from tanks import sluggish
+from toys import Target, error_on_target
 
 import fednpg
 from fednpg.policy.action_normaliser import ActionNormaliser
@@ -57,6 +58,15 @@ def test_a_run_from_such_a_policy_goes_on_in_its_units(train):
     second = train(tanks.tank, init_policy=first.path, iterations=3)
     assert second.policy.action_normaliser.scale == first.policy.action_normaliser.scale
     assert second.metrics[-1].return_mean > -1.5
+
+
+@pytest.mark.slow
+def test_the_bonus_does_not_widen_noise_that_is_wide_already(train):
+    x, actions = np.random.default_rng(0).uniform(-1, 1, (2, 500, 1))
+    logs = np.hstack([x, np.full_like(x, 7)]), actions
+    replay = {"replay": True, "steps": 64, "replay_updates": 16, "critic_hidden": (32, 32)}
+    run = train(Target, demos=logs, agents=2, iterations=40, **replay)
+    assert error_on_target(run.policy) < 0.12
 
 
 @pytest.mark.slow

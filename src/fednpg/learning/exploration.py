@@ -18,6 +18,7 @@ REPLAY_SLOWNESS = 10  # An iteration under replay has far fewer new steps, so th
 REPLAY_PRICE = 0.15  # Under replay, this is the price on the square of each bounded draw.
 
 NARROW = 0.02  # A band is narrow if it covers less than this share of an action's range.
+WIDE_NOISE = 0.05  # From this share of an action's range, its noise gets no bonus.
 NARROW_NOTICE = (
     "agent %d: action %d keeps to a narrow band at one of its bounds. If the useful actions lie "
     "there, they may never be found; narrow the bounds of the environment's action space"
@@ -55,7 +56,7 @@ def bonuses(
         total -= weight * _overshoot(network, parameters, batch, bounds)
     if learning.noise_bonus and network.draws:
         weight = learning.noise_bonus * 0.5 ** (age / GAUSSIAN_HALFLIFE)
-        total += weight * _surprise_of_draws(network, parameters, batch)
+        total += weight * _surprise_of_draws(network, parameters, batch, bounds)
     if learning.replay and network.draws:
         total -= REPLAY_PRICE * _square_length(network, batch)
     if learning.entropy and network.groups:
@@ -100,15 +101,21 @@ def _surprise(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:
     return -network.log_probabilities_of_picks(outputs, batch.choices, batch.legal)
 
 
-def _surprise_of_draws(network: PolicyNetwork, parameters: Array, batch: Batch) -> Array:
+def _surprise_of_draws(
+    network: PolicyNetwork, parameters: Array, batch: Batch, bounds: Array
+) -> Array:
     """Give −log π of each step's Gaussian draws, up to a constant.
 
     A clone starts with little noise, and learns slowly from so little. This entropy bonus widens
-    the noise until that costs a small share of the advantages' spread.
+    the noise until that costs a small share of the advantages' spread. It leaves out a draw whose
+    noise is wide already: beyond the bounds more noise costs nothing, so it would grow for ever.
     """
     means = network.outputs_in_blocks(parameters, batch.observations)[:, : network.draws]
-    scores = (batch.choices[:, : network.draws] - means) * np.exp(-network.log_std(parameters))
-    return np.asarray(np.sum(scores**2, axis=1) / 2)
+    noise = np.exp(network.log_std(parameters))
+    scores = (batch.choices[:, : network.draws] - means) / noise
+    low, high = bounds
+    is_narrow = noise < WIDE_NOISE * (high - low)
+    return np.asarray(scores**2 @ is_narrow / 2)
 
 
 def actions_in_narrow_band(batch: Batch, bounds: Array) -> Array:
