@@ -258,6 +258,8 @@ def out_of_phase(row, agents):
     odd = dict.fromkeys(agents, {"pay": 7.25, "limit": 4, "reports": True})  # noqa: RUF024
     settings = {"info": () if row.private else ["cost"], "normalise": False, "iterations": 8}
     settings["steps"] = COMMON["steps"]
+    if "fallback" in row.modes:  # The controller takes each agent's first five episodes.
+        settings["iterations"] = 40
     return row.train({"stake": 0, "pay": 1.0, "limit": limit}, odd, **settings), limit
 
 
