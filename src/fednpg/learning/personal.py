@@ -110,7 +110,7 @@ def leftover(problem: Surrogate, common: Array) -> Array:
     federation's centre leaves of their mean is only noise.
     """
     weights = problem.importance
-    centred = problem.advantages - weights * problem.advantages.sum() / weights.sum()
+    centred = problem.advantages - weights * problem.advantages.sum() / (weights.sum() or 1)
     gradient = problem.gradient_at(problem.parameters, centred).astype(float)
     product = problem.fisher(common)
     gain = float(gradient @ common)
