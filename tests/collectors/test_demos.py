@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from fednpg.collectors.log_comparison import check_units
 from fednpg.collectors.logs import checked_logs
 from fednpg.envs.episodes import Baseline, Trial, play
 from fednpg.envs.interface import spaces_of
+from fednpg.importing import Named
 from fednpg.policy.controllers import Controller
 from fednpg.policy.spaces import Spaces
 from fednpg.runs.evaluation import baselines_of
@@ -221,7 +221,7 @@ def test_a_clone_with_a_history_does_not_copy_its_last_action(train, monkeypatch
     monkeypatch.setattr(demos, "CONTROLLER_STEPS", 4096)
     settings = {"agents": 4, "steps": 512, "hidden": (64, 64), "iterations": 1}
     run = train("Pendulum-v1", demos=swing_up, history=history, **settings)
-    controller = Baseline(cloudpickle.dumps(swing_up))
+    controller = Baseline(Named.of(swing_up, "swing_up"))
     played = filter(None, play(Trial(controller, range(10_000, 10_020)), gym.make("Pendulum-v1")))
     earned = np.mean([episode.total for episode in played])
     cloned = fednpg.evaluate(run.path / "start.safetensors", episodes=20).return_mean

@@ -48,7 +48,7 @@ def test_each_agent_may_have_its_own_factory(train):
 def test_evaluating_does_not_change_the_training_and_keeps_the_best_policy(train):
     never, often, seldom = (train(iterations=20, eval_every=every) for every in (0, 5, 10))
     for run in (often, seldom):
-        assert outcome(run.path, eval_return=None) == outcome(never.path)
+        assert outcome(run.path, eval_return=None, eval_agent_returns=()) == outcome(never.path)
     scores = [it.eval_return for it in often.metrics if it.eval_return is not None]
     best = fednpg.load(often.path / "best.safetensors")
     assert len(scores) == 4

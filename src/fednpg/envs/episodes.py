@@ -43,9 +43,8 @@ class Baseline:
     """The user's controller in place of a policy, or with none the action nearest to zero."""
 
     name: str | None  # of the controller. One that was given as an object rides on its name.
-    env: Env | None = (
-        None  # It is set where the trial is played, since a controller may live there.
-    )
+    # It is set where the trial is played, since a controller may live there.
+    env: Env | None = None
     # These two are set for each episode, as a policy's are.
     spaces: Spaces | None = None
     random: np.random.Generator | None = None
