@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import onnxruntime
+import psutil
 import pytest
 import worlds
 from checks import outcome
@@ -307,9 +308,11 @@ def test_a_game_in_turns_is_played_legally_and_its_aec_form_is_refused(train):
         [0] * 4, abs=1e-6
     )
     assert any(metrics.agent_returns[0] for metrics in run.metrics)
+    children = set(psutil.Process().children())
     for python in (None, sys.executable):
         with pytest.raises(fednpg.InputError, match="AECEnv"):
             train("pettingzoo.classic.tictactoe_v3:env", env_python=python)
+    assert set(psutil.Process().children()) <= children
 
 
 @pytest.mark.slow

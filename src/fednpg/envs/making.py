@@ -23,7 +23,7 @@ from gymnasium.spaces import Dict
 from fednpg.arguments import Arguments, merged, redacted
 from fednpg.config import MAX_EPISODE_STEPS, MAX_STEPS, Settings
 from fednpg.envs import naming
-from fednpg.envs.bridge import Bridged
+from fednpg.envs.bridge import Bridged, BridgedWorld
 from fednpg.envs.interface import (
     APPLIED,
     ObservedMasks,
@@ -175,7 +175,12 @@ def _as_env(made: object) -> Env:
     if naming.is_functional(type(made)):
         return _stepped(made)
     if naming.has_players(made) and hasattr(made, "possible_agents"):
-        return World(made)
+        try:
+            return World(made)
+        except InputError:
+            if isinstance(made, BridgedWorld):  # Its process would otherwise live on.
+                made.close()
+            raise
     if not isinstance(made, gym.Env):
         raise InputError(
             f"the factory returned {type(made).__name__}, not a gymnasium.Env, nor a PettingZoo "
